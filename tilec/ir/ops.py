@@ -1,0 +1,254 @@
+"""The operations of the tile IR: typed, structured SSA.
+
+The checker leaves nothing implicit. Axes of length one (`x[:, None]`) do not exist here, operands
+of a `Map` are scalars or have exactly its shape, and every promotion is a `cast`: float arithmetic
+is on f32 and integer arithmetic on i64, until `narrow` proves that i32 is enough.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tilec.errors import NOWHERE, Location
+from tilec.ir.types import Axis, Tensor, Tiling, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Fields named `result`, `results` and `carried` define values; all others use them."""
+
+    location: Location = field(default=NOWHERE, kw_only=True)
+
+
+Block = tuple[Op, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Op):
+    """A scalar constant."""
+
+    result: Value
+    value: bool | int | float
+
+
+@dataclass(frozen=True, eq=False)
+class TileSize(Op):
+    """The size of a tiling's tiles, as an i64 scalar. `specialise` makes it a `Const`."""
+
+    result: Value
+    tiling: Tiling
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Op):
+    """An elementwise function from `functions.FUNCTIONS`. A `cast` goes to the result's dtype."""
+
+    result: Value
+    function: str
+    operands: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Iota(Op):
+    """0, 1, 2, ... along the result's one axis."""
+
+    result: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Arrange(Op):
+    """Transposes and broadcasts: the operand's axis `i` becomes the result's axis `dims[i]`."""
+
+    result: Value
+    operand: Value
+    dims: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Op):
+    """`result[i] = operand[i + offset]` along `dim`, from one whole axis to another.
+
+    Elements that fall outside the operand are unspecified. A constant slice is a window, and
+    `tc.cat` is a `where` over windows.
+    """
+
+    result: Value
+    operand: Value
+    dim: int
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(Op):
+    """The slice at scalar `index` along `dim`, or zeros if there is no such real element."""
+
+    result: Value
+    operand: Value
+    dim: int
+    index: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Op):
+    """`a @ b + accumulator` on matrices of one float dtype; the result is f32."""
+
+    result: Value
+    a: Value
+    b: Value
+    accumulator: Value | None = None
+    tf32: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Op):
+    """Removes `dim`. The operand is f32 or an integer, like the result. `max` and `min` keep NaN."""
+
+    result: Value
+    kind: Literal["sum", "max", "min"]
+    operand: Value
+    dim: int
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Op):
+    """The inclusive running sum along `dim`."""
+
+    result: Value
+    operand: Value
+    dim: int
+    reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Mask(Op):
+    """The operand with `fill` in the padding of `dim`. Only the `mask` pass makes these."""
+
+    result: Value
+    operand: Value
+    dim: int
+    fill: int | float
+
+
+@dataclass(frozen=True)
+class Span:
+    """The consecutive indices `offset, offset + 1, ...`, as many as `axis` holds."""
+
+    offset: Value
+    axis: Axis
+
+
+# One for each axis of a tensor: a span, an integer scalar, or a vector of integers (a gather).
+Index = Span | Value
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Op):
+    """Has the axes of its spans and gather, in order. Zero out of range, and in any padding."""
+
+    result: Value
+    tensor: Tensor
+    indices: tuple[Index, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Op):
+    """`value` has the tensor's dtype and the shape of the same `Load`. Dropped out of range."""
+
+    tensor: Tensor
+    indices: tuple[Index, ...]
+    value: Value
+
+
+@dataclass(frozen=True)
+class Range:
+    """What one loop variable runs over: `start <= index < stop`, which may be empty.
+
+    With no axis, `index` takes every integer. With one, it is the first index of each tile, so it
+    steps by the axis's size, and the axis holds `min(size, stop - index)` real elements.
+    `reverse` visits the same values from the last to the first.
+    """
+
+    index: Value
+    start: Value
+    stop: Value
+    axis: Axis | None = None
+    reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class For(Op):
+    """A sequential loop. `carried` start as `initial`, become `yields` after each turn and end as `results`."""
+
+    results: tuple[Value, ...]
+    range: Range
+    initial: tuple[Value, ...]
+    carried: tuple[Value, ...]
+    body: Block
+    yields: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class If(Op):
+    """A branch on a bool scalar."""
+
+    results: tuple[Value, ...]
+    condition: Value
+    then: Block
+    then_yields: tuple[Value, ...] = ()
+    otherwise: Block = ()
+    otherwise_yields: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Empty(Op):
+    """Allocates a contiguous tensor. Host only."""
+
+    tensor: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Require(Op):
+    """Refuses the call unless a bool scalar holds. Host only. `text` says what was required."""
+
+    condition: Value
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Grid(Op):
+    """One launch: independent iterations over the product of `ranges`, the last one fastest.
+
+    Host only. The body may use any scalar of the host program.
+    """
+
+    ranges: tuple[Range, ...]
+    body: Block
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A named size, read at the call as `(tensor.shape[dim] - offset) // scale`."""
+
+    value: Value
+    tensor: Tensor
+    dim: int
+    scale: int = 1
+    offset: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A kernel, checked for one choice of dtypes, constants, absent arguments and whole dimensions.
+
+    `body` is the host program: scalar `Const`, `TileSize` and `Map`, `Empty`, `Require` and `Grid`.
+    Every tensor's `sizes` are dimensions or are computed there, and a caller must compare the two.
+    """
+
+    name: str
+    parameters: tuple[Tensor | Value, ...]  # the run-time arguments that are present, in order
+    dimensions: tuple[Dimension, ...]
+    whole: tuple[tuple[str, int], ...]  # the dimensions that this program is specialised on
+    body: Block
+    returns: Tensor | tuple[Tensor, ...] | None
+    location: Location = NOWHERE

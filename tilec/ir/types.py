@@ -1,0 +1,77 @@
+"""What a value of the tile IR can be: element types, axes, values and tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    kind: Literal["float", "int", "bool"]
+    itemsize: int
+    torch_name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+F32 = DType("f32", "float", 4, "float32")
+F16 = DType("f16", "float", 2, "float16")
+BF16 = DType("bf16", "float", 2, "bfloat16")
+I32 = DType("i32", "int", 4, "int32")
+I64 = DType("i64", "int", 8, "int64")
+BOOL = DType("bool", "bool", 1, "bool")
+DTYPES = (F32, F16, BF16, I32, I64, BOOL)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """One `tc.tiles(...)`. Its name, unique in the program, is its key in a schedule."""
+
+    name: str
+    fixed: int | None = None  # the author's `size=`
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis of a tile: a dimension taken whole, or the tiles of one loop.
+
+    `size` is the most elements it holds. A whole axis always holds that many. A tiled axis has no
+    size until `specialise` gives it the schedule's, and holds fewer at the edge of its `Range`.
+    Each loop over tiles has an axis of its own, with a name that is unique in the program.
+    """
+
+    name: str
+    size: int | None = None
+    tiling: Tiling | None = None
+
+    @property
+    def capacity(self) -> int:
+        assert self.size is not None, f"axis {self.name} is not specialised"
+        return self.size
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+Shape = tuple[Axis, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An SSA value: a tile, or a scalar if its shape is empty. `name` is a hint for printing."""
+
+    dtype: DType
+    shape: Shape = ()
+    name: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Global memory: an argument or a `tc.empty`. Its sizes are scalars of the host program."""
+
+    name: str
+    dtype: DType
+    sizes: tuple[Value, ...]
