@@ -1,0 +1,123 @@
+"""The disk cache: generated modules and compiled files, safe to share between processes.
+
+Every write is a rename of a finished file, so a reader never sees half of one. A folder that is
+read-only or full is passed over for one under the system's temporary folder.
+"""
+
+from __future__ import annotations
+
+import atexit
+import errno
+import hashlib
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+FORMAT = "v1"
+
+_UNWRITABLE = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST}
+_importing = threading.RLock()
+
+
+def cache_root() -> Path:
+    """`TILEC_CACHE_DIR`, or the user's cache folder."""
+    return Path(os.environ.get("TILEC_CACHE_DIR") or user_cache_path("tilec")).absolute()
+
+
+def digest(parts: Iterable[object]) -> str:
+    """A file name for `parts`, which must have a `repr` that is the same in every process."""
+    return hashlib.sha256(repr(tuple(parts)).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write, which takes the place of `path` in one step if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        yield draft
+        os.replace(draft, path)
+
+
+def cached_file(key_parts: Iterable[object], suffix: str, build: Callable[[Path], object]) -> Path:
+    """The file for `key_parts`. If it is missing or damaged, one process makes it with `build(path)`.
+
+    `build` is given a path in an empty folder of its own, where it may leave other files.
+    """
+    name = digest(key_parts) + suffix
+    try:
+        return _entry(cache_root() / FORMAT / name, build)
+    except OSError as error:
+        if error.errno not in _UNWRITABLE:
+            raise
+    return _entry(_spare_folder(os.getpid()) / name, build)
+
+
+def module_from_source(source: str) -> ModuleType:
+    """Imports `source` from a file, because Triton and CuTe DSL read their kernels through `inspect`."""
+    name = f"tilec_generated_{digest([source])}"
+    with _importing:
+        if name not in sys.modules:
+            path = cached_file([source], ".py", lambda draft: draft.write_bytes(source.encode()))
+            module = sys.modules[name] = ModuleType(name)
+            module.__file__ = str(path)
+            try:
+                exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
+
+
+def entries() -> list[Path]:
+    """The cached files of this format."""
+    return sorted(record.with_suffix("") for record in (cache_root() / FORMAT).glob("*.sha256"))
+
+
+def clear() -> None:
+    """Removes the compiled files of every format, and nothing else that the folder may hold."""
+    for folder in cache_root().glob("v[0-9]*"):
+        if folder.name[1:].isdigit():
+            shutil.rmtree(folder)
+
+
+def _entry(path: Path, build: Callable[[Path], object]) -> Path:
+    record = path.with_name(path.name + ".sha256")
+    if _intact(path, record):
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(path.name + ".lock")):
+        if not _intact(path, record):
+            with replacing(path) as draft:
+                build(draft)
+            with replacing(record) as draft:
+                draft.write_bytes(_checksum(path))
+    return path
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _intact(path: Path, record: Path) -> bool:
+    with suppress(OSError):
+        return record.read_bytes() == _checksum(path)
+    return False
+
+
+@cache
+def _spare_folder(process: int) -> Path:
+    """Private to one process: cached code is executed, so it must not lie where others can write."""
+    folder = tempfile.mkdtemp(prefix=f"tilec-{process}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
