@@ -1,7 +1,131 @@
 """A tile-level kernel language and its compiler."""
 
+import importlib
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tilec.errors import ArgumentError, BackendError, CompileError, ScheduleError, TilecError
+from tilec.language.sizes import dims
+from tilec.language.surface import (
+    Const,
+    Tensor,
+    abs,
+    bf16,
+    cat,
+    cumsum,
+    dot,
+    draw,
+    empty,
+    example,
+    exp,
+    exp2,
+    f16,
+    f32,
+    full,
+    gelu,
+    gelu_tanh,
+    grid,
+    i32,
+    i64,
+    inf,
+    log,
+    max,
+    maximum,
+    min,
+    minimum,
+    require,
+    rsqrt,
+    sigmoid,
+    silu,
+    softplus,
+    sqrt,
+    sum,
+    tanh,
+    tiles,
+    where,
+    zeros,
+)
+
+if TYPE_CHECKING:
+    from tilec.runtime import use_backend
+    from tilec.runtime.kernel import Kernel, kernel, load
+    from tilec.schedule import GridSchedule, Schedule
 
 # In a checkout, `backends/` and `kernels/` lie beside this package; a wheel holds them inside it.
 if not (Path(__file__).parent / "backends").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
+
+__all__ = [
+    "ArgumentError",
+    "BackendError",
+    "CompileError",
+    "Const",
+    "GridSchedule",
+    "Kernel",
+    "Schedule",
+    "ScheduleError",
+    "Tensor",
+    "TilecError",
+    "abs",
+    "bf16",
+    "cat",
+    "cumsum",
+    "dims",
+    "dot",
+    "draw",
+    "empty",
+    "example",
+    "exp",
+    "exp2",
+    "f16",
+    "f32",
+    "full",
+    "gelu",
+    "gelu_tanh",
+    "grid",
+    "i32",
+    "i64",
+    "inf",
+    "kernel",
+    "load",
+    "log",
+    "max",
+    "maximum",
+    "min",
+    "minimum",
+    "require",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "sqrt",
+    "sum",
+    "tanh",
+    "tiles",
+    "use_backend",
+    "where",
+    "zeros",
+]
+
+# Imported on first use, because the runtime brings in torch.
+_LAZY = {
+    "GridSchedule": "tilec.schedule",
+    "Kernel": "tilec.runtime.kernel",
+    "Schedule": "tilec.schedule",
+    "kernel": "tilec.runtime.kernel",
+    "load": "tilec.runtime.kernel",
+    "use_backend": "tilec.runtime",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "kernels":
+        return importlib.import_module("tilec.kernels")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tilec' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "kernels"]

@@ -1,0 +1,111 @@
+"""A kernel as it was written: its signature, its examples and its unchecked body."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from tilec.errors import Location
+from tilec.ir import DType
+from tilec.language.sizes import Size, evaluate, names_in
+
+if TYPE_CHECKING:
+    from tilec.language.source import Function
+
+Kind = Literal["tensor", "int", "float", "const"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: Kind
+    location: Location
+    sizes: tuple[Size | int, ...] = ()  # of a tensor
+    optional: bool = False  # annotated `| None`: None is allowed, and makes it absent
+    has_default: bool = False
+    default: Any = None
+    keyword_only: bool = False
+
+    def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(evaluate(size, sizes) for size in self.sizes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draw:
+    """How an example makes one tensor. Any number here may be an expression of dimensions."""
+
+    dtype: DType | None = None
+
+    # Values. With none of these, floats are normal with deviation `scale` and integers are small.
+    scale: float = 1.0
+    low: Size | float | None = None  # with `high`: uniform, `low <= value < high`
+    high: Size | float | None = None
+    distinct: bool = False  # no value repeats
+    sorted: bool = False  # ascending along the last axis
+    offsets: Size | int | None = None  # ascending along the last axis, from exactly 0 to exactly this
+
+    # Memory. With none of these, the tensor is contiguous and aligned.
+    order: tuple[int, ...] | None = None  # the axes from the slowest to the fastest
+    pad: Size | int = 0  # unused elements after each run of the fastest axis
+    strides: tuple[Size | int, ...] | None = None  # in elements, instead of `order` and `pad`
+    shift: Size | int = 0  # elements between an aligned address and the first element
+
+    def at(self, sizes: Mapping[str, int]) -> Draw:
+        """The same, with plain numbers for every expression."""
+        return replace(self, **{each.name: evaluate(getattr(self, each.name), sizes) for each in fields(self)})
+
+    def strides_for(self, shape: tuple[int, ...], sizes: Mapping[str, int]) -> tuple[int, ...]:
+        if self.strides is not None:
+            return tuple(evaluate(stride, sizes) for stride in self.strides)
+        strides, step, pad = [0] * len(shape), 1, evaluate(self.pad, sizes)
+        for dim in reversed(self.order or range(len(shape))):
+            strides[dim] = step
+            step, pad = step * (max(shape[dim], 1) + pad), 0
+        return tuple(strides)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One `@tc.example`, completed: it covers every parameter, and every dimension of a present tensor."""
+
+    sizes: Mapping[str, Size | int]  # a dimension may be given in terms of others: `H=4 * G`
+    tensors: Mapping[str, Draw]  # those that are present, each with its dtype filled in
+    scalars: Mapping[str, Size | float | None]  # the `int` and `float` parameters; None if absent
+    constants: Mapping[str, object]
+    location: Location
+
+    @property
+    def free(self) -> dict[str, int]:
+        """The dimensions that are given as plain numbers. The others follow from these."""
+        return {name: size for name, size in self.sizes.items() if isinstance(size, int)}
+
+    @property
+    def dtypes(self) -> dict[str, DType]:
+        return {name: draw.dtype for name, draw in self.tensors.items() if draw.dtype}
+
+    def sizes_at(self, changes: Mapping[str, int] | None = None) -> dict[str, int]:
+        """Every dimension as a number, after `changes` have replaced some."""
+        found = {**self.free, **(changes or {})}
+        for name, size in self.sizes.items():  # which are in the order of their dependencies
+            if name not in found:
+                found[name] = evaluate(size, found)
+        return found
+
+    def scalars_at(self, sizes: Mapping[str, int]) -> dict[str, float | None]:
+        return {name: evaluate(value, sizes) for name, value in self.scalars.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    name: str
+    location: Location
+    parameters: tuple[Parameter, ...]
+    examples: tuple[Example, ...]
+    doc: str | None
+    function: Function = field(repr=False)
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names in the tensors' sizes, in order."""
+        return names_in(tuple(parameter.sizes for parameter in self.parameters))

@@ -1,0 +1,85 @@
+"""The names that a kernel reaches through `tc.`. Those that compute mean something only to the checker."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tilec.errors import CompileError
+from tilec.ir import BF16, F16, F32, I32, I64, DType
+from tilec.language.definition import Draw
+from tilec.language.sizes import Size
+
+AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
+
+f32, f16, bf16, i32, i64 = F32, F16, BF16, I32, I64
+inf = math.inf
+
+# Where `example` leaves its arguments on a Python function.
+EXAMPLES_ATTRIBUTE = "__tilec_examples__"
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """What `tc.Tensor[...]` and `tc.Const` stand for in a signature."""
+
+    kind: str
+    sizes: tuple[Size | int, ...] | None = None
+    optional: bool = False
+
+    def __getitem__(self, sizes: Any) -> Annotation:
+        return Annotation(self.kind, sizes if isinstance(sizes, tuple) else (sizes,))
+
+    def __or__(self, other: object) -> Annotation:
+        return Annotation(self.kind, self.sizes, optional=True) if other is None else NotImplemented
+
+    __ror__ = __or__
+
+
+Tensor: Any = Annotation("tensor")
+Const: Any = Annotation("const")
+
+
+@dataclass(frozen=True, repr=False)
+class Builtin:
+    """A function of the language. It can be passed as a `tc.Const`, and called only inside a kernel."""
+
+    name: str
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise CompileError(f"{self!r} can be called only inside a kernel", hint="decorate the function with @tc.kernel")
+
+    def __repr__(self) -> str:
+        return f"tc.{self.name}"
+
+
+def draw(dtype: DType | None = None, **options: Any) -> Draw:
+    """How an example makes one tensor argument. The options are the fields of `Draw`."""
+    known = inspect.signature(Draw).parameters
+    for name in options:
+        if name not in known:
+            raise CompileError(f"tc.draw has no option `{name}`", hint=f"its options are {', '.join(known)}")
+    return Draw(dtype=dtype, **options)
+
+
+def example(**settings: Any) -> Callable[[AnyFunction], AnyFunction]:
+    """Describes a call, by the names of dimensions and parameters, for `verify`, `tune`, `bench` and `compile`."""
+
+    def record(function: AnyFunction) -> AnyFunction:
+        if not inspect.isfunction(function):
+            raise CompileError("@tc.example applies to a plain function", hint="write it below @tc.kernel")
+        setattr(function, EXAMPLES_ATTRIBUTE, (settings, *getattr(function, EXAMPLES_ATTRIBUTE, ())))
+        return function
+
+    return record
+
+
+empty, require, grid, tiles = map(Builtin, ("empty", "require", "grid", "tiles"))
+zeros, full, cat, dot = map(Builtin, ("zeros", "full", "cat", "dot"))
+sum, max, min, cumsum = map(Builtin, ("sum", "max", "min", "cumsum"))
+abs, maximum, minimum, where = map(Builtin, ("abs", "maximum", "minimum", "where"))
+exp, exp2, log, sqrt, rsqrt, tanh = map(Builtin, ("exp", "exp2", "log", "sqrt", "rsqrt", "tanh"))
+sigmoid, silu, gelu, gelu_tanh, softplus = map(Builtin, ("sigmoid", "silu", "gelu", "gelu_tanh", "softplus"))
