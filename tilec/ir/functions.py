@@ -1,0 +1,249 @@
+"""The elementwise functions of `Map`, each defined once: type rule, meaning and spellings.
+
+A spelling is a format string over operands that are plain names or literals. The `python` one is
+also the meaning on scalars, so folding, the interpreter and emitted host code cannot disagree.
+Every function is total: integer division by zero gives 0, and floats follow IEEE 754. A shift by
+less than 0 or more than 63 is unspecified.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch.nn import functional
+
+from tilec.ir.types import BOOL, F32, DType
+
+Number = bool | int | float
+
+FLOAT, INT, NUMBER = ("float",), ("int",), ("float", "int")
+BITS, ANY = ("int", "bool"), ("float", "int", "bool")
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    arity: int
+    kinds: tuple[str, ...]  # of the operands, which have one dtype (but for the condition of `where`)
+    tensor: Callable[..., torch.Tensor]  # the meaning, on torch tensors
+    python: str  # may use `math` and `torch`
+    triton: str  # may use `tl` and the functions of the Triton backend's prelude
+    cutedsl: str  # may use the device functions of the CuTe DSL backend
+    compares: bool = False  # the result is a bool
+    commutes: bool = False
+    keeps_zero: bool = False  # zeros in, zero out
+
+    @cached_property
+    def scalar(self) -> Callable[..., Number]:
+        """The meaning on Python numbers, before the result is fitted to its dtype."""
+        names = "abc"[: self.arity]
+        return eval(f"lambda {', '.join(names)}: {self.python.format(*names)}", {"math": math, "torch": torch})  # type: ignore[no-any-return]
+
+    def result_dtype(self, dtypes: Sequence[DType]) -> DType:
+        """The type rule of every function but `cast`. A TypeError here is the compiler's own fault."""
+        conditions, values = (dtypes[:1], dtypes[1:]) if self.name == "where" else ((), dtypes)
+        well_typed = len(dtypes) == self.arity and len(set(values)) == 1 and values[0].kind in self.kinds
+        if not well_typed or any(dtype != BOOL for dtype in conditions):
+            raise TypeError(f"{self.name} does not take {tuple(dtypes)}")
+        return BOOL if self.compares else values[0]
+
+
+def fit(value: Number, dtype: DType) -> Number:
+    """`value` cast to `dtype`: floats round to nearest, integers wrap, and a float truncates to an integer."""
+    if dtype.kind == "bool":
+        return bool(value)
+    if dtype.kind == "int":
+        half = 1 << (8 * dtype.itemsize - 1)
+        return (int(value) + half) % (2 * half) - half if value - value == 0 else 0
+    if dtype == F32 and abs(value) < 3e38:
+        return float(struct.unpack("f", struct.pack("f", value))[0])
+    return torch.tensor(float(value), dtype=torch.float64).to(torch_dtype(dtype)).item()
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.torch_name)  # type: ignore[no-any-return]
+
+
+def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda a, b: divide(a, torch.where(b == 0, 1, b)) * (b != 0)
+
+
+def _operator(
+    name: str, symbol: str, kinds: tuple[str, ...], tensor: Callable[..., torch.Tensor], **traits: bool
+) -> Function:
+    spelling = f"{{0}} {symbol} {{1}}"
+    return Function(name, 2, kinds, tensor, spelling, spelling, spelling, **traits)
+
+
+def _comparison(name: str, symbol: str, device: str) -> Function:
+    spelling, symmetric = f"{{0}} {symbol} {{1}}", name in ("eq", "ne")
+    kinds, tensor = ANY if symmetric else NUMBER, getattr(torch, name)
+    return Function(name, 2, kinds, tensor, spelling, spelling, device + "({0}, {1})", True, symmetric)
+
+
+_DEFINITIONS = (
+    # Each user of `cast` spells it for itself, as it needs the result's dtype.
+    Function("cast", 1, ANY, torch.clone, python="{0}", triton="{0}", cutedsl="{0}", keeps_zero=True),
+    _operator("add", "+", NUMBER, torch.add, commutes=True, keeps_zero=True),
+    _operator("sub", "-", NUMBER, torch.sub, keeps_zero=True),
+    _operator("mul", "*", NUMBER, torch.mul, commutes=True, keeps_zero=True),
+    _operator("and", "&", BITS, torch.bitwise_and, commutes=True, keeps_zero=True),
+    _operator("or", "|", BITS, torch.bitwise_or, commutes=True, keeps_zero=True),
+    _operator("xor", "^", BITS, torch.bitwise_xor, commutes=True, keeps_zero=True),
+    _comparison("eq", "==", "equal"),
+    _comparison("ne", "!=", "not_equal"),
+    _comparison("lt", "<", "less"),
+    _comparison("le", "<=", "less_equal"),
+    _comparison("gt", ">", "greater"),
+    _comparison("ge", ">=", "greater_equal"),
+    Function(
+        "div", 2, FLOAT, torch.div,
+        python="{0} / {1} if {1} else {0} * math.copysign(math.inf, {1})",
+        triton="{0} / {1}",
+        cutedsl="{0} / {1}",
+    ),
+    Function(
+        "floordiv", 2, INT, _dividing(torch.floor_divide),
+        python="{0} // {1} if {1} else 0",
+        triton="floordiv({0}, {1})",
+        cutedsl="floordiv({0}, {1})",
+    ),
+    Function(
+        "mod", 2, INT, _dividing(torch.remainder),
+        python="{0} % {1} if {1} else 0",
+        triton="mod({0}, {1})",
+        cutedsl="mod({0}, {1})",
+    ),
+    # Only passes make these two: no operand is negative, and a divisor is 0 only where nobody reads the result.
+    Function(
+        "udiv", 2, INT, _dividing(torch.floor_divide),
+        python="{0} // {1} if {1} else 0",
+        triton="{0} // {1}",
+        cutedsl="udiv({0}, {1})",
+    ),
+    Function(
+        "umod", 2, INT, _dividing(torch.remainder),
+        python="{0} % {1} if {1} else 0",
+        triton="{0} % {1}",
+        cutedsl="umod({0}, {1})",
+    ),
+    Function(
+        "pow", 2, FLOAT, torch.pow,
+        # Python's own power raises, or turns complex, outside this region.
+        python="{0} ** {1} if 1e-9 < {0} < 1e9 and -30 < {1} < 30 else (torch.tensor({0}, dtype=float) ** {1}).item()",
+        triton="power({0}, {1})",
+        cutedsl="power({0}, {1})",
+    ),
+    Function("neg", 1, NUMBER, torch.neg, python="-{0}", triton="-{0}", cutedsl="negate({0})", keeps_zero=True),
+    Function(
+        "abs", 1, NUMBER, torch.abs, python="abs({0})", triton="tl.abs({0})", cutedsl="absolute({0})", keeps_zero=True
+    ),
+    Function(
+        "not", 1, BITS, torch.bitwise_not,
+        python="not {0} if isinstance({0}, bool) else ~{0}",
+        triton="~{0}",
+        cutedsl="invert({0})",
+    ),
+    Function(
+        "shl", 2, INT, torch.bitwise_left_shift, python="{0} << ({1} & 63)", triton="{0} << {1}", cutedsl="shl({0}, {1})"
+    ),
+    Function(
+        "shr", 2, INT, torch.bitwise_right_shift,
+        python="{0} >> ({1} & 63)",
+        triton="{0} >> {1}",
+        cutedsl="shr({0}, {1})",
+    ),
+    Function(
+        "maximum", 2, NUMBER, torch.maximum,
+        python="{0} if {0} > {1} or {0} != {0} else {1}",
+        triton="tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+        cutedsl="maximum({0}, {1})",
+        commutes=True, keeps_zero=True,
+    ),
+    Function(
+        "minimum", 2, NUMBER, torch.minimum,
+        python="{0} if {0} < {1} or {0} != {0} else {1}",
+        triton="tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+        cutedsl="minimum({0}, {1})",
+        commutes=True, keeps_zero=True,
+    ),
+    Function(
+        "where", 3, ANY, torch.where,
+        python="{1} if {0} else {2}",
+        triton="tl.where({0}, {1}, {2})",
+        cutedsl="where({0}, {1}, {2})",
+    ),
+    Function(
+        "exp", 1, FLOAT, torch.exp,
+        python="math.inf if {0} > 709 else math.exp({0})",
+        triton="tl.exp2({0} * 1.4426950408889634)",
+        cutedsl="exp2({0} * 1.4426950408889634)",
+    ),
+    Function(
+        "exp2", 1, FLOAT, torch.exp2,
+        python="math.inf if {0} > 1023 else 2.0 ** {0}",
+        triton="tl.exp2({0})",
+        cutedsl="exp2({0})",
+    ),
+    Function(
+        "log", 1, FLOAT, torch.log,
+        python="math.log({0}) if {0} > 0 else -math.inf if {0} == 0 else math.nan",
+        triton="tl.log({0})",
+        cutedsl="log2({0}) * 0.6931471805599453",
+    ),
+    Function(
+        "sqrt", 1, FLOAT, torch.sqrt,
+        python="math.sqrt({0}) if {0} >= 0 else math.nan",
+        triton="tl.sqrt({0})",
+        cutedsl="sqrt({0})",
+        keeps_zero=True,
+    ),
+    Function(
+        "rsqrt", 1, FLOAT, torch.rsqrt,
+        python="{0} ** -0.5 if {0} > 0 else math.copysign(math.inf, {0}) if {0} == 0 else math.nan",
+        triton="tl.rsqrt({0})",
+        cutedsl="rsqrt({0})",
+    ),
+    Function("tanh", 1, FLOAT, torch.tanh, python="math.tanh({0})", triton="tanh({0})", cutedsl="tanh({0})"),
+    Function(
+        "sigmoid", 1, FLOAT, torch.sigmoid,
+        python="0.0 if {0} < -709 else 1 / (1 + math.exp(-{0}))",
+        triton="1.0 / (1.0 + tl.exp2({0} * -1.4426950408889634))",
+        cutedsl="rcp(1.0 + exp2({0} * -1.4426950408889634))",
+    ),
+    Function(
+        "silu", 1, FLOAT, functional.silu,
+        python="{0} * 0.0 if {0} < -709 else {0} / (1 + math.exp(-{0}))",
+        triton="{0} / (1.0 + tl.exp2({0} * -1.4426950408889634))",
+        cutedsl="{0} * rcp(1.0 + exp2({0} * -1.4426950408889634))",
+        keeps_zero=True,
+    ),
+    Function(
+        "gelu", 1, FLOAT, functional.gelu,
+        python="0.5 * {0} * (1 + math.erf({0} * 0.7071067811865476))",
+        triton="0.5 * {0} * (1.0 + tl.erf({0} * 0.7071067811865476))",
+        cutedsl="0.5 * {0} * (1.0 + erf({0} * 0.7071067811865476))",
+        keeps_zero=True,
+    ),
+    Function(
+        "gelu_tanh", 1, FLOAT, lambda x: functional.gelu(x, approximate="tanh"),
+        python="0.5 * {0} * (1 + math.tanh(0.7978845608028654 * {0} * (1 + 0.044715 * {0} * {0})))",
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which costs one exponential and does not cancel.
+        triton="{0} / (1.0 + tl.exp2({0} * (-2.302208198144325 - 0.1029432395800235 * {0} * {0})))",
+        cutedsl="{0} * rcp(1.0 + exp2({0} * (-2.302208198144325 - 0.1029432395800235 * {0} * {0})))",
+        keeps_zero=True,
+    ),
+    Function(
+        "softplus", 1, FLOAT, functional.softplus,
+        python="{0} if {0} > 20 else math.log1p(math.exp({0}))",
+        triton="tl.where({0} > 20.0, {0}, log1p(tl.exp2({0} * 1.4426950408889634)))",
+        cutedsl="where(greater({0}, 20.0), {0}, log1p(exp2({0} * 1.4426950408889634)))",
+    ),
+)  # fmt: skip
+
+FUNCTIONS: dict[str, Function] = {function.name: function for function in _DEFINITIONS}
