@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from tilec.errors import ScheduleError
 
 
 @dataclass(frozen=True)
@@ -33,3 +37,55 @@ class Schedule:
 
     def __hash__(self) -> int:
         return hash((frozenset(self.tiles.items()), self.grids))
+
+
+_SWITCHES = tuple(option.name for option in fields(GridSchedule) if str(option.type).startswith("bool"))
+_OPTIONS = tuple(option.name for option in fields(GridSchedule))
+_ENTRY = re.compile(r"(?:(?P<scope>tile|\d+)\.)?(?P<name>[^=]+)=(?P<value>\w+)")
+
+
+def parse_schedule(text: str, grids: int) -> Schedule:
+    """Reads `m=128 k=64 stages=4 1.warps=8` for a kernel of `grids` grids.
+
+    A name is an option or else a loop. An option applies to every grid unless a grid's number, from 0,
+    precedes it. `tile.group=8` sizes a loop that has an option's name.
+    """
+    tiles: dict[str, int] = {}
+    options: list[dict[str, Any]] = [{} for _ in range(grids)]
+    for entry in text.replace(",", " ").split():
+        match = _ENTRY.fullmatch(entry)
+        if not match:
+            raise ScheduleError(f"cannot read {entry!r} in the schedule", hint="write it like 'm=128 stages=4'")
+        scope, name, value = match.group("scope", "name", "value")
+        if scope == "tile" or (scope is None and name not in _OPTIONS):
+            tiles[name] = _integer(name, value, least=1)
+            continue
+        if name not in _OPTIONS:
+            raise ScheduleError(f"{name!r} is not a schedule option", hint=f"the options are {', '.join(_OPTIONS)}")
+        if scope and int(scope) >= grids:
+            raise ScheduleError(f"the schedule names grid {scope}, but the kernel has {grids}, numbered from 0")
+        setting = _switch(name, value) if name in _SWITCHES else _integer(name, value, least=int(name != "stages"))
+        for grid in [options[int(scope)]] if scope else options:
+            grid[name] = setting
+    return Schedule(tiles, tuple(GridSchedule(**grid) for grid in options))
+
+
+def format_schedule(schedule: Schedule) -> str:
+    """The text that `parse_schedule` reads back."""
+    entries = [f"{'tile.' * (name in _OPTIONS)}{name}={size}" for name, size in schedule.tiles.items()]
+    for position, grid in enumerate(schedule.grids):
+        scope = f"{position}." if len(schedule.grids) > 1 else ""
+        entries += [f"{scope}{name}={str(value).lower()}" for name, value in asdict(grid).items() if value is not None]
+    return " ".join(entries)
+
+
+def _integer(name: str, value: str, least: int) -> int:
+    if not value.isdecimal() or int(value) < least:
+        raise ScheduleError(f"the schedule gives {name}={value}, but it must be an integer of at least {least}")
+    return int(value)
+
+
+def _switch(name: str, value: str) -> bool:
+    if value.lower() not in ("true", "false", "1", "0"):
+        raise ScheduleError(f"the schedule gives {name}={value}, but it must be true or false")
+    return value.lower() in ("true", "1")
