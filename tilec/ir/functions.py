@@ -150,7 +150,10 @@ _DEFINITIONS = (
         cutedsl="invert({0})",
     ),
     Function(
-        "shl", 2, INT, torch.bitwise_left_shift, python="{0} << ({1} & 63)", triton="{0} << {1}", cutedsl="shl({0}, {1})"
+        "shl", 2, INT, torch.bitwise_left_shift,
+        python="{0} << ({1} & 63)",
+        triton="{0} << {1}",
+        cutedsl="shl({0}, {1})",
     ),
     Function(
         "shr", 2, INT, torch.bitwise_right_shift,

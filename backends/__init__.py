@@ -1,0 +1,1 @@
+"""The backends. Each is a package that satisfies `tilec.variant.Backend`."""

@@ -1,0 +1,105 @@
+"""Writing Python source in which users' names and text are only ever data."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import math
+import re
+import unicodedata
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+
+from tilec.errors import Location
+
+_PYTHON_NAMES = frozenset((*keyword.kwlist, *keyword.softkwlist, *dir(builtins)))
+_LONGEST_NAME = 40
+_LONGEST_COMMENT = 110
+
+
+class Names:
+    """Unique ASCII identifiers that resemble the names asked for."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._taken = {*_PYTHON_NAMES, *reserved}
+        self._counts: dict[str, int] = {}
+        self._names: dict[Hashable, str] = {}
+
+    def fresh(self, hint: str = "") -> str:
+        letters = unicodedata.normalize("NFKD", hint).encode("ascii", "ignore").decode()
+        # Leading underscores go, because Python and the DSLs give such names meanings of their own.
+        stem = re.sub(r"\W+", "_", letters).strip("_")[:_LONGEST_NAME]
+        name = stem = stem if stem[:1].isalpha() else f"v{stem}"
+        while name in self._taken:
+            self._counts[stem] = self._counts.get(stem, 0) + 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+    def of(self, item: Hashable, hint: str | None = None) -> str:
+        """The same name each time for one item: a value, a tensor or any key. The hint defaults to its `name`."""
+        if item not in self._names:
+            self._names[item] = self.fresh(getattr(item, "name", "") if hint is None else hint)
+        return self._names[item]
+
+
+def one_line(text: str) -> str:
+    """`text` in printable ASCII, fit to follow a `#`."""
+    line = " ".join(text.split()).encode("ascii", "backslashreplace").decode()
+    line = re.sub(r"[^ -~]", "?", line).rstrip("\\ ")
+    return line if len(line) <= _LONGEST_COMMENT else line[: _LONGEST_COMMENT - 3] + "..."
+
+
+def source_comment(location: Location) -> str:
+    """`# file:line: text`, or nothing for generated code."""
+    return f"# {one_line(f'{PurePath(location.file).name}:{location.line}: {location.text}')}" if location.line else ""
+
+
+def literal(number: bool | int | float) -> str:
+    """A number as an operand: it needs no import, and no further brackets."""
+    if isinstance(number, float) and not math.isfinite(number):
+        return f'float("{number}")'
+    text = repr(number)
+    return f"({text})" if text.startswith("-") else text
+
+
+def tuple_of(items: Iterable[str]) -> str:
+    parts = list(items)
+    return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
+
+
+class Writer:
+    """Lines of source, indented by the blocks that are open."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._depth = 0
+        self._statements = 0
+        self._comment = ""
+
+    def line(self, text: str = "") -> None:
+        """Adds one or more lines."""
+        self.lines += ["    " * self._depth + part if part else "" for part in text.split("\n")]
+        self._statements += bool(text) and not text.startswith("#")
+
+    def source(self, location: Location) -> None:
+        """Comments what follows with its source line, unless the last such comment says the same."""
+        comment = source_comment(location)
+        if comment and comment != self._comment:
+            self._comment = comment
+            self.line(comment)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        """`header` ends with its colon."""
+        self.line(header)
+        before = self._statements
+        self._depth += 1
+        yield
+        if self._statements == before:
+            self.line("pass")
+        self._depth -= 1
+
+    def text(self) -> str:
+        return "\n".join(self.lines) + "\n"

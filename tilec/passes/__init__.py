@@ -1,0 +1,24 @@
+"""The passes that every backend shares, in order."""
+
+from __future__ import annotations
+
+from tilec.ir import Program
+from tilec.passes.mask import mask
+from tilec.passes.narrow import narrow
+from tilec.passes.simplify import simplify
+from tilec.passes.specialise import specialise, tilings
+from tilec.schedule import Schedule
+from tilec.variant import Variant
+
+__all__ = ["lower", "tilings"]
+
+
+def lower(variant: Variant, schedule: Schedule) -> Program:
+    """The variant's program with sized tiles, masked padding and narrow integers.
+
+    Every `Const` of the result is in the host program, and is meant to be printed where it is used.
+    """
+    program = simplify(specialise(variant.program, schedule.tiles))
+    program = narrow(mask(program), variant.wide)
+    # `mask` and `narrow` leave behind what they replaced, and a cast at each use.
+    return simplify(program)
