@@ -105,7 +105,7 @@ _DEFINITIONS = (
         "div", 2, FLOAT, torch.div,
         python="{0} / {1} if {1} else {0} * math.copysign(math.inf, {1})",
         triton="{0} / {1}",
-        cutedsl="{0} / {1}",
+        cutedsl="divide({0}, {1})",
     ),
     Function(
         "floordiv", 2, INT, _dividing(torch.floor_divide),

@@ -219,11 +219,13 @@ class Require(Op):
 class Grid(Op):
     """One launch: independent iterations over the product of `ranges`, the last one fastest.
 
-    Host only. The body may use any scalar of the host program.
+    Host only. The body may use any scalar of the host program. In a lowered program, `position` says
+    which of the schedule's grids gives the options; a launch that a pass added has none.
     """
 
     ranges: tuple[Range, ...]
     body: Block
+    position: int | None = None
 
 
 @dataclass(frozen=True)

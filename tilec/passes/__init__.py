@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from tilec.ir import Program
+from tilec.ir import Grid, Program
 from tilec.passes.mask import mask
 from tilec.passes.narrow import narrow
 from tilec.passes.simplify import simplify
 from tilec.passes.specialise import specialise, tilings
-from tilec.schedule import Schedule
+from tilec.passes.split import can_split, split
+from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Variant
 
-__all__ = ["lower", "tilings"]
+__all__ = ["can_split", "lower", "options_of", "tilings"]
 
 
 def lower(variant: Variant, schedule: Schedule) -> Program:
@@ -19,6 +20,11 @@ def lower(variant: Variant, schedule: Schedule) -> Program:
     Every `Const` of the result is in the host program, and is meant to be printed where it is used.
     """
     program = simplify(specialise(variant.program, schedule.tiles))
-    program = narrow(mask(program), variant.wide)
+    program = narrow(mask(split(program, schedule)), variant.wide)
     # `mask` and `narrow` leave behind what they replaced, and a cast at each use.
     return simplify(program)
+
+
+def options_of(grid: Grid, schedule: Schedule) -> GridSchedule:
+    """The options of one launch of a lowered program."""
+    return GridSchedule() if grid.position is None else schedule.grid(grid.position)

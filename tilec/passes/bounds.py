@@ -5,7 +5,8 @@ The facts hold inside the grids, for the real elements of a tile. Nothing is inf
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilec.ir import (
@@ -156,18 +157,35 @@ class Bounds:
             below = self.interval(first).high + count <= self.interval(size).low
         return self.interval(first).low >= 0, below
 
-    def at_most(self, value: Value, limit: Value, depth: int = 4) -> bool:
-        if value is limit or self.interval(value).high <= self.interval(limit).low:
-            return True
-        op = self._definitions.get(value)
-        if not depth or not isinstance(op, Map):
-            return False
-        exact = (
-            op.function == "cast"
-            and op.operands[0].dtype.kind == "int"
-            and self.interval(op.operands[0]) == self.interval(value)
+    def at_most(self, value: Value, limit: Value) -> bool:
+        return any(
+            part is limit or self.interval(part).high <= self.interval(limit).low for part in self._least_of(value)
         )
-        return (exact or op.function == "minimum") and any(self.at_most(x, limit, depth - 1) for x in op.operands)
+
+    def short_only_at(self, each: Range, limit: Value) -> bool:
+        """Whether a tile of the range can only be short by reaching `limit`, so that its padding lies beyond that."""
+        size = each.axis.capacity if each.axis else 1
+
+        def ends_well(stop: Value) -> bool:
+            if stop is limit or self.is_full(replace(each, stop=stop)):
+                return True
+            return bool(parts := self._choices(stop)) and all(map(ends_well, parts))
+
+        return ends_well(each.stop)
+
+    def _least_of(self, value: Value, depth: int = 4) -> Iterator[Value]:
+        """`value`, and what it is the minimum of."""
+        yield value
+        for part in self._choices(value) if depth else ():
+            yield from self._least_of(part, depth - 1)
+
+    def _choices(self, value: Value) -> tuple[Value, ...]:
+        """The operands of a minimum, or of a cast that changes nothing."""
+        op = self._definitions.get(value)
+        if not isinstance(op, Map) or op.operands[0].dtype.kind != "int":
+            return ()
+        exact = op.function == "cast" and self.interval(op.operands[0]).within(range_of(value.dtype))
+        return op.operands if exact or op.function == "minimum" else ()
 
     def _read_inputs(self, program: Program, wide: bool) -> set[Value]:
         """Gives the inputs their intervals, and returns the sizes of the tensors."""

@@ -178,7 +178,8 @@ class _Narrower:
         # A start beyond every stop, or a stop before every start, may be drawn in: the range stays empty.
         first, last = self.get(each.start), self.get(each.stop)
         if start.high > stop.high + room or not self.fits(each.start):
-            first = self.builder.map("minimum", first, stop.high, name=first.name)
+            grain = 1 << (room // 2).bit_length() - 1  # so that the start stays the multiple that it was
+            first = self.builder.map("minimum", first, -(-stop.high // grain) * grain, name=first.name)
         if stop.low - min(start.high, span.high) < _I32_RANGE.low or not self.fits(each.stop):
             last = self.builder.map("maximum", last, start.low, name=last.name)
         first, last = self.builder.cast(first, I32), self.builder.cast(last, I32)

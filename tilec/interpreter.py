@@ -1,0 +1,459 @@
+"""The meaning of the language: runs checked or lowered programs with torch, on a CPU or a GPU.
+
+A tile at an edge really is shorter, so there is no padding and a `Mask` does nothing. Scalars are Python
+numbers. Each operation is prepared once, as a closure over its slots in one list of values.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tilec.errors import ArgumentError
+from tilec.ir import (
+    F32,
+    Arrange,
+    Axis,
+    Block,
+    Const,
+    Dot,
+    DType,
+    Empty,
+    For,
+    Grid,
+    If,
+    Iota,
+    Load,
+    Map,
+    Mask,
+    Op,
+    Pick,
+    Program,
+    Range,
+    Reduce,
+    Require,
+    Scan,
+    Span,
+    Store,
+    Tensor,
+    TileSize,
+    Tiling,
+    Value,
+    Window,
+)
+from tilec.ir.evaluate import evaluate_host, read_arguments
+from tilec.ir.functions import FUNCTIONS, Number, fit, torch_dtype
+from tilec.ir.walk import accessed, indexed_shape, written
+from tilec.passes.specialise import tile_sizes, tilings
+
+DEFAULT_TILE = 64
+
+Step = Callable[[], None]
+
+_TAKE_A_NUMBER = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")  # as their second operand, in torch
+
+
+@dataclass
+class Sample:
+    """Asks for only some iterations of each grid whose stores no later grid touches.
+
+    The first and the last iteration are always run. Afterwards `written` holds a bool tensor, by name, for
+    each tensor that such a grid stores to: true where it was stored. Nothing is known of its other elements.
+    """
+
+    iterations: int
+    seed: int = 0
+    written: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def choose(self, count: int) -> list[int]:
+        between = random.Random(self.seed).sample(range(1, count - 1), max(min(self.iterations, count) - 2, 0))
+        return [0, *sorted(between), count - 1]
+
+
+def interpret(
+    program: Program,
+    arguments: Sequence[Any],
+    tiles: Mapping[str, int],
+    *,
+    float64: bool = False,
+    empty: Callable[..., torch.Tensor] = torch.empty,
+    sample: Sample | None = None,
+) -> Any:
+    """Runs `program` on arguments that fit its parameters. Tiles that are not given hold `DEFAULT_TILE`.
+
+    With `float64`, every float is computed and allocated as one. A store to an argument still rounds
+    to that tensor's dtype, so pass float64 copies of those that are written.
+    """
+    check_host(program, arguments, tiles)
+    machine = _Machine(program, arguments, _tile_sizes(program, tiles), float64, empty, sample)
+    with torch.no_grad(), torch.autocast(machine.device.type, enabled=False):
+        for op in program.body:
+            machine.prepare(op)()
+    returns = program.returns
+    if isinstance(returns, tuple):
+        return tuple(machine.tensors[tensor] for tensor in returns)
+    return machine.tensors[returns] if returns else None
+
+
+def check_host(program: Program, arguments: Sequence[Any], tiles: Mapping[str, int]) -> None:
+    """Raises `ArgumentError` for a `tc.require` that fails, or a `tc.empty` of a negative size."""
+    inputs = read_arguments(program, arguments)
+    values = evaluate_host(program, inputs, lambda tiling: tiles.get(tiling.name, DEFAULT_TILE))
+    given = ", ".join(f"{value.name}={number}" for value, number in inputs.items())
+    for op in program.body:
+        if isinstance(op, Require) and not values[op.condition]:
+            raise ArgumentError(
+                f"{program.name} requires {op.text}", op.location, f"this call has {given}" if given else None
+            )
+    for op in program.body:
+        if isinstance(op, Empty) and min(shape := [values[size] for size in op.tensor.sizes], default=0) < 0:
+            raise ArgumentError(f"{op.tensor.name} would have a negative size: {shape}", op.location)
+
+
+def _tile_sizes(program: Program, tiles: Mapping[str, int]) -> dict[Tiling, int]:
+    defaults = {tiling.name: DEFAULT_TILE for tiling in tilings(program) if tiling.fixed is None}
+    return tile_sizes(program, {**defaults, **tiles})
+
+
+def _as_tf32(tile: torch.Tensor) -> torch.Tensor:
+    """Tensor cores read only the upper 19 bits of an f32."""
+    return (tile.contiguous().view(torch.int32) & -(1 << 13)).view(torch.float32)
+
+
+def _rounds_f32_products(device: torch.device) -> bool:
+    """Whether the caller has allowed torch to multiply f32 matrices at a lower precision."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in ("ieee", "none")
+
+
+@dataclass
+class _Place:
+    """The part of a tensor that an access reaches, and where that lies in the tile. A gathered axis is whole."""
+
+    inner: tuple[int | slice, ...]
+    outer: tuple[slice, ...] | None  # None if it is the whole tile
+
+
+class _Machine:
+    def __init__(
+        self,
+        program: Program,
+        arguments: Sequence[Any],
+        sizes: Mapping[Tiling, int],
+        float64: bool,
+        empty: Callable[..., torch.Tensor],
+        sample: Sample | None,
+    ) -> None:
+        self.program, self.sizes, self.float64, self.empty, self.sample = program, sizes, float64, empty, sample
+        self.tensors = {p: a for p, a in zip(program.parameters, arguments, strict=True) if isinstance(p, Tensor)}
+        self.device = next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
+        self.written = set(written(program.body))
+        self.marks: dict[Tensor, torch.Tensor] = {}  # of the grid that is being sampled
+        self.values: list[Any] = []
+        self.slots: dict[Value | Axis, int] = {}  # an axis's slot holds its number of real elements
+        self.constants: dict[Value, Number] = {}
+        for value, number in read_arguments(program, arguments).items():
+            self.values[self.slot(value)] = self.fitting(value.dtype)(number)
+
+    def slot(self, item: Value | Axis) -> int:
+        if item not in self.slots:
+            self.slots[item] = len(self.values)
+            self.values.append(item.size if isinstance(item, Axis) else None)
+        return self.slots[item]
+
+    def reader(self, items: Iterable[Value | Axis]) -> Callable[[], list[Any]]:
+        values, slots = self.values, [self.slot(item) for item in items]
+        return lambda: [values[slot] for slot in slots]
+
+    def dtype(self, dtype: DType) -> torch.dtype:
+        return torch.float64 if self.float64 and dtype.kind == "float" else torch_dtype(dtype)
+
+    def fitting(self, dtype: DType) -> Callable[[Any], Number]:
+        return float if self.float64 and dtype.kind == "float" else lambda number: fit(number, dtype)
+
+    def block(self, block: Block) -> Step:
+        steps = [self.prepare(op) for op in block]
+
+        def run() -> None:
+            for step in steps:
+                step()
+
+        return run
+
+    def prepare(self, op: Op) -> Step:
+        match op:
+            case Grid():
+                return self.grid(op)
+            case For():
+                return self.loop(op)
+            case If():
+                return self.branch(op)
+            case Store():
+                return self.store(op)
+            case Empty():
+                return lambda: self.allocate(op.tensor)
+            case Require():
+                return lambda: None
+        values, slot, compute = self.values, self.slot(op.result), self.expression(op)  # type: ignore[attr-defined]
+        return lambda: values.__setitem__(slot, compute())
+
+    def expression(self, op: Op) -> Callable[[], Any]:
+        match op:
+            case Const() | TileSize():
+                number = self.fitting(op.result.dtype)(op.value if isinstance(op, Const) else self.sizes[op.tiling])
+                self.constants[op.result] = number
+                return lambda: number
+            case Map():
+                return self.tile_map(op) if op.result.shape else self.scalar_map(op)
+            case Load():
+                return self.load(op)
+            case Dot():
+                return self.dot(op)
+            case Iota():
+                count, dtype = self.reader(op.result.shape), self.dtype(op.result.dtype)
+                return lambda: torch.arange(*count(), dtype=dtype, device=self.device)
+            case Arrange():
+                return self.arrange(op)
+            case Window() | Pick() | Reduce() | Scan() | Mask():
+                values, slot, function = self.values, self.slot(op.operand), self.along_axis(op)
+                return (lambda: function(values[slot])) if op.result.shape else lambda: function(values[slot]).item()
+        raise TypeError(f"the interpreter cannot run {type(op).__name__}")
+
+    def allocate(self, tensor: Tensor) -> None:
+        shape = tuple(self.reader(tensor.sizes)())
+        self.tensors[tensor] = self.empty(shape, dtype=self.dtype(tensor.dtype), device=self.device)
+
+    def stepping(self, each: Range) -> tuple[Callable[[], range], Callable[[int], None]]:
+        """A function that gives the range's indices, and one that enters the iteration at an index."""
+        values, index, start, stop = self.values, *map(self.slot, (each.index, each.start, each.stop))
+        axis = each.axis
+        size = (axis.size or self.sizes[axis.tiling]) if axis and axis.tiling else axis.capacity if axis else 1
+        count = self.slot(axis) if axis else None
+
+        def enter(first: int) -> None:
+            values[index] = first
+            if count is not None:
+                values[count] = min(size, values[stop] - first)
+
+        return lambda: range(values[start], values[stop], size)[:: -1 if each.reverse else 1], enter
+
+    def grid(self, op: Grid) -> Step:
+        steppers = [self.stepping(each) for each in reversed(op.ranges)]
+        indices = [(given(), enter) for given, enter in steppers]
+        count = math.prod(len(each) for each, _ in indices)
+        chosen: Iterable[int] = range(count)
+        later = self.program.body[self.program.body.index(op) + 1 :]
+        self.marks = {}
+        if self.sample and count > max(self.sample.iterations, 2) and not set(written(op.body)) & set(accessed(later)):
+            chosen = self.sample.choose(count)
+            self.marks = {
+                t: torch.zeros(self.tensors[t].shape, dtype=torch.bool, device=self.device) for t in written(op.body)
+            }
+            self.sample.written |= {tensor.name: marks for tensor, marks in self.marks.items()}
+        body = self.block(op.body)
+
+        def run() -> None:
+            for iteration in chosen:
+                for each, enter in indices:
+                    iteration, position = divmod(iteration, len(each))
+                    enter(each[position])
+                body()
+
+        return run
+
+    def copier(self, targets: tuple[Value, ...], sources: tuple[Value, ...]) -> Step:
+        values, slots, read = self.values, [self.slot(target) for target in targets], self.reader(sources)
+
+        def copy() -> None:
+            for slot, value in zip(slots, read()):
+                values[slot] = value
+
+        return copy
+
+    def loop(self, op: For) -> Step:
+        (indices, enter), body = self.stepping(op.range), self.block(op.body)
+        begin, carry = self.copier(op.carried, op.initial), self.copier(op.carried, op.yields)
+        end = self.copier(op.results, op.carried)
+
+        def run() -> None:
+            begin()
+            for index in indices():
+                enter(index)
+                body()
+                carry()
+            end()
+
+        return run
+
+    def branch(self, op: If) -> Step:
+        values, condition = self.values, self.slot(op.condition)
+        then = self.block(op.then), self.copier(op.results, op.then_yields)
+        otherwise = self.block(op.otherwise), self.copier(op.results, op.otherwise_yields)
+
+        def run() -> None:
+            for step in then if values[condition] else otherwise:
+                step()
+
+        return run
+
+    def scalar_map(self, op: Map) -> Callable[[], Number]:
+        function, read, fitted = FUNCTIONS[op.function].scalar, self.reader(op.operands), self.fitting(op.result.dtype)
+        return lambda: fitted(function(*read()))
+
+    def as_tensor(self, value: Value) -> Callable[[], torch.Tensor]:
+        values, slot, dtype = self.values, self.slot(value), self.dtype(value.dtype)
+        if value.shape:
+            return lambda: values[slot]
+        if value in self.constants:
+            constant = torch.full((), self.constants[value], dtype=dtype, device=self.device)
+            return lambda: constant
+        return lambda: torch.full((), values[slot], dtype=dtype, device=self.device)
+
+    def tile_map(self, op: Map) -> Callable[[], torch.Tensor]:
+        function, dtype = FUNCTIONS[op.function].tensor, self.dtype(op.result.dtype)
+        if op.function == "cast":
+            function = lambda tile: tile.to(dtype)  # noqa: E731
+        if all(operand.shape for operand in op.operands) or (op.function in _TAKE_A_NUMBER and op.operands[0].shape):
+            read = self.reader(op.operands)
+            return lambda: function(*read())
+        operands, shape = [self.as_tensor(operand) for operand in op.operands], self.reader(op.result.shape)
+        if any(operand.shape for operand in op.operands):
+            return lambda: function(*[operand() for operand in operands])
+        return lambda: function(*[operand() for operand in operands]).expand(shape())
+
+    def arrange(self, op: Arrange) -> Callable[[], Any]:
+        if not op.result.shape:
+            read = self.reader([op.operand])
+            return lambda: read()[0]
+        operand, shape = self.as_tensor(op.operand), self.reader(op.result.shape)
+        order = sorted(range(len(op.dims)), key=op.dims.__getitem__)
+        if len(op.dims) == len(op.result.shape):
+            return lambda: operand().permute(order)
+        key = tuple(slice(None) if dim in op.dims else None for dim in range(len(op.result.shape)))
+        return lambda: operand().permute(order)[key].expand(shape())
+
+    def along_axis(self, op: Window | Pick | Reduce | Scan | Mask) -> Callable[[torch.Tensor], torch.Tensor]:
+        dim, dtype = op.dim, self.dtype(op.result.dtype)
+        match op:
+            case Reduce(kind="sum"):
+                return lambda tile: tile.sum(dim, dtype=dtype)
+            case Reduce():
+                extreme = torch.amax if op.kind == "max" else torch.amin
+                return lambda tile: extreme(tile, dim)
+            case Scan(reverse=True):
+                return lambda tile: tile.flip(dim).cumsum(dim, dtype=dtype).flip(dim)
+            case Scan():
+                return lambda tile: tile.cumsum(dim, dtype=dtype)
+            case Window():
+                wanted = torch.arange(op.result.shape[dim].capacity, device=self.device) + op.offset
+                nearest = wanted.clamp(0, op.operand.shape[dim].capacity - 1)
+                return lambda tile: tile.index_select(dim, nearest)
+            case Pick():
+                values, index, shape = self.values, self.slot(op.index), self.reader(op.result.shape)
+                return lambda tile: (
+                    tile.select(dim, values[index]) if 0 <= values[index] < tile.shape[dim] else tile.new_zeros(shape())
+                )
+        return lambda tile: tile
+
+    def dot(self, op: Dot) -> Callable[[], torch.Tensor]:
+        read, dtype = self.reader((op.a, op.b, *([op.accumulator] if op.accumulator else []))), self.dtype(F32)
+        truncate = op.tf32 and op.a.dtype == F32 and not self.float64
+        working = torch.float64 if _rounds_f32_products(self.device) else dtype
+
+        def compute() -> torch.Tensor:
+            a, b, *accumulator = read()
+            if truncate:
+                a, b = _as_tf32(a), _as_tf32(b)
+            product = torch.mm(a.to(working), b.to(working)).to(dtype)
+            return product.add_(accumulator[0]) if accumulator else product
+
+        return compute
+
+    def locator(self, op: Load | Store) -> Callable[[], _Place | None]:
+        """The function gives None if no element is in range."""
+        values = self.values
+        parts = [
+            (self.slot(index.offset), self.slot(index.axis), size)
+            if isinstance(index, Span)
+            else (None if index.shape else self.slot(index), None, size)
+            for index, size in zip(op.indices, self.tensors[op.tensor].shape, strict=True)
+        ]
+
+        def locate() -> _Place | None:
+            inner: list[int | slice] = []
+            outer, clipped = [], False
+            for first, count, size in parts:
+                if first is None:
+                    if not size:
+                        return None
+                    inner.append(slice(None))
+                    outer.append(slice(None))
+                    continue
+                start = values[first]
+                stop = start + (1 if count is None else values[count])
+                low, high = max(start, 0), min(stop, size)
+                if low >= high:
+                    return None
+                inner.append(start if count is None else slice(low, high))
+                if count is not None:
+                    outer.append(slice(low - start, high - start))
+                    clipped = clipped or low != start or high != stop
+            return _Place(tuple(inner), tuple(outer) if clipped else None)
+
+        return locate
+
+    def gather_of(self, op: Load | Store) -> tuple[int, int] | None:
+        """The tile's axis that is gathered, and the slot of its indices."""
+        tiles = [index for index in op.indices if isinstance(index, Span) or index.shape]
+        return next(((dim, self.slot(index)) for dim, index in enumerate(tiles) if isinstance(index, Value)), None)
+
+    def load(self, op: Load) -> Callable[[], Any]:
+        tensor, locate, gather = self.tensors[op.tensor], self.locator(op), self.gather_of(op)
+        if not op.result.shape:
+            zero = fit(0, op.result.dtype)
+            return lambda: tensor[place.inner].item() if (place := locate()) else zero
+        dtype, shape, copy = self.dtype(op.result.dtype), self.reader(op.result.shape), op.tensor in self.written
+
+        def compute() -> torch.Tensor:
+            place = locate()
+            if place is None:
+                return torch.zeros(shape(), dtype=dtype, device=self.device)
+            part = tensor[place.inner]
+            if gather:
+                dim, indices = gather[0], self.values[gather[1]]
+                nearest = indices.clamp(0, part.shape[dim] - 1)
+                missing = (nearest != indices).view(-1, *[1] * (part.dim() - dim - 1))
+                part = part.index_select(dim, nearest).masked_fill(missing, 0)
+            if place.outer is None:
+                return part.to(dtype, copy=copy)
+            tile = torch.zeros(shape(), dtype=dtype, device=self.device)
+            tile[place.outer] = part
+            return tile
+
+        return compute
+
+    def store(self, op: Store) -> Step:
+        tensor, marks = self.tensors[op.tensor], self.marks.get(op.tensor)
+        values, slot, locate, gather = self.values, self.slot(op.value), self.locator(op), self.gather_of(op)
+        assert op.value.shape == indexed_shape(op.indices)
+
+        def run() -> None:
+            place = locate()
+            if place is None:
+                return
+            key: tuple[Any, ...] = (...,)
+            target, tile = tensor[place.inner], values[slot] if place.outer is None else values[slot][place.outer]
+            if gather:
+                dim, indices = gather[0], values[gather[1]].long()
+                before, kept = (slice(None),) * dim, (indices >= 0) & (indices < target.shape[dim])
+                key, tile = (*before, indices[kept]), tile[(*before, kept)].to(target.dtype)
+            target[key] = tile
+            if marks is not None:
+                marks[place.inner][key] = True
+
+        return run

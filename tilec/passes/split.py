@@ -1,0 +1,262 @@
+"""Splits a grid's reduction loop into parts that run side by side, and sums them in a fixed order.
+
+    grid %m in tiles(0, %M):                  empty partial: f32[2, %M]
+      %s = for %k in tiles(0, %K) ...         grid %part in range(0, 2), %m in tiles(0, %M):
+      %y = exp %s                       ->      %s = for %k in tiles(the part's share of 0 to %K) ...
+      store out[%m:+m], %y                      store partial[%part, %m:+m], %s
+                                              grid %m in tiles(0, %M):
+                                                %s = partial[0, %m:+m] + partial[1, %m:+m]
+                                                %y = exp %s
+                                                store out[%m:+m], %y
+
+The loop must lie directly in the grid, carry only f32 sums, and have no store in it or before it.
+The second launch takes smaller tiles where nothing in it can tell, so that it too fills the GPU.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from tilec.errors import ScheduleError
+from tilec.ir import (
+    F32,
+    I64,
+    Arrange,
+    Axis,
+    Block,
+    Dot,
+    Empty,
+    For,
+    Grid,
+    Index,
+    Iota,
+    Load,
+    Map,
+    Op,
+    Pick,
+    Program,
+    Range,
+    Reduce,
+    Scan,
+    Span,
+    Store,
+    Tensor,
+    Value,
+)
+from tilec.ir.builder import Builder
+from tilec.ir.walk import definitions, users, uses, walk, written
+from tilec.passes.dead_code import remove_dead_code
+from tilec.passes.rebuild import rebuild
+from tilec.passes.simplify import simplify
+from tilec.schedule import Schedule
+from tilec.variant import ALIGNMENT
+
+MOST_PARTS = 64
+_ROW = ALIGNMENT // F32.itemsize
+_SUM_TILE, _SUM_ROW = 1024, 128  # elements in a tile of the second launch, and along its last axis
+
+
+def can_split(grid: Grid) -> bool:
+    return isinstance(reduction_loop(grid), For)
+
+
+def reduction_loop(grid: Grid) -> For | str:
+    """The first loop that can be split, or the reason why there is none."""
+    reason = "it has no loop"
+    for position, op in enumerate(grid.body):
+        if isinstance(op, For):
+            if written(grid.body[: position + 1]):
+                return "it stores before its loop has ended"
+            if op.carried and _only_sums(op):
+                return op
+            reason = "its loop carries something other than f32 sums that it does not read"
+    return reason
+
+
+def _only_sums(loop: For) -> bool:
+    readers, own = users(loop.body), set(loop.body)
+    for value, last in zip(loop.carried, loop.yields, strict=True):
+        while value is not last:
+            match readers.get(value, []):
+                case [Map(function="add") as op] if op in own and op.result.shape == value.shape:
+                    following = op.result
+                case [Dot() as op] if op in own and op.accumulator is value:
+                    following = op.result
+                case _:
+                    return False
+            if value in loop.yields:
+                return False
+            value = following
+        if last.dtype != F32 or last in readers or loop.yields.count(last) > 1:
+            return False
+    return True
+
+
+def split(program: Program, schedule: Schedule) -> Program:
+    """Also gives each grid its `position`."""
+    names = {p.name for p in program.parameters} | {op.tensor.name for op in program.body if isinstance(op, Empty)}
+    grids = {op: position for position, op in enumerate(op for op in program.body if isinstance(op, Grid))}
+    if len(schedule.grids) > len(grids):
+        raise ScheduleError(
+            f"the schedule has options for {len(schedule.grids)} grids, and {program.name} has {len(grids)}"
+        )
+    body: list[Op] = []
+    for op in program.body:
+        if isinstance(op, Grid):
+            parts = schedule.grid(grids[op]).split
+            op = replace(op, position=grids[op])
+            body += [op] if parts in (None, 1) else _Splitter(op, parts or 0, names).launches()
+        else:
+            body.append(op)
+    if len(body) == len(program.body):
+        return replace(program, body=tuple(body))
+    program = remove_dead_code(simplify(replace(program, body=tuple(body))))
+    summing = [op for op in program.body if isinstance(op, Grid) and op.position is None]
+    return replace(program, body=tuple(_with_small_tiles(op) if op in summing else op for op in program.body))  # type: ignore[arg-type]
+
+
+class _Splitter:
+    def __init__(self, grid: Grid, parts: int, names: set[str]) -> None:
+        loop = reduction_loop(grid)
+        if not 1 <= parts <= MOST_PARTS:
+            raise ScheduleError(f"split must be from 1 to {MOST_PARTS}, not {parts}", grid.location)
+        if isinstance(loop, str):
+            raise ScheduleError(f"this grid cannot be split: {loop}", grid.location)
+        self.grid, self.loop, self.parts, self.names = grid, loop, parts, names
+        self.host = Builder(loop.location)
+        position = grid.body.index(loop)
+        self.before, self.after = grid.body[:position], grid.body[position + 1 :]
+
+    def launches(self) -> Block:
+        workspaces = [self.workspace(value) for value in self.loop.results]
+        part = Range(Value(I64, name="part"), self.host.const(0, I64), self.host.const(self.parts, I64))
+        first = replace(self.grid, ranges=(part, *self.grid.ranges), body=self.partial_sums(part.index, workspaces))
+        second = replace(self.grid, body=self.total(workspaces), position=None)
+        return (
+            *self.host.finish(),
+            first,
+            _copy(second, {each.axis: _renamed(each.axis) for each in second.ranges if each.axis}),
+        )
+
+    def layout(self, value: Value) -> list[tuple[Range | None, Axis | None]]:
+        """The axes of a workspace after the first: the grid's iterations, then the value's own axes."""
+        by_axis = {each.axis: each for each in self.grid.ranges if each.axis in value.shape}
+        others = [(each, None) for each in self.grid.ranges if each.axis not in value.shape]
+        return [*others, *((by_axis.pop(axis, None), axis) for axis in value.shape)]
+
+    def workspace(self, value: Value) -> Tensor:
+        build = self.host
+        sizes = [build.const(self.parts, I64)]
+        for each, axis in self.layout(value):
+            if each is None:
+                sizes.append(build.const(axis.capacity if axis else 1, I64))
+                continue
+            length = build.map("maximum", build.map("sub", each.stop, each.start), 0)
+            sizes.append(length if axis else _ceil_div(build, length, _step(each)))
+        sizes[-1] = build.map("mul", _ceil_div(build, sizes[-1], _ROW), _ROW)
+        name = f"{value.name or 'sum'}_parts"
+        while name in self.names:
+            name += "_"
+        self.names.add(name)
+        tensor = Tensor(name, F32, tuple(sizes))
+        build.emit(Empty(tensor, location=build.location))
+        return tensor
+
+    def indices(self, build: Builder, value: Value, part: Value) -> tuple[Index, ...]:
+        indices: list[Index] = [part]
+        for each, axis in self.layout(value):
+            offset = build.map("sub", each.index, each.start) if each else build.const(0, I64)
+            indices.append(Span(offset, axis) if axis else build.map("floordiv", offset, _step(each) if each else 1))
+        return tuple(indices)
+
+    def partial_sums(self, part: Value, workspaces: list[Tensor]) -> Block:
+        build, each = Builder(self.loop.location), self.loop.range
+        length = build.map("maximum", build.map("sub", each.stop, each.start), 0)
+        share = build.map("mul", _ceil_div(build, length, _step(each) * self.parts), _step(each), name="share")
+        start = build.map("add", each.start, build.map("mul", part, share), name="start")
+        stop = build.map("minimum", build.map("add", start, share), each.stop, name="stop")
+        zeros = tuple(build.arrange(build.const(0, F32), value.shape) for value in self.loop.results)
+        build.emit(replace(self.loop, range=replace(each, start=start, stop=stop), initial=zeros))
+        for tensor, value in zip(workspaces, self.loop.results, strict=True):
+            build.emit(Store(tensor, self.indices(build, value, part), value, location=build.location))
+        return (*self.before, *build.finish())
+
+    def total(self, workspaces: list[Tensor]) -> Block:
+        build = Builder(self.loop.location)
+        for tensor, total, result in zip(workspaces, self.loop.initial, self.loop.results, strict=True):
+            for part in range(self.parts):
+                indices = self.indices(build, result, build.const(part, I64))
+                loaded = build.define(Load(replace(result), tensor, indices, location=build.location))
+                added = result if part == self.parts - 1 else replace(result)
+                total = build.define(Map(added, "add", (total, loaded), location=build.location))
+        return (*self.before, *build.finish(), *self.after)
+
+
+def _step(each: Range) -> int:
+    return each.axis.capacity if each.axis else 1
+
+
+def _ceil_div(build: Builder, value: Value, divisor: int) -> Value:
+    return build.map("floordiv", build.map("add", value, divisor - 1), divisor)
+
+
+def _renamed(axis: Axis) -> Axis:
+    return replace(axis, name=f"{axis.name}'")
+
+
+def _copy(grid: Grid, axes: dict[Axis, Axis]) -> Grid:
+    """`grid` with values of its own, and with these axes. The axes of its loops are renamed."""
+    own = definitions((grid,))
+    inner = [op.range.axis for op in walk(grid.body) if isinstance(op, For) and op.range.axis]
+    axes = {**{axis: _renamed(axis) for axis in inner}, **axes}
+
+    def rule(item: Any) -> Any:
+        if isinstance(item, Value) and item in own:
+            return replace(item, shape=tuple(axes.get(axis, axis) for axis in item.shape))
+        return axes.get(item, item)
+
+    return rebuild(grid, rule)
+
+
+def _with_small_tiles(grid: Grid) -> Grid:
+    axes: dict[Axis, Axis] = {}
+    room = _SUM_TILE
+    for each in reversed(grid.ranges):
+        if each.axis and _is_elementwise(grid, each):
+            size = min(each.axis.capacity & -each.axis.capacity, _SUM_ROW, room)
+            axes[each.axis], room = replace(each.axis, size=size), max(room // size, 1)
+    return _copy(grid, axes)
+
+
+def _is_elementwise(grid: Grid, each: Range) -> bool:
+    """Whether the grid uses a range only to name elements, so that where its tiles begin cannot matter."""
+    moving, positions = {each.index}, set()  # the tile's first index plus something fixed; its iotas
+    for op in walk(grid.body):
+        used = uses(op)
+        if any(value.shape.count(each.axis) > 1 for value in used):
+            return False
+        if isinstance(op, (Load, Store)):
+            offsets = [index.offset for index in op.indices if isinstance(index, Span) and index.axis == each.axis]
+            if offsets != [value for value in used if value in moving] or positions.intersection(used):
+                return False
+        elif isinstance(op, Iota) and op.result.shape == (each.axis,):
+            positions.add(op.result)
+        elif moving.intersection(used) or positions.intersection(used):
+            if not isinstance(op, Map) or op.function not in ("add", "sub"):
+                return False
+            left, right = op.operands if op.function == "sub" or op.operands[0] in moving else op.operands[::-1]
+            if (
+                left not in moving
+                or right in moving
+                or (right.shape and (right not in positions or op.function == "sub"))
+            ):
+                return False
+            moving.update(() if right.shape else (op.result,))
+        elif isinstance(op, (Reduce, Scan, Pick)) and op.operand.shape[op.dim] == each.axis:
+            return False
+        elif isinstance(op, Dot) and each.axis in (*op.a.shape, *op.b.shape):
+            return False
+        elif isinstance(op, Arrange) and op.result.shape.count(each.axis) > 1:
+            return False
+    return True
