@@ -164,7 +164,6 @@ class Bounds:
 
     def short_only_at(self, each: Range, limit: Value) -> bool:
         """Whether a tile of the range can only be short by reaching `limit`, so that its padding lies beyond that."""
-        size = each.axis.capacity if each.axis else 1
 
         def ends_well(stop: Value) -> bool:
             if stop is limit or self.is_full(replace(each, stop=stop)):

@@ -1,0 +1,52 @@
+"""The Triton backend: NVIDIA and AMD GPUs, and Triton's interpreter for CPU tensors.
+
+`schedule` chooses tiles, `plan` decides all else, and `kernel` and `module` print. Only `compiler`
+and `cpu` import Triton, so source can be emitted where it is not installed.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilec.backends.triton.explain import explain
+from tilec.backends.triton.module import write_module
+from tilec.backends.triton.schedule import candidates, choose_schedule
+from tilec.errors import BackendError
+from tilec.schedule import Schedule
+from tilec.variant import Binary, Variant
+
+__all__ = ["binaries", "candidates", "choose_schedule", "emit", "explain", "load", "unavailable"]
+
+
+def unavailable(device: torch.device) -> str | None:
+    """Why this backend cannot run on `device`, if it cannot."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed (pip install triton)"
+    return None if device.type in ("cuda", "cpu") else f"Triton does not run on {device.type} tensors"
+
+
+def emit(variant: Variant, schedule: Schedule) -> str:
+    return write_module(variant, schedule).source
+
+
+def binaries(variant: Variant, schedule: Schedule) -> list[Binary]:
+    _require_triton()
+    from tilec.backends.triton.compiler import compile_module
+
+    return compile_module(write_module(variant, schedule), variant.target)
+
+
+def load(variant: Variant, schedule: Schedule) -> Callable[..., Any]:
+    _require_triton()
+    from tilec.backends.triton.compiler import load_module
+
+    return load_module(write_module(variant, schedule))
+
+
+def _require_triton() -> None:
+    if reason := unavailable(torch.device("cpu")):
+        raise BackendError(reason)

@@ -1,0 +1,79 @@
+"""Hands an emitted module to Triton: to compile it for a target with no GPU, or to run it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.errors import OutOfResources
+
+from tilec.backends.triton.cost import lanes_of
+from tilec.backends.triton.cpu import LANGUAGE_LOCK, interpreted
+from tilec.backends.triton.module import Launch, Module
+from tilec.cache import module_from_source
+from tilec.errors import BackendError, ScheduleError
+from tilec.variant import ALIGNMENT, Binary, Target
+
+_SMALLER = "use smaller tiles or fewer stages"
+
+
+def compile_module(module: Module, target: Target) -> list[Binary]:
+    found = []
+    for launch in module.launches:
+        kernel = compile_launch(module, launch, target)
+        if (shared := kernel.metadata.shared) > target.shared_bytes:
+            message = f"this grid needs {shared} bytes of shared memory, and {target.arch} has {target.shared_bytes}"
+            raise ScheduleError(message, launch.plan.grid.location, _SMALLER)
+        assembly, code = ("ptx", "cubin") if "cubin" in kernel.asm else ("amdgcn", "hsaco")
+        found.append(Binary(launch.name, kernel.asm[assembly], kernel.asm[code]))
+    return found
+
+
+def compile_launch(module: Module, launch: Launch, target: Target) -> Any:
+    """Triton's compiled kernel, as a launch whose rows are multiples of 16 bytes would get it."""
+    function = getattr(module_from_source(module.source), launch.name)
+    signature = {p.name: p.signature for p in launch.parameters}
+    constexprs = {p.name: p.usual for p in launch.parameters if p.usual is not None}
+    aligned = {
+        (position,): [["tt.divisibility", ALIGNMENT]] for position, p in enumerate(launch.parameters) if p.aligned
+    }
+    options = {"num_warps": launch.plan.warps, "num_stages": launch.plan.stages}
+    with LANGUAGE_LOCK:
+        return triton.compile(ASTSource(function, signature, constexprs, aligned), _gpu_target(target), options)
+
+
+def _gpu_target(target: Target) -> GPUTarget:
+    if found := re.fullmatch(r"sm_(\d+)[af]?", target.arch):
+        return GPUTarget("cuda", int(found[1]), 32)
+    if re.fullmatch(r"gfx[0-9a-f]+", target.arch):
+        return GPUTarget("hip", target.arch, lanes_of(target))
+    raise BackendError(
+        f"Triton has no target {target.arch!r}", hint="name one such as sm_80, sm_90a, sm_100a or gfx942"
+    )
+
+
+def load_module(module: Module) -> Callable[..., Any]:
+    loaded = module_from_source(module.source)
+    on_gpu = loaded.launch
+    on_cpu = cache(lambda: interpreted(loaded, [launch.name for launch in module.launches]))
+
+    def run(*arguments: Any, empty: Callable[..., torch.Tensor] = torch.empty) -> Any:
+        first = arguments[module.first_tensor] if module.first_tensor is not None else None
+        if not (torch.cuda.is_available() if first is None else first.is_cuda):
+            return on_cpu()(*arguments, empty=empty)
+        try:
+            if first is None or first.get_device() == torch.cuda.current_device():
+                return on_gpu(*arguments, empty=empty)
+            with torch.cuda.device(first.device):  # Triton launches on the current device
+                return on_gpu(*arguments, empty=empty)
+        except OutOfResources as error:
+            message = f"the schedule needs {error.required} of {error.name}, and this GPU has {error.limit}"
+            raise ScheduleError(message, hint=_SMALLER) from None
+
+    return run

@@ -1,0 +1,129 @@
+"""Runs an emitted module in Triton's interpreter, on CPU tensors.
+
+`TRITON_INTERPRET=1` must be set before Triton is imported, and then nothing can be compiled. Instead this
+patches Triton's language for the length of one launch, as the interpreter itself does, and mends where
+the interpreter differs from a GPU: it has no bf16 arithmetic, ignores the declared types of scalars, and
+runs loops over Python integers. While it runs, no other thread may have Triton compile a kernel.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.jit import JITFunction
+
+LANGUAGE_LOCK = threading.RLock()
+
+_SCALARS = {tl.int32: np.int32, tl.int64: np.int64, tl.float32: np.float32}
+
+
+def interpreted(module: ModuleType, kernels: Sequence[str]) -> Callable[..., Any]:
+    """The module's `launch`, with its kernels interpreted. The module itself is left as it is."""
+    names = {
+        **vars(module),
+        "range": _range,
+        "reduce_max": partial(_reduce, np.max),
+        "reduce_min": partial(_reduce, np.min),
+    }
+    for name in kernels:
+        names[name] = _Kernel(_rebound(names[name].fn, names))
+    return _rebound(module.launch, names)
+
+
+def _rebound(function: Any, names: dict[str, Any]) -> FunctionType:
+    copy = FunctionType(function.__code__, names, function.__name__)
+    copy.__kwdefaults__, copy.__annotations__ = function.__kwdefaults__, function.__annotations__
+    return copy
+
+
+class _Kernel:
+    def __init__(self, function: FunctionType) -> None:
+        self.function = InterpretedFunction(function)
+        self.types = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        def launch(*arguments: Any, **options: Any) -> None:
+            with LANGUAGE_LOCK, _patched_language(), np.errstate(all="ignore"), torch.no_grad():
+                typed = [
+                    _scalar(a, t) if isinstance(t, tl.dtype) else a for a, t in zip(arguments, self.types, strict=True)
+                ]
+                _run(self.function.rewrite(), grid[0], typed, self.types)
+
+        return launch
+
+
+def _run(function: Callable[..., None], blocks: int, arguments: list[Any], types: list[Any]) -> None:
+    """Triton's own executor would copy each tensor's storage out and back, which CPU tensors do not need."""
+    values = [a if t is tl.constexpr else interpreter._implicit_cvt(a) for a, t in zip(arguments, types, strict=True)]
+    builder = interpreter.interpreter_builder
+    builder.set_grid_dim(blocks, 1, 1)
+    for block in range(blocks):
+        builder.set_grid_idx(block, 0, 0)
+        function(*values)
+
+
+def _scalar(number: float, dtype: tl.dtype) -> tl.tensor:
+    return tl.tensor(TensorHandle(np.array([number], dtype=_SCALARS[dtype]), dtype), dtype)
+
+
+def _range(*bounds: Any, **options: Any) -> Iterator[tl.tensor]:
+    wide = any(isinstance(bound, tl.tensor) and bound.dtype == tl.int64 for bound in bounds)
+    return (_scalar(index, tl.int64 if wide else tl.int32) for index in range(*bounds))
+
+
+def _reduce(function: Callable[..., Any], tile: tl.tensor, axis: int) -> tl.tensor:
+    """The interpreter would run a combining function of ours once for each element."""
+    data = function(tile.handle.data, axis=axis)
+    kind = tl.block_type(tile.dtype, list(data.shape)) if data.shape else tile.dtype
+    return tl.tensor(TensorHandle(np.atleast_1d(data), tile.dtype), kind)
+
+
+def _from_bf16(handle: TensorHandle) -> TensorHandle:
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _to_bf16(data: Any) -> TensorHandle:
+    rounded = torch.from_numpy(np.array(data, dtype=np.float32)).to(torch.bfloat16)
+    return TensorHandle(rounded.view(torch.int16).numpy().view(np.uint16), tl.bfloat16)
+
+
+@cache
+def _device_function(function: FunctionType) -> Callable[..., Any]:
+    return InterpretedFunction(function).rewrite()  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _patched_language() -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def exact_cast(source: TensorHandle, kind: Any) -> TensorHandle:
+        return _to_bf16(_from_bf16(source).data) if kind.scalar == tl.bfloat16 else cast(_from_bf16(source), kind)
+
+    # Triton's own functions, such as `tl.sum`, reach the language through `tl.core`.
+    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        scope.set_attr(
+            JITFunction, "__call__", lambda self, *args, **kwargs: _device_function(self.fn)(*args, **kwargs)
+        )
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        scope.set_attr(tl, "range", _range)
+        scope.set_attr(builder, "cast_impl", exact_cast)
+        scope.set_attr(builder, "create_dot", lambda a, b, *rest: dot(_from_bf16(a), _from_bf16(b), *rest))
+        scope.set_attr(builder, "get_bf16", lambda number: _to_bf16([number]))
+        yield
+    finally:
+        scope.restore()

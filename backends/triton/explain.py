@@ -1,0 +1,65 @@
+"""The Triton backend's decisions, for a person to read. Triton itself chooses layouts and instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilec.backends.triton.barriers import Barrier
+from tilec.backends.triton.plan import Plan, plan_launches
+from tilec.backends.triton.survey import Placed
+from tilec.ir import F32, Dot, Load, Span, Store, Value
+from tilec.schedule import Schedule
+from tilec.variant import Variant
+
+
+def explain(variant: Variant, schedule: Schedule) -> str:
+    program, plans = plan_launches(variant, schedule)
+    lines = [f"{program.name} through Triton, for {variant.target.arch}"]
+    for number, plan in enumerate(plans):
+        role = (
+            "sums the parts of the launch before" if plan.grid.position is None else f"line {plan.grid.location.line}"
+        )
+        lines += ["", f"launch {number} ({role})", *(f"  {line}" for line in _describe(plan))]
+    return "\n".join(lines) + "\n"
+
+
+def _describe(plan: Plan) -> Iterator[str]:
+    order = f"bands of {plan.group} rows" if plan.group > 1 else "row by row"
+    blocks = f"{plan.resident} persistent blocks" if plan.resident else "a block for each iteration"
+    yield f"{plan.warps} warps, {plan.stages} stages; {blocks}, {order}"
+    shared = plan.survey.shared_bytes(plan.size, plan.stages, plan.resident is not None)
+    yield f"shared memory: an estimated {shared} of {plan.variant.target.shared_bytes} bytes"
+    for axis in dict.fromkeys(axis for value in plan.survey.tiles for axis in value.shape):
+        padding = f", padded to {plan.size(axis)}" if plan.size(axis) != axis.capacity else ""
+        yield f"axis {axis.name}: {axis.capacity}{padding}, {'never masked' if plan.is_full(axis) else 'masked'}"
+    for each in plan.survey.placed:
+        if words := _decision(plan, each):
+            yield f"line {each.op.location.line}: {words}"
+
+
+def _shape(plan: Plan, value: Value) -> str:
+    return f"{value.dtype}[{', '.join(str(plan.size(axis)) for axis in value.shape)}]"
+
+
+def _decision(plan: Plan, each: Placed) -> str | None:
+    match op := each.op:
+        case Dot():
+            unit = "f32 multiply-adds, without tensor cores" if op.a.dtype == F32 and not op.tf32 else "tensor cores"
+            return f"dot {_shape(plan, op.a)} @ {_shape(plan, op.b)} on {unit}"
+        case Load() if op.result.shape:
+            ahead = ", prefetched" if plan.stages > 1 and plan.survey.is_pipelined(each) else ""
+            return f"load {_shape(plan, op.result)} from {op.tensor.name} {_method(plan, op)}{ahead}"
+        case Store() if op.value.shape:
+            return f"store {_shape(plan, op.value)} to {op.tensor.name} {_method(plan, op)}"
+        case Barrier():
+            return "barrier, to keep accesses to one tensor in order"
+    return None
+
+
+def _method(plan: Plan, op: Load | Store) -> str:
+    storage = plan.variant.storage_of(op.tensor)
+    if op in plan.descriptors:
+        return "by TMA"
+    if storage.unit_dim is None or not isinstance(op.indices[storage.unit_dim], Span):
+        return "element by element, as the tile has no contiguous axis"
+    return "in vectors" if storage.aligned else "element by element, as the tensor is not aligned to 16 bytes"

@@ -1,0 +1,257 @@
+"""Prints the body of one Triton kernel from its plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tilec.backends.naming import literal
+from tilec.backends.triton.barriers import Barrier
+from tilec.backends.triton.memory import Memory
+from tilec.backends.triton.prelude import called_by
+from tilec.backends.triton.values import Values, bracketed, converted, stretched
+from tilec.ir import (
+    BOOL,
+    F32,
+    I32,
+    I64,
+    Arrange,
+    Block,
+    Dot,
+    For,
+    If,
+    Iota,
+    Load,
+    Map,
+    Mask,
+    Op,
+    Pick,
+    Range,
+    Reduce,
+    Scan,
+    Store,
+    Value,
+    Window,
+)
+from tilec.ir.functions import FUNCTIONS
+from tilec.ir.walk import written
+
+
+class KernelBody:
+    """`counts` holds the literal or the variable that counts each of the grid's ranges."""
+
+    def __init__(self, values: Values, memory: Memory, counts: Mapping[Range, str]) -> None:
+        self.values, self.memory, self.counts = values, memory, counts
+        self.plan, self.names, self.out = values.plan, values.names, values.writer
+
+    def write(self) -> None:
+        grid, block = self.plan.grid, self.names.fresh("block")
+        self.out.source(grid.location)
+        if self.plan.resident is None:
+            self.out.line(f"{block} = tl.program_id(0)")
+            self.iteration(block)
+            return
+        total = " * ".join(self.counts[each] for each in grid.ranges) or "1"
+        with self.out.block(f"for {block} in range(tl.program_id(0), {total}, tl.num_programs(0)):"):
+            self.iteration(block)
+
+    def iteration(self, block: str) -> None:
+        ranges = self.plan.grid.ranges
+        for each, turn in zip(ranges, self.turns(block, ranges), strict=True):
+            turn = f"{self.counts[each]} - 1 - {bracketed(turn)}" if each.reverse else turn
+            offset = converted(turn, I32, each.index.dtype)
+            offset = f"{bracketed(offset)} * {each.axis.capacity}" if each.axis else offset
+            start = "" if self.plan.constants.get(each.start) == 0 else f"{self.values.loose(each.start)} + "
+            self.out.line(f"{self.names.of(each.index)} = {start}{offset}")
+            self.enter(each)
+        self.block(self.plan.grid.body)
+
+    def turns(self, block: str, ranges: Sequence[Range]) -> list[str]:
+        """Which turn of each range a block takes. The launch has one axis, because CUDA's others stop at 65,535."""
+        counts = [self.counts[each] for each in ranges]
+        turns = []
+        for position, count in enumerate(counts):
+            inner = [count for count in counts[position + 1 :] if count != "1"]
+            turn = f"{block} // {bracketed(' * '.join(inner))}" if inner else block
+            turns.append(f"{turn} % {count}" if position else turn)
+        if self.plan.group == 1:
+            return turns
+        rows, columns = counts[-2:]
+        within, band, first, height = map(self.names.fresh, ("within", "band", "first_row", "height"))
+        self.out.line(
+            f"# Blocks go down bands of {self.plan.group} rows, so that those which run together share their loads."
+        )
+        self.out.line(f"{within} = {block}" + (f" % ({rows} * {columns})" if len(counts) > 2 else ""))
+        self.out.line(f"{band} = {within} // {columns} // {self.plan.group}")
+        self.out.line(f"{first} = {band} * {self.plan.group}")
+        self.out.line(f"{height} = tl.minimum({rows} - {first}, {self.plan.group})")
+        place = f"({within} - {first} * {columns})"
+        return [*turns[:-2], f"{first} + {place} % {height}", f"{place} // {height}"]
+
+    def enter(self, each: Range) -> None:
+        """Prints the number of real elements in the current tile, if that varies."""
+        if each.axis is None or self.plan.bounds.is_full(each):
+            return
+        left = f"{bracketed(self.values.loose(each.stop))} - {self.names.of(each.index)}"
+        if each.index.dtype == I64 or self.plan.size(each.axis) != each.axis.capacity:
+            left = converted(f"tl.minimum({left}, {each.axis.capacity})", each.index.dtype, I32)
+        self.values.reals[each.axis] = name = self.names.fresh(f"{each.axis.name}_real")
+        self.out.line(f"{name} = {left}")
+
+    def block(self, block: Block) -> None:
+        own = set(block)
+        for op in block:
+            if isinstance(op, (Load, Store, For, If, Barrier)):
+                self.out.source(op.location)
+                self.statement(op)
+                continue
+            result, text = op.result, self.expression(op)  # type: ignore[attr-defined]
+            inline = text.isidentifier() or self.is_used_once_nearby(op, result, own)
+            if not inline:
+                self.out.source(op.location)
+            self.values.define(result, text, inline)
+
+    def is_used_once_nearby(self, op: Op, value: Value, block: set[Op]) -> bool:
+        """Whether `value` is better written out where it is used, in the same source line."""
+        match self.plan.survey.users.get(value, []):
+            case [Map() as user]:
+                once = FUNCTIONS[user.function].triton.count(f"{{{user.operands.index(value)}}}") == 1
+            case [Dot() | Arrange() | Reduce() | Scan() | Mask() as user]:
+                once = True
+            case [Store() as user]:
+                once = user.value is value
+            case _:
+                return False
+        return once and user in block and user.location.line == op.location.line
+
+    def statement(self, op: Load | Store | For | If | Barrier) -> None:
+        match op:
+            case Load():
+                text = self.memory.load(op)
+                self.out.line(f"{self.names.of(op.result, op.result.name or f'{op.tensor.name}_value')} = {text}")
+            case Store():
+                self.out.line(self.memory.store(op))
+            case Barrier():
+                self.out.line("tl.debug_barrier()")
+            case For():
+                self.loop(op)
+            case If():
+                self.branch(op)
+
+    def assign(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
+        """All at once, as one carried value may become another."""
+        if targets:
+            self.out.line(f"{', '.join(map(self.names.of, targets))} = {', '.join(map(self.values.whole, sources))}")
+
+    def loop(self, op: For) -> None:
+        each, index = op.range, self.names.of(op.range.index)
+        for carried, initial, result in zip(op.carried, op.initial, op.results, strict=True):
+            self.assign([carried], [initial])
+            self.values.texts[result] = self.names.of(carried)
+        write = self.values.loose if each.index.dtype == I32 else self.values.typed
+        start, stop, step = write(each.start), write(each.stop), each.axis.capacity if each.axis else 1
+        variable = self.names.fresh(f"{each.index.name}_forward") if each.reverse else index
+        bounds = f"{start}, {stop}" + (f", {step}" if step > 1 else "")
+        # Prefetching would move a load above the stores of earlier turns.
+        loads = {inner.tensor for inner in op.body if isinstance(inner, Load)}
+        in_order = self.plan.stages > 1 and loads & set(written(op.body))
+        with self.out.block(
+            f"for {variable} in {f'tl.range({bounds}, num_stages=1)' if in_order else f'range({bounds})'}:"
+        ):
+            if each.reverse:
+                last = f"{stop} - 1" if step == 1 else f"{start} + ({stop} - 1 - {start}) // {step} * {step}"
+                self.out.line(f"{index} = {last} - ({variable} - {start})")
+            self.enter(each)
+            self.block(op.body)
+            self.assign(op.carried, op.yields)
+
+    def branch(self, op: If) -> None:
+        with self.out.block(f"if {self.values.typed(op.condition)}:"):
+            self.block(op.then)
+            self.assign(op.results, op.then_yields)
+        if op.otherwise or op.results:
+            with self.out.block("else:"):
+                self.block(op.otherwise)
+                self.assign(op.results, op.otherwise_yields)
+
+    def expression(self, op: Op) -> str:
+        values = self.values
+        match op:
+            case Map():
+                return self.map(op)
+            case Iota():
+                return converted(values.positions(op.result.shape[0]), I32, op.result.dtype)
+            case Arrange():
+                return self.arrange(op)
+            case Dot():
+                operands = [values.whole(value) for value in (op.a, op.b, op.accumulator) if value]
+                precision = [f'input_precision="{"tf32" if op.tf32 else "ieee"}"'] if op.a.dtype == F32 else []
+                return f"tl.dot({', '.join(operands + precision)})"
+            case Reduce():
+                return f"{'tl.sum' if op.kind == 'sum' else f'reduce_{op.kind}'}({values.whole(op.operand)}, {op.dim})"
+            case Scan():
+                return f"tl.cumsum({values.whole(op.operand)}, {op.dim}{', reverse=True' if op.reverse else ''})"
+            case Mask():
+                return self.mask(op)
+            case Pick():
+                return self.pick(op)
+            case Window():
+                return self.window(op)
+        raise TypeError(f"the Triton backend cannot print {type(op).__name__}")
+
+    def map(self, op: Map) -> str:
+        values = self.values
+        values.present[op.result] = frozenset().union(*map(values.dims, op.operands))
+        if op.function == "cast":
+            return converted(values.typed(op.operands[0]), op.operands[0].dtype, op.result.dtype)
+        spelling = FUNCTIONS[op.function].triton
+        deciding = op.operands[1:] if op.function == "where" else op.operands
+        bare = not called_by(spelling) and any(operand not in self.plan.constants for operand in deciding)
+        texts = map(values.loose if bare else values.typed, op.operands)
+        is_call = spelling.endswith("({" + "}, {".join(map(str, range(len(op.operands)))) + "})") or op.function in (
+            "maximum",
+            "minimum",
+        )
+        return spelling.format(*(texts if is_call else map(bracketed, texts)))
+
+    def arrange(self, op: Arrange) -> str:
+        values = self.values
+        if op.operand in self.plan.constants:
+            return values.full(op.result.shape, self.plan.constants[op.operand], op.result.dtype)
+        values.present[op.result] = frozenset(op.dims[dim] for dim in values.dims(op.operand))
+        text = values.typed(op.operand)
+        if not values.present[op.result]:
+            return text
+        order = sorted(range(len(op.dims)), key=op.dims.__getitem__)
+        if order != sorted(order):
+            text = f"tl.trans({text})" if len(order) == 2 else f"tl.permute({text}, {tuple(order)})"
+        return stretched(text, sorted(op.dims), len(op.result.shape))
+
+    def mask(self, op: Mask) -> str:
+        values = self.values
+        real = values.real(op.operand.shape[op.dim])
+        values.present[op.result] = values.dims(op.operand) | ({op.dim} if real else set())
+        if real is None:
+            return values.typed(op.operand)
+        fill = values.number(op.fill, op.result.dtype)
+        return f"tl.where({stretched(real, [op.dim], len(op.result.shape))}, {values.typed(op.operand)}, {fill})"
+
+    def pick(self, op: Pick) -> str:
+        """Triton cannot index a tile, so this sums one with every other slice zeroed."""
+        values, axis, dtype = self.values, op.operand.shape[op.dim], op.result.dtype
+        chosen = f"{values.positions(axis)} == {bracketed(values.loose(op.index))}"
+        chosen = f"({chosen}) & ({real})" if (real := values.real(axis)) else chosen
+        summed = F32 if dtype.kind == "float" else I32 if dtype == BOOL else dtype
+        tile = converted(values.whole(op.operand), dtype, summed)
+        picked = f"tl.where({stretched(chosen, [op.dim], len(op.operand.shape))}, {tile}, {values.number(0, summed)})"
+        return converted(f"tl.sum({picked}, {op.dim})", summed, dtype)
+
+    def window(self, op: Window) -> str:
+        values, shape, dtype = self.values, op.result.shape, op.result.dtype
+        # Any element will do outside the operand, so the index wraps.
+        last = self.plan.size(op.operand.shape[op.dim]) - 1
+        index = f"({values.positions(shape[op.dim])} + {literal(op.offset)}) & {last}"
+        index = f"tl.broadcast_to({stretched(index, [op.dim], len(shape))}, {values.shape(shape)})"
+        moved = I32 if dtype == BOOL else dtype
+        return converted(
+            f"tl.gather({converted(values.whole(op.operand), dtype, moved)}, {index}, {op.dim})", moved, dtype
+        )

@@ -1,0 +1,85 @@
+"""Prints loads and stores: 64-bit addresses, and masks for only what is not provably in range."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tilec.backends.triton.plan import Descriptor
+from tilec.backends.triton.values import Values, bracketed, stretched
+from tilec.ir import I64, Index, Load, Span, Store, Tensor, Value
+
+
+class Memory:
+    """`strides` holds the literal or the i64 variable of each stride."""
+
+    def __init__(self, values: Values, strides: Mapping[tuple[Tensor, int], str]) -> None:
+        self.values, self.plan, self.strides = values, values.plan, strides
+
+    def load(self, op: Load) -> str:
+        if op in self.plan.descriptors:
+            return self.bulk_load(op, self.plan.descriptors[op])
+        address, mask = self.locate(op, len(op.result.shape))
+        other = "0.0" if op.result.dtype.kind == "float" else "0"
+        return f"tl.load({address}, mask={mask}, other={other})" if mask else f"tl.load({address})"
+
+    def store(self, op: Store) -> str:
+        address, mask = self.locate(op, len(op.value.shape))
+        return f"tl.store({address}, {self.values.whole(op.value)}{f', mask={mask}' if mask else ''})"
+
+    def bulk_load(self, op: Load, descriptor: Descriptor) -> str:
+        indices = [op.indices[dim] for dim in descriptor.order]
+        offsets = ", ".join(self.values.loose(index.offset if isinstance(index, Span) else index) for index in indices)
+        text = f"{self.values.names.of(descriptor)}.load([{offsets}])"
+        text = text if len(indices) == 2 else f"tl.reshape({text}, {descriptor.box[-2:]})"
+        return text if descriptor.order[-2] < descriptor.order[-1] else f"tl.trans({text})"
+
+    def locate(self, op: Load | Store, rank: int) -> tuple[str, str]:
+        """Prints the address and the mask of a tile, and gives their names. A scalar's are given as expressions."""
+        start, offsets, conditions = [self.values.names.of(op.tensor)], [], []
+        position = 0
+        for dim, (index, size) in enumerate(zip(op.indices, op.tensor.sizes, strict=True)):
+            stride, tests = self.strides[op.tensor, dim], self.tests(index, size)
+            first = index.offset if isinstance(index, Span) else index
+            if not first.shape and self.plan.constants.get(first) != 0:
+                start.append(self.scaled(self.values.typed(first), first.dtype == I64, stride))
+            if isinstance(index, Span) or index.shape:
+                along = self.values.positions(index.axis) if isinstance(index, Span) else self.values.whole(index)
+                offsets.append(
+                    self.scaled(stretched(along, [position], rank), bool(first.shape) and first.dtype == I64, stride)
+                )
+                tests = [stretched(test, [position], rank) for test in tests]
+                position += 1
+            conditions += tests
+        # The offsets within a tile are kept apart, so that they are computed once outside a loop.
+        address = " + ".join([*start, *([f"({' + '.join(offsets)})"] if len(offsets) > 1 else offsets)])
+        mask = " & ".join(map(bracketed, conditions)) if len(conditions) > 1 else "".join(conditions)
+        return (
+            (self.named(address, f"{op.tensor.name}_at"), mask and self.named(mask, f"{op.tensor.name}_mask"))
+            if rank
+            else (address, mask)
+        )
+
+    def named(self, text: str, hint: str) -> str:
+        name = self.values.names.fresh(hint)
+        self.values.writer.line(f"{name} = {text}")
+        return name
+
+    def scaled(self, text: str, is_wide: bool, stride: str) -> str:
+        if stride == "1":
+            return bracketed(text)
+        # A stride that is a variable is an i64 already.
+        text = text if is_wide or not stride.isdigit() else f"{bracketed(text)}.to(tl.int64)"
+        return f"{bracketed(text)} * {stride}"
+
+    def tests(self, index: Index, size: Value) -> list[str]:
+        values = self.values
+        above, below = self.plan.bounds.inside(index, size)
+        if isinstance(index, Span):
+            element, real = (
+                f"{bracketed(values.typed(index.offset))} + {values.positions(index.axis)}",
+                values.real(index.axis),
+            )
+        else:
+            element, real = bracketed(values.whole(index)), values.real(index.shape[0]) if index.shape else None
+        tests = [real, None if above else f"{element} >= 0", None if below else f"{element} < {values.loose(size)}"]
+        return [test for test in tests if test]

@@ -1,0 +1,169 @@
+"""Every decision about one launch that the schedule does not make."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilec.backends.host import constants, scalar_inputs
+from tilec.backends.triton.barriers import insert_barriers
+from tilec.backends.triton.cost import lanes_of
+from tilec.backends.triton.survey import Survey, byte_size, elements
+from tilec.errors import ScheduleError
+from tilec.ir import I32, Arrange, Axis, Dot, Grid, Index, Load, Map, Program, Range, Span, Store, Tensor, Value
+from tilec.ir.walk import results, written
+from tilec.passes import lower, options_of
+from tilec.passes.bounds import Bounds
+from tilec.schedule import GridSchedule, Schedule
+from tilec.variant import ALIGNMENT, Variant
+
+_MOST_ELEMENTS = 2**20  # Triton's limit on a tile
+_TMA_RANK, _TMA_BOX = 5, 256
+_SMALLEST_TMA_BYTES = 8192  # below this, a descriptor costs the host more than it saves the device
+_UNSUPPORTED = {"cluster": "clusters", "pingpong": "ping-pong", "overlap_launch": "overlapped launches"}
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A TMA descriptor: the tensor's axes in the order that it lists them, and the box that one load copies."""
+
+    tensor: Tensor
+    order: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+def plan_launches(variant: Variant, schedule: Schedule) -> tuple[Program, list[Plan]]:
+    program = lower(variant, schedule)
+    bounds = Bounds(program, variant.wide)
+    grids = [op for op in program.body if isinstance(op, Grid)]
+    return program, [Plan(variant, program, bounds, grid, options_of(grid, schedule)) for grid in grids]
+
+
+class Plan:
+    def __init__(self, variant: Variant, program: Program, bounds: Bounds, grid: Grid, options: GridSchedule) -> None:
+        self.variant, self.bounds, self.constants = variant, bounds, constants(program)
+        self.grid = replace(grid, body=insert_barriers(grid.body))
+        self.survey = Survey(self.grid)
+        self.warps, self.stages = options.warps or 4, max(options.stages or 1, 1)
+        self.group = (options.group or 1) if len(grid.ranges) > 1 else 1
+        self.resident = variant.target.multiprocessors * (options.blocks or 1) if options.persistent else None
+        self._check(options)
+        self.ranges = {each.axis: each for each in self.survey.ranges if each.axis}
+        self.written = set(written(grid.body))
+        self.accesses = [each.op for each in self.survey.placed if isinstance(each.op, (Load, Store))]
+        pipelined = [each.op for each in self.survey.placed if self.survey.is_pipelined(each)]
+        self.descriptors = {op: found for op in pipelined if isinstance(op, Load) and (found := self._descriptor(op))}
+        by_pointer = [op for op in self.accesses if op not in self.descriptors]
+        self.pointers = list(dict.fromkeys(op.tensor for op in by_pointer))
+        checked = [size for op in by_pointer for index, size in _indexed(op) if not bounds.inside(index, size)[1]]
+        self.scalars = [v for v in dict.fromkeys([*scalar_inputs(program, grid), *checked]) if v not in self.constants]
+        self.vectors = self._vector_scalars(by_pointer)
+
+    def size(self, axis: Axis) -> int:
+        """Triton's axes are powers of two."""
+        return self.survey.padded(axis, axis.capacity)
+
+    def is_full(self, axis: Axis) -> bool:
+        """Whether an axis never has padding."""
+        return self.size(axis) == axis.capacity and (axis not in self.ranges or self.bounds.is_full(self.ranges[axis]))
+
+    def _check(self, options: GridSchedule) -> None:
+        location = self.grid.location
+        for field, words in _UNSUPPORTED.items():
+            if getattr(options, field) not in (None, 1 if field == "cluster" else False):
+                raise ScheduleError(f"the Triton backend has no {words}", location, f"leave out `{field}`")
+        most = 1024 // lanes_of(self.variant.target)
+        if self.warps & (self.warps - 1) or not 1 <= self.warps <= most:
+            raise ScheduleError(f"Triton needs a power of two up to {most} for `warps`, not {self.warps}", location)
+        for each in self.survey.placed:
+            for value in results(each.op):
+                if elements(value, self.size) > _MOST_ELEMENTS:
+                    shape = " x ".join(str(self.size(axis)) for axis in value.shape)
+                    message = f"a tile of {shape} is more than Triton's {_MOST_ELEMENTS} elements"
+                    raise ScheduleError(message, each.op.location, "use smaller tiles")
+
+    def _descriptor(self, op: Load) -> Descriptor | None:
+        """TMA serves an aligned matrix that only dots read, if its zeros outside the tensor are mask enough."""
+        storage, arch = self.variant.storage_of(op.tensor), self.variant.target.arch
+        spans = {dim: index for dim, index in enumerate(op.indices) if isinstance(index, Span)}
+        contracted = list(self._contracted_dims(op.result))
+        offsets = [index.offset if isinstance(index, Span) else index for index in op.indices]
+        suits = (
+            arch.startswith("sm_")
+            and int(arch[3:].rstrip("af")) >= 90
+            and self.stages > 1
+            and not self.variant.wide
+            and storage.aligned
+            and not storage.broadcast
+            and op.tensor not in self.written
+            and op.result.dtype.itemsize == 2
+            and len(op.indices) <= _TMA_RANK
+            and len(spans) == len(op.result.shape) == 2
+            and None not in contracted
+            and all(offset.dtype == I32 for offset in offsets)
+            and all(self.size(axis) <= _TMA_BOX for axis in op.result.shape)
+            and byte_size(op.result, self.size) >= _SMALLEST_TMA_BYTES
+        )
+        unit = storage.unit_dim
+        if not suits or unit is None or unit not in spans or self.bounds.multiple(spans[unit].offset) * 2 < ALIGNMENT:
+            return None
+        if not all(
+            self._pads_outside(span, op.tensor.sizes[dim])
+            for at, (dim, span) in enumerate(spans.items())
+            if at in contracted
+        ):
+            return None
+        order = tuple(sorted(range(len(op.indices)), key=lambda dim: (dim in spans, dim == unit)))
+        return Descriptor(op.tensor, order, tuple(self.size(spans[dim].axis) if dim in spans else 1 for dim in order))
+
+    def _contracted_dims(self, value: Value) -> Iterator[int | None]:
+        """The dim of a matrix that each of its readers contracts, or None for one that is not a dot."""
+        for user in self.survey.users.get(value, ()):
+            if isinstance(user, Dot):
+                yield from (
+                    dim for dim, operand in ((1, user.a), (0, user.b), (None, user.accumulator)) if operand is value
+                )
+            elif isinstance(user, Arrange) and len(user.dims) == len(user.result.shape):
+                yield from (dim if dim is None else user.dims.index(dim) for dim in self._contracted_dims(user.result))
+            else:
+                yield None
+
+    def _pads_outside(self, span: Span, size: Value) -> bool:
+        each = self.ranges.get(span.axis)
+        if self.is_full(span.axis):
+            return True
+        if each is None:
+            return self.bounds.interval(span.offset).low + span.axis.capacity >= self.bounds.interval(size).high
+        return (
+            self.size(span.axis) == span.axis.capacity
+            and span.offset is each.index
+            and self.bounds.short_only_at(each, size)
+        )
+
+    def _vector_scalars(self, accesses: list[Load | Store]) -> dict[Value, int]:
+        """The host scalars that say where a contiguous run starts or ends, with the elements in 16 bytes of it.
+
+        Triton moves 16 bytes at a time only if it knows them to be multiples of that, so the launch tells it.
+        """
+        found: dict[Value, int] = {}
+        for op in accesses:
+            storage = self.variant.storage_of(op.tensor)
+            span = None if storage.unit_dim is None else op.indices[storage.unit_dim]
+            if storage.unit_dim is None or not storage.aligned or not isinstance(span, Span):
+                continue
+            pending, seen = [span.offset, op.tensor.sizes[storage.unit_dim]], set()
+            each: Range | None = self.ranges.get(span.axis)
+            pending += [each.start, each.stop] if each else []
+            while pending:
+                value = pending.pop()
+                definition = self.survey.definitions.get(value)
+                if value in self.scalars and value.dtype.kind == "int":
+                    found[value] = max(found.get(value, 1), ALIGNMENT // op.tensor.dtype.itemsize)
+                elif value not in seen and isinstance(definition, Map):
+                    pending += definition.operands
+                seen.add(value)
+        return found
+
+
+def _indexed(op: Load | Store) -> Iterator[tuple[Index, Value]]:
+    return zip(op.indices, op.tensor.sizes, strict=True)

@@ -1,0 +1,86 @@
+"""Functions that emitted modules define for themselves. A module holds only those that it calls."""
+
+from __future__ import annotations
+
+import re
+
+_SOURCE = '''
+@triton.jit
+def floordiv(a, b):
+    """Python's `//`, which floors where Triton's truncates. Division by zero gives 0."""
+    divisor = tl.where(b == 0, 1, b)
+    inexact = (a % divisor != 0) & ((a < 0) != (b < 0))
+    return tl.where(b == 0, 0, a // divisor - inexact.to(a.dtype))
+
+
+@triton.jit
+def mod(a, b):
+    """Python's `%`, which has the sign of the divisor. Division by zero gives 0."""
+    remainder = a % tl.where(b == 0, 1, b)
+    return tl.where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
+
+
+@triton.jit
+def power(a, b):
+    magnitude = tl.exp2(b * tl.log2(tl.abs(a)))
+    signed = tl.where(tl.floor(b * 0.5) == b * 0.5, magnitude, -magnitude)
+    of_negative = tl.where(tl.floor(b) == b, signed, float("nan"))
+    return tl.where((b == 0) | (a == 1), 1.0, tl.where(a < 0, of_negative, magnitude))
+
+
+@triton.jit
+def tanh(x):
+    """The exponential form cancels near zero, where the series takes over."""
+    s = x * x
+    rest = -0.3333333333 + s * (0.1333333333 + s * (-0.0539682540 + s * (0.0218694885 - s * 0.0088632355)))
+    return tl.where(s < 0.125, x + x * s * rest, 1.0 - 2.0 / (1.0 + tl.exp2(x * 2.8853900817779268)))
+
+
+@triton.jit
+def log1p(x):
+    """The quotient undoes the rounding of `1 + x`."""
+    rounded = 1.0 + x
+    return tl.where(rounded == 1.0, x, tl.log(rounded) * (x / (rounded - 1.0)))
+
+
+@triton.jit
+def larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def smaller(a, b):
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def reduce_max(x, axis: tl.constexpr):
+    """Unlike `tl.max`, this keeps NaN."""
+    return tl.reduce(x, axis, larger)
+
+
+@triton.jit
+def reduce_min(x, axis: tl.constexpr):
+    """Unlike `tl.min`, this keeps NaN."""
+    return tl.reduce(x, axis, smaller)
+
+
+def descriptor(tensor, shape, strides, block):
+    """TMA cannot describe an empty tensor. Every load from one gives zeros, as it does from this stand-in."""
+    if 0 in shape:
+        tensor, shape, strides = tensor.new_zeros(8), [1] * len(shape), [8] * (len(shape) - 1) + [1]
+    return TensorDescriptor(tensor, shape, strides, block)
+'''
+
+PRELUDE = {re.findall(r"^def (\w+)", text, re.MULTILINE)[0]: text for text in _SOURCE.strip().split("\n\n\n")}
+
+
+def called_by(source: str) -> list[str]:
+    """The definitions that `source` needs, directly or through another."""
+    words = set(re.findall(r"(?<![.\w])(\w+)\(", re.sub(r"#.*", "", source)))
+    needed = []
+    for name, text in reversed(PRELUDE.items()):
+        if name in words:
+            needed.append(text)
+            words.update(re.findall(r"(?<![.\w])\w+", text))
+    return needed[::-1]

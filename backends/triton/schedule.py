@@ -1,0 +1,212 @@
+"""Default schedules. A grid with dots is searched with the cost model; any other is sized to stream memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tilec.backends.triton.cost import Tiled, lanes_of
+from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, next_power_of_two
+from tilec.ir import For, Grid, Load, Map, Range, Reduce, Scan, Span, Store, Value
+from tilec.ir.evaluate import evaluate_host, read_sizes
+from tilec.ir.functions import FUNCTIONS, Number
+from tilec.ir.walk import ranges, walk
+from tilec.passes.simplify import simplify
+from tilec.passes.specialise import specialise, tile_sizes, tilings
+from tilec.passes.split import reduction_loop
+from tilec.schedule import GridSchedule, Schedule
+from tilec.variant import Variant
+
+_USUAL_TILE = 64
+_UNKNOWN_TILED_LENGTH, _UNKNOWN_LENGTH = 1024, 4  # of a range whose bounds are loaded
+_DOT_TILES, _OTHER_TILES = (16, 32, 64, 128, 256), (1, 8, 64)
+_SEARCHED_TILINGS = 4  # in one grid; any more take a middling size
+_PARTS = (1, 2, 3, 4, 6, 8, 16, 32)
+_STREAMED_TILE, _SMALLEST_STREAMED_TILE = 4096, 1024  # elements
+_GROUP = 8
+_CANDIDATES = 24
+
+
+@dataclass(frozen=True)
+class _Choice:
+    tiles: Mapping[str, int]
+    options: GridSchedule
+    cost: tuple[int, float] = (0, 0.0)  # the bytes by which it overruns shared memory, then its cycles
+
+
+def choose_schedule(variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> Schedule:
+    return _Chooser(variant, sizes, pinned).complete(pinned)
+
+
+def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
+    """The default schedule, then the next best choices for each grid in turn."""
+    chooser = _Chooser(variant, sizes, Schedule())
+    best = chooser.complete(Schedule())
+    found = [best]
+    rankings = [grid.alternatives() for grid in chooser.grids]
+    for choices in itertools.islice(itertools.zip_longest(*rankings), _CANDIDATES):
+        for position, choice in enumerate(choices):
+            if choice:
+                grids = tuple(choice.options if other == position else GridSchedule() for other in range(len(choices)))
+                found.append(chooser.complete(Schedule({**best.tiles, **choice.tiles}, grids)))
+    return list(dict.fromkeys(found))[:_CANDIDATES]
+
+
+class _Chooser:
+    def __init__(self, variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> None:
+        self.usual = {tiling.name: _USUAL_TILE for tiling in tilings(variant.program) if tiling.fixed is None}
+        tile_sizes(variant.program, {**self.usual, **pinned.tiles})
+        program = simplify(specialise(variant.program, self.usual))
+        known = evaluate_host(program, read_sizes(program, sizes), lambda _: _USUAL_TILE)
+        self.grids = [_GridChooser(variant, op, _extents(op, known)) for op in program.body if isinstance(op, Grid)]
+
+    def complete(self, pinned: Schedule) -> Schedule:
+        tiles, options = dict(pinned.tiles), dict(enumerate(pinned.grids))
+        # Grids may share a tiling, and then the one with the most work sizes it.
+        for position, grid in sorted(enumerate(self.grids), key=lambda pair: -pair[1].weight(self.usual)):
+            choice = grid.choices(tiles, pinned.grid(position))[0]
+            tiles, options[position] = dict(choice.tiles), choice.options
+        return Schedule({**self.usual, **tiles}, tuple(options[position] for position in sorted(options)))
+
+
+def _extents(grid: Grid, host: Mapping[Value, Number]) -> dict[Range, int]:
+    """The length of each range in the middle iteration of those around it."""
+    values, extents = dict(host), {}
+    for op in walk([grid]):
+        if (
+            isinstance(op, Map)
+            and all(operand in values for operand in op.operands)
+            and op.result.dtype.kind != "float"
+        ):
+            values[op.result] = FUNCTIONS[op.function].scalar(*(values[operand] for operand in op.operands))
+        for each in ranges(op):
+            extents[each] = _UNKNOWN_TILED_LENGTH if each.axis else _UNKNOWN_LENGTH
+            if each.start in values and each.stop in values:
+                extents[each] = max(int(values[each.stop] - values[each.start]), 1)
+                values[each.index] = values[each.start] + (extents[each] - 1) // 2
+    return extents
+
+
+class _GridChooser:
+    def __init__(self, variant: Variant, grid: Grid, extents: Mapping[Range, int]) -> None:
+        self.variant, self.target, self.survey, self.extents = variant, variant.target, Survey(grid), extents
+        loop = reduction_loop(grid)
+        self.loop = loop if isinstance(loop, For) else None
+        self.longest: dict[str, int] = {}  # for each tiling that a schedule sizes, the largest size that is of use
+        for each in self.survey.ranges:
+            if name := _tiling_name(each):
+                self.longest[name] = max(self.longest.get(name, 1), next_power_of_two(extents[each]))
+
+    def tiled(self, tiles: Mapping[str, int]) -> Tiled:
+        return Tiled(self.survey, self.extents, tiles, self.target)
+
+    def weight(self, tiles: Mapping[str, int]) -> float:
+        tiled = self.tiled(tiles)
+        return tiled.blocks * tiled.dot_cycles(warps=4)
+
+    def choices(self, tiles: Mapping[str, int], pinned: GridSchedule) -> list[_Choice]:
+        """Best first. Each has all of `tiles`, and the options that are pinned."""
+        if not self.survey.dots:
+            return [self.streaming(tiles, pinned, _STREAMED_TILE)]
+        return sorted(self.search(tiles, pinned), key=lambda choice: choice.cost)
+
+    def alternatives(self) -> list[_Choice]:
+        if not self.survey.dots:
+            budgets = (_STREAMED_TILE // 2, _STREAMED_TILE // 4, _STREAMED_TILE, _STREAMED_TILE * 2)
+            return [
+                self.streaming({}, GridSchedule(warps=warps), budget)
+                for warps in (None, 4, 2, 1, 8)
+                for budget in budgets
+            ]
+        # For variety, only the best few options of each choice of tiles.
+        by_tiles: dict[frozenset[tuple[str, int]], list[_Choice]] = {}
+        for choice in self.choices({}, GridSchedule()):
+            if choice.cost[0] == 0:
+                by_tiles.setdefault(frozenset(choice.tiles.items()), []).append(choice)
+        return [choice for ranked in by_tiles.values() for choice in ranked[:3]]
+
+    def search(self, given: Mapping[str, int], pinned: GridSchedule) -> Iterator[_Choice]:
+        in_dots = {axis.tiling.name for axis in self.survey.dot_axes if axis.tiling}
+        free = sorted((name for name in self.longest if name not in given), key=lambda name: name not in in_dots)
+        menus = []
+        for position, name in enumerate(free):
+            menu = _DOT_TILES if name in in_dots else _OTHER_TILES
+            menu = menu if position < _SEARCHED_TILINGS else menu[1:2]
+            menus.append([size for size in menu if size <= max(self.longest[name], SMALLEST_DOT_AXIS, menu[0])])
+        for sizes in itertools.product(*menus):
+            yield from self.options(self.tiled({**given, **dict(zip(free, sizes, strict=True))}), pinned)
+
+    def options(self, tiled: Tiled, pinned: GridSchedule) -> Iterator[_Choice]:
+        looped = any(map(self.survey.is_pipelined, self.survey.placed))
+        # More stages in a loop of chained dots cost registers, and AMD's pipeline is made for two.
+        depths = (
+            (1,) if not looped else (2, 1) if self.survey.chained or lanes_of(self.target) == 64 else (3, 4, 5, 2, 1)
+        )
+        turns = tiled.count(self.loop.range) if self.loop else 1
+        few_blocks = tiled.blocks < 2 * self.target.multiprocessors
+        splits = [parts for parts in _PARTS if parts == 1 or (few_blocks and 4 * parts <= turns)]
+        sums = self.loop.results if self.loop else ()
+        pinned = replace(pinned, group=pinned.group or self.group())
+        for stages in depths if pinned.stages is None else (pinned.stages,):
+            shared = self.survey.shared_bytes(tiled.size, max(stages, 1), bool(pinned.persistent))
+            overrun = max(shared * (pinned.blocks or 1) - self.target.shared_bytes, 0)
+            for warps, parts in itertools.product(
+                (pinned.warps,) if pinned.warps else (4, 8), (pinned.split,) if pinned.split else splits
+            ):
+                cycles = tiled.cycles(warps, max(stages, 1), shared, parts, sums)
+                yield _Choice(tiled.tiles, replace(pinned, warps=warps, stages=stages, split=parts), (overrun, cycles))
+
+    def group(self) -> int:
+        """Bands help where the last two axes are both tiled, so that neighbours along each share their loads."""
+        last = self.survey.grid.ranges[-2:]
+        return _GROUP if len(last) == 2 and all(each.axis in self.survey.dot_axes for each in last) else 1
+
+    def streaming(self, given: Mapping[str, int], pinned: GridSchedule, budget: int) -> _Choice:
+        """Grows tiles along memory first, for as long as there are blocks enough to fill the GPU."""
+        free = [name for name in self.longest if name not in given]
+        tiles = {**given, **dict.fromkeys(free, 1)}
+        along_memory = [name for name in free if name in self.contiguous_tilings()]
+        enough = 4 * self.target.multiprocessors
+        self.grow(tiles, along_memory, budget, 0, widest=32)
+        self.grow(tiles, along_memory, budget, enough)
+        self.grow(tiles, free[::-1], budget, enough)
+        self.grow(tiles, along_memory + free[::-1], min(budget, _SMALLEST_STREAMED_TILE), 0)
+
+        tiled = self.tiled(tiles)
+        # Reductions are cheapest within a warp, and plain copies like more threads.
+        per_thread = 32 if any(isinstance(each.op, (Reduce, Scan)) for each in self.survey.placed) else 16
+        warps = min(max(self.largest_tile(tiled) // (per_thread * lanes_of(self.target)), 1), 16)
+        turns = tiled.count(self.loop.range) if self.loop and self.loop.range.axis else 1
+        parts = max(n for n in _PARTS if n == 1 or (n * tiled.blocks <= enough // 2 and 8 * n <= turns))
+        chosen = {"warps": warps, "stages": 1, "group": 1, "split": parts}
+        return _Choice(tiles, replace(pinned, **{key: n for key, n in chosen.items() if getattr(pinned, key) is None}))  # type: ignore[arg-type]
+
+    def grow(self, tiles: dict[str, int], names: list[str], budget: int, blocks: int, widest: float = math.inf) -> None:
+        """Doubles these tiles in turn, until they would pass `budget` elements or leave fewer than `blocks`."""
+        while names:
+            name, *names = names
+            before, after = self.tiled(tiles), self.tiled({**tiles, name: 2 * tiles[name]})
+            fits = self.largest_tile(after) <= max(budget, self.largest_tile(before))
+            if (
+                fits
+                and after.blocks >= min(blocks, before.blocks)
+                and tiles[name] < min(self.longest[name], widest, budget)
+            ):
+                tiles[name] *= 2
+                names.append(name)
+
+    def largest_tile(self, tiled: Tiled) -> int:
+        return max((math.prod(map(tiled.size, value.shape)) for value in self.survey.tiles), default=1)
+
+    def contiguous_tilings(self) -> set[str]:
+        accesses = [each.op for each in self.survey.placed if isinstance(each.op, (Load, Store))]
+        dims = [(op, self.variant.storage_of(op.tensor).unit_dim) for op in accesses]
+        indices = [op.indices[dim] for op, dim in dims if dim is not None]
+        return {index.axis.tiling.name for index in indices if isinstance(index, Span) and index.axis.tiling}
+
+
+def _tiling_name(each: Range) -> str | None:
+    tiling = each.axis.tiling if each.axis else None
+    return tiling.name if tiling and tiling.fixed is None else None

@@ -1,0 +1,102 @@
+"""What a grid does, in terms of its axes: the facts that the cost model and the plan both need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tilec.ir import Arrange, Axis, Block, Dot, For, Grid, Load, Op, Range, Store, Value
+from tilec.ir.walk import blocks, definitions, results, users, uses
+
+SMALLEST_DOT_AXIS = 16  # Triton's limit on a contraction, and what the other axes cost anyway
+
+Sizes = Callable[[Axis], int]
+
+
+def next_power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def elements(value: Value, size: Sizes) -> int:
+    return math.prod(map(size, value.shape))
+
+
+def byte_size(value: Value, size: Sizes) -> int:
+    return elements(value, size) * value.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Placed:
+    op: Op
+    loops: tuple[Range, ...]  # those around it, outermost first
+
+
+class Survey:
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self.placed = list(_place(grid.body, ()))
+        self.definitions, self.users = definitions(grid.body), users(grid.body)
+        self.dots = [each.op for each in self.placed if isinstance(each.op, Dot)]
+        self.dot_axes = {axis for dot in self.dots for axis in (*dot.a.shape, *dot.b.shape)}
+        self.ranges = [*grid.ranges, *(each.op.range for each in self.placed if isinstance(each.op, For))]
+        self.tiles = [value for each in self.placed for value in results(each.op) if value.shape]
+        self.operands = {self.source(value) for dot in self.dots for value in (dot.a, dot.b)}
+        self._feeding = self._ancestors([value for dot in self.dots for value in (dot.a, dot.b)])
+        self._dot_loops = {each.loops[-1] for each in self.placed if isinstance(each.op, Dot) and each.loops}
+        # Whether one product is an operand of another, for which Triton divides only the rows among its warps.
+        self.chained = any(dot.result in self._feeding for dot in self.dots)
+
+    def source(self, value: Value) -> Value:
+        """`value` before any transposition."""
+        op = self.definitions.get(value)
+        return self.source(op.operand) if isinstance(op, Arrange) and len(op.dims) == len(value.shape) else value
+
+    def is_pipelined(self, each: Placed) -> bool:
+        """Triton prefetches the loads that a dot of the same loop depends on."""
+        in_dot_loop = bool(each.loops) and each.loops[-1] in self._dot_loops
+        return isinstance(each.op, Load) and in_dot_loop and each.op.result in self._feeding
+
+    def padded(self, axis: Axis, size: int) -> int:
+        return max(next_power_of_two(size), SMALLEST_DOT_AXIS if axis in self.dot_axes else 1)
+
+    def shared_bytes(self, size: Sizes, stages: int, persistent: bool = False) -> int:
+        """An upper estimate. Triton reuses the memory of one loop for the next, and for what follows them."""
+        held: dict[tuple[Range, ...], int] = {(): 0}
+        scratch: dict[tuple[Range, ...], int] = {}  # for changes of layout, one at a time
+        outside = 0  # operands that may live through the loops
+        for each in self.placed:
+            op, region = each.op, each.loops[:1]
+            held.setdefault(region, 0)
+            for value in results(op):
+                if self.is_pipelined(each):
+                    held[region] += stages * byte_size(value, size)
+                elif value in self.operands:
+                    held[region] += byte_size(value, size) if region else 0
+                    outside += 0 if region else byte_size(value, size)
+                elif isinstance(op, Load):
+                    scratch[region] = max(scratch.get(region, 0), 4 * elements(value, size))
+            if isinstance(op, Store):
+                scratch[region] = max(scratch.get(region, 0), byte_size(op.value, size))
+            if isinstance(op, For):
+                outside += sum(byte_size(value, size) for value in op.carried if value in self.operands)
+        totals = {region: held[region] + scratch.get(region, 0) for region in held}
+        after = totals.pop(()) if persistent else 0  # the next iteration's loads are already in flight
+        return outside + after + max(totals.values(), default=0) + 1024
+
+    def _ancestors(self, values: list[Value]) -> set[Value]:
+        found: set[Value] = set()
+        while values:
+            value = values.pop()
+            op = self.definitions.get(value)
+            if value not in found and op and not blocks(op):
+                values += uses(op)
+            found.add(value)
+        return found
+
+
+def _place(block: Block, loops: tuple[Range, ...]) -> Iterator[Placed]:
+    for op in block:
+        yield Placed(op, loops)
+        for inner in blocks(op):
+            yield from _place(inner, (*loops, op.range) if isinstance(op, For) else loops)
