@@ -10,6 +10,7 @@ from tilec.language.surface import (
     Const,
     Tensor,
     abs,
+    arange,
     bf16,
     cat,
     cumsum,
@@ -47,7 +48,8 @@ from tilec.language.surface import (
 )
 
 if TYPE_CHECKING:
-    from tilec.runtime import use_backend
+    from tilec.harness.tune import tune
+    from tilec.runtime import use_backend, use_schedule
     from tilec.runtime.kernel import Kernel, kernel, load
     from tilec.schedule import GridSchedule, Schedule
 
@@ -67,6 +69,7 @@ __all__ = [
     "Tensor",
     "TilecError",
     "abs",
+    "arange",
     "bf16",
     "cat",
     "cumsum",
@@ -102,7 +105,9 @@ __all__ = [
     "sum",
     "tanh",
     "tiles",
+    "tune",
     "use_backend",
+    "use_schedule",
     "where",
     "zeros",
 ]
@@ -114,7 +119,9 @@ _LAZY = {
     "Schedule": "tilec.schedule",
     "kernel": "tilec.runtime.kernel",
     "load": "tilec.runtime.kernel",
+    "tune": "tilec.harness.tune",
     "use_backend": "tilec.runtime",
+    "use_schedule": "tilec.runtime",
 }
 
 

@@ -160,6 +160,13 @@ class Store(Op):
     value: Value
 
 
+@dataclass(frozen=True, eq=False)
+class Print(Op):
+    """Shows text and values, separated by spaces, on the interpreter. `specialise` drops it."""
+
+    parts: tuple[str | Value, ...]
+
+
 @dataclass(frozen=True)
 class Range:
     """What one loop variable runs over: `start <= index < stop`, which may be empty.

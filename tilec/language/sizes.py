@@ -97,14 +97,14 @@ def names_in(item: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for part in parts for name in names_in(part)))
 
 
-def linear(size: Size | int, known: Mapping[str, int]) -> tuple[str | None, int, int] | None:
-    """`(name, scale, offset)` if `size` is `scale * name + offset` for at most one name that is not `known`."""
+def linear(size: Size | int) -> tuple[str | None, int, int] | None:
+    """`(name, scale, offset)` if `size` is `scale * name + offset`, with at most one name in it."""
     if isinstance(size, int):
         return None, 0, size
     if isinstance(size, Dim):
-        return (None, 0, known[size.name]) if size.name in known else (size.name, 1, 0)
+        return size.name, 1, 0
     assert isinstance(size, Formula)
-    left, right = linear(size.left, known), linear(size.right, known)
+    left, right = linear(size.left), linear(size.right)
     if left is None or right is None:
         return None
     (first, a, b), (second, c, d) = left, right

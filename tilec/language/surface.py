@@ -53,7 +53,7 @@ class Builtin:
         raise CompileError(f"{self!r} can be called only inside a kernel", hint="decorate the function with @tc.kernel")
 
     def __repr__(self) -> str:
-        return f"tc.{self.name}"
+        return self.name.removeprefix("python.") if "." in self.name else f"tc.{self.name}"
 
 
 def draw(dtype: DType | None = None, **options: Any) -> Draw:
@@ -78,7 +78,7 @@ def example(**settings: Any) -> Callable[[AnyFunction], AnyFunction]:
 
 
 empty, require, grid, tiles = map(Builtin, ("empty", "require", "grid", "tiles"))
-zeros, full, cat, dot = map(Builtin, ("zeros", "full", "cat", "dot"))
+zeros, full, arange, cat, dot = map(Builtin, ("zeros", "full", "arange", "cat", "dot"))
 sum, max, min, cumsum = map(Builtin, ("sum", "max", "min", "cumsum"))
 abs, maximum, minimum, where = map(Builtin, ("abs", "maximum", "minimum", "where"))
 exp, exp2, log, sqrt, rsqrt, tanh = map(Builtin, ("exp", "exp2", "log", "sqrt", "rsqrt", "tanh"))

@@ -1,0 +1,220 @@
+"""Brings values to the dtype and the axes that an operation needs."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from tilec.errors import ArgumentError, CompileError
+from tilec.ir import BF16, BOOL, F16, F32, I64, Arrange, Axis, Const, DType, Map, Value, Window
+from tilec.language.context import Context
+from tilec.language.sizes import Dim, Formula, Size, evaluate, names_in
+from tilec.language.values import (
+    Axes,
+    LoopTile,
+    Memory,
+    Tile,
+    axes_of,
+    describe,
+    is_integer_scalar,
+    is_numeric,
+    kind_of,
+    show_axes,
+)
+
+WIDEST = {"bool": BOOL, "int": I64, "float": F32}
+SIZE_FUNCTIONS = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mod"}
+
+
+def need_numeric(cx: Context, item: Any) -> None:
+    if is_numeric(item):
+        return
+    hint = "use a tile, a scalar or a number here"
+    if isinstance(item, Memory):
+        hint = f"load a tile of it by indexing: `{item.tensor.name}[...]`"
+    elif isinstance(item, LoopTile):
+        hint = "its positions are `.index`, and its first position is `.start`"
+    elif item is None:
+        hint = "guard an optional argument with `if ... is not None:`, and end a helper with `return`"
+    raise cx.error(f"{describe(item)} cannot be computed with", hint)
+
+
+def need_integer(cx: Context, item: Any, what: str) -> Any:
+    if not is_integer_scalar(item):
+        hint = "divide integers with `//`, or convert with int(...)"
+        if isinstance(item, LoopTile):
+            hint = "use its `.start`, `.stop` or `.id`"
+        raise cx.error(f"{what} must be an integer, not {describe(item)}", hint)
+    return item
+
+
+def static(cx: Context, item: Any, what: str) -> int:
+    """An integer that is needed at compile time. The program is specialised on the dimensions in it."""
+    if isinstance(need_integer(cx, item, what), Tile):
+        raise cx.error(
+            f"{what} must be known at compile time, but this is {describe(item)}",
+            "use a number, a tc.Const parameter or a dimension",
+        )
+    for name in names_in(item):
+        _dimension(cx, name)
+        cx.whole.add(name)
+    try:
+        return int(evaluate(item, cx.sizes))
+    except ZeroDivisionError:
+        raise ArgumentError(f"`{item}` divides by zero", cx.location) from None
+
+
+def _dimension(cx: Context, name: str) -> Value:
+    if name not in cx.dimensions:
+        raise cx.error(
+            f"the dimension `{name}` has no size here, as no tensor argument that is present has it",
+            "name it in a parameter's tc.Tensor[...], or pass it as an `int` parameter",
+        )
+    return cx.dimensions[name]
+
+
+def _computed(cx: Context, size: Size) -> Tile:
+    if isinstance(size, Dim):
+        return Tile.of(_dimension(cx, size.name))
+    assert isinstance(size, Formula)
+    for region in cx.regions:
+        if size in region.sizes:
+            return Tile.of(region.sizes[size])
+    operands = tuple(cast(cx, side, I64).value for side in (size.left, size.right))
+    tile = cx.make(Map, I64, (), SIZE_FUNCTIONS[size.symbol], operands)
+    cx.regions[-1].sizes[size], cx.formulas[tile.value] = tile.value, size
+    return tile
+
+
+def _constant(cx: Context, number: float, dtype: DType) -> Tile:
+    bound = 2 ** (8 * dtype.itemsize - 1)
+    if dtype.kind == "int" and not -bound <= number < bound:
+        raise cx.error(f"{number} does not fit in {dtype}", "use a float, or a smaller integer")
+    return cx.make(Const, dtype, (), {"bool": bool, "int": int, "float": float}[dtype.kind](number))
+
+
+def cast(cx: Context, item: Any, dtype: DType) -> Tile:
+    need_numeric(cx, item)
+    if isinstance(item, (int, float)):
+        return _constant(cx, item, dtype)
+    tile = _computed(cx, item) if isinstance(item, Size) else item
+    return tile if tile.dtype == dtype else cx.make(Map, dtype, tile.axes, "cast", (tile.value,))
+
+
+def as_tile(cx: Context, item: Any) -> Tile:
+    return item if isinstance(item, Tile) else cast(cx, item, WIDEST[kind_of(item)])
+
+
+def common_dtype(items: Sequence[Any]) -> DType:
+    """For values that are chosen between, not computed with: a half float stays one if nothing is rounded."""
+    dtypes = {item.dtype for item in items if isinstance(item, Tile)}
+    if len(dtypes) == 1 and all(isinstance(item, Tile) or _is_exact(item, *dtypes) for item in items):
+        return dtypes.pop()
+    kinds = {kind_of(item) for item in items}
+    return F32 if "float" in kinds else I64 if "int" in kinds else BOOL
+
+
+def _is_exact(number: Any, dtype: DType) -> bool:
+    if dtype not in (F16, BF16) or isinstance(number, Size):
+        return False
+    code = "<e" if dtype == F16 else "<f"
+    try:
+        packed = struct.pack(code, float(number))
+    except OverflowError:
+        return False
+    kept = packed if dtype == F16 else b"\0\0" + packed[2:]
+    return math.isnan(number) or struct.unpack(code, kept)[0] == number
+
+
+def anonymous_axis(size: int) -> Axis:
+    return Axis(str(size), size)
+
+
+def is_anonymous(axis: Axis) -> bool:
+    return axis.name.isdigit()
+
+
+def whole_axis(cx: Context, size: Any) -> Axis:
+    """A dimension gives its name to the axis. Any other size gives an axis that matches all of its length."""
+    length = static(cx, size, "the length of an axis that is taken whole")
+    if length < 1:
+        kind = ArgumentError if isinstance(size, Size) else CompileError
+        message = f"an axis that is taken whole cannot be empty, but `{size}` is {length}"
+        raise kind(message, cx.location, "tile it with tc.tiles(...), which may be empty")
+    return Axis(size.name, length) if isinstance(size, Dim) else anonymous_axis(length)
+
+
+def matches(first: Axis | None, second: Axis | None) -> bool:
+    if first is None or second is None or first == second:
+        return first == second
+    return first.size == second.size and (is_anonymous(first) or is_anonymous(second))
+
+
+def _padded(axes: Axes, rank: int) -> Axes:
+    return (None,) * (rank - len(axes)) + axes
+
+
+def _joined(first: Axes, second: Axes) -> Axes | None:
+    rank = max(len(first), len(second))
+    pairs = list(zip(_padded(first, rank), _padded(second, rank), strict=True))
+    if any(a and b and not matches(a, b) for a, b in pairs):
+        return None
+    return tuple(a if a and not (b and is_anonymous(a)) else b for a, b in pairs)
+
+
+def _mismatch_hint(first: Axes, second: Axes) -> str:
+    short, long = sorted((first, second), key=len)
+    if len(short) == 2 and _joined(short[::-1], long):
+        return "transpose one of them with `.T`"
+    if len(short) == 1 and len(long) == 2 and matches(short[0], long[0]):
+        return "axes line up from the right; index the vector with `[:, None]` to stretch it along the rows"
+    return "axes match by position and must come from the same loop or dimension; only `None` axes stretch"
+
+
+def broadcast_axes(cx: Context, items: Sequence[Any]) -> Axes:
+    axes: Axes = ()
+    for item in items:
+        joined = _joined(axes, axes_of(item))
+        if joined is None:
+            message = f"the axes {show_axes(axes)} and {show_axes(axes_of(item))} do not match"
+            raise cx.error(message, _mismatch_hint(axes, axes_of(item)))
+        axes = joined
+    return axes
+
+
+def position(axes: Axes, dim: int) -> int:
+    """Where axis `dim` is in the IR's value, which has no axes of length one."""
+    return sum(axis is not None for axis in axes[:dim])
+
+
+def replaced(axes: Axes, dim: int, *new: Axis | None) -> Axes:
+    return (*axes[:dim], *new, *axes[dim + 1 :])
+
+
+def stretch(cx: Context, tile: Tile, axes: Axes) -> Tile:
+    """`tile`, relabelled and broadcast to `axes`, which it is known to fit."""
+    tile = Tile(tile.value, _padded(tile.axes, len(axes)))
+    for dim, (own, wanted) in enumerate(zip(tile.axes, axes, strict=True)):
+        if own and own != wanted:
+            relabelled = replaced(tile.axes, dim, wanted)
+            tile = cx.make(Window, tile.dtype, relabelled, tile.value, position(tile.axes, dim), 0)
+    if tile.axes == axes:
+        return tile
+    dims = tuple(position(axes, dim) for dim, own in enumerate(tile.axes) if own)
+    return cx.make(Arrange, tile.dtype, axes, tile.value, dims)
+
+
+def fit(cx: Context, item: Any, dtype: DType, axes: Axes, what: str) -> Tile:
+    """`item` as exactly this type, for a store or a fill."""
+    tile = cast(cx, item, dtype)
+    own = tile.axes
+    while len(own) > len(axes) and own[0] is None:
+        own = own[1:]
+    if len(own) > len(axes) or not all(not a or matches(a, b) for a, b in zip(own[::-1], axes[::-1], strict=False)):
+        hint = _mismatch_hint(own, axes)
+        if len(tile.value.shape) > position(axes, len(axes)):
+            hint = "reduce the extra axes first, with tc.sum, tc.max or tc.min"
+        raise cx.error(f"a tile {show_axes(tile.axes)} does not fit {what} {show_axes(axes)}", hint)
+    return stretch(cx, Tile(tile.value, own), axes)

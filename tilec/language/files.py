@@ -1,0 +1,154 @@
+"""Reads `.tile` files. Nothing in one is executed: its top level is imports, constants and functions."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import io
+import os
+import re
+import tokenize
+from typing import Any
+
+from tilec.errors import CompileError
+from tilec.language import limits
+from tilec.language.attributes import package_member
+from tilec.language.builtins import PACKAGE
+from tilec.language.context import Context, Frame
+from tilec.language.definition import Definition
+from tilec.language.expressions import assign, define, evaluate, keywords_of
+from tilec.language.signature import define_kernel, evaluate_annotations
+from tilec.language.source import Scope, Source
+from tilec.language.surface import Builtin
+from tilec.language.values import Package
+
+FORMAT_VERSION = 1
+_VERSION_LINE = re.compile(r"#\s*tilec\s*:\s*(?:version\s*)?(\d{1,9})\s*")
+
+
+def load_file(path: str | os.PathLike[str]) -> dict[str, Definition]:
+    """The kernels of a file, by name and in order."""
+    name = os.fspath(path)
+    try:
+        with open(name, "rb") as file:
+            data = file.read(limits.FILE_BYTES + 1)
+    except OSError as error:
+        raise CompileError(f"cannot read {name}: {error.strerror}", hint="check the path") from None
+    _check_size(name, len(data))
+    return load_text(_decode(name, data), name)
+
+
+def load_text(text: str, filename: str = "<text>") -> dict[str, Definition]:
+    from tilec.language.parser import parse  # lark is not needed by those who only decorate functions
+
+    _check_size(filename, len(text))
+    source = Source(filename, re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")))
+    _check_version(source)
+    module = parse(source)
+    cx = Context(Frame(source, Scope({})), module)
+    kernels: dict[str, Definition] = {}
+    for node in module.body:
+        with cx.at(node):
+            if definition := _top_level(cx, node):
+                if definition.name in kernels:
+                    raise cx.error(f"two kernels are called `{definition.name}`", "rename one")
+                kernels[definition.name] = definition
+    for item in cx.frame.scope.variables.values():
+        if isinstance(item, list):
+            vars(item)["born"] = -1  # a kernel may not change it, or a second check would differ from the first
+    return kernels
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > limits.FILE_BYTES:
+        raise CompileError(f"{name} is larger than {limits.FILE_BYTES // 1024} KiB", hint="split it into several files")
+
+
+def _decode(name: str, data: bytes) -> str:
+    encoding = "utf-8"
+    for marks, marked in (
+        ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+        ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ):
+        if data.startswith(marks):
+            encoding = marked
+            break
+    else:
+        try:
+            encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+        except SyntaxError:
+            pass
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        lines = data[: error.start].decode(encoding, errors="replace").split("\n")
+        place = Source(name, data.decode(encoding, errors="replace").split("\n")).at(len(lines), len(lines[-1]))
+        raise CompileError(
+            f"this is not {encoding.removesuffix('-sig')} text", place, "save the file as UTF-8"
+        ) from None
+    except (LookupError, UnicodeError):
+        raise CompileError(f"{name} is not {encoding} text", hint="save the file as UTF-8") from None
+
+
+def _check_version(source: Source) -> None:
+    """The comments that open a file may say `# tilec: 1`. Without that, it is version 1."""
+    for number, line in enumerate(source.lines, 1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            return
+        found = _VERSION_LINE.fullmatch(line.strip())
+        if found and not 1 <= int(found[1]) <= FORMAT_VERSION:
+            message = (
+                f"the file is in version {found[1]} of the language, and this tilec reads version {FORMAT_VERSION}"
+            )
+            raise CompileError(message, source.at(number, 0, len(line)), "upgrade tilec")
+
+
+def _top_level(cx: Context, node: ast.stmt) -> Definition | None:
+    if isinstance(node, ast.FunctionDef):
+        return _function(cx, node)
+    if isinstance(node, (ast.Import, ast.ImportFrom)):
+        _import(cx, node)
+    elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+        item = evaluate(cx, node.value)
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            assign(cx, target, item)
+    elif not isinstance(node, ast.Pass) and not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        raise cx.error(
+            "the top level of a .tile file holds only `import tilec`, constants and functions",
+            "the file is never executed; call its kernels from Python, through tilec.load",
+        )
+    return None
+
+
+def _import(cx: Context, node: ast.Import | ast.ImportFrom) -> None:
+    variables = cx.frame.scope.variables
+    for alias in node.names:
+        module = node.module if isinstance(node, ast.ImportFrom) else alias.name
+        if module == "__future__":
+            continue
+        if module != "tilec":
+            hint = "use tc's functions and write constants out, or put the kernel in a .py file"
+            raise cx.error(f"a .tile file can import only tilec, not `{module}`", hint)
+        if alias.name == "*":
+            variables.update(PACKAGE)
+        else:
+            member = Package() if isinstance(node, ast.Import) else package_member(cx, alias.name)
+            variables[alias.asname or alias.name] = member
+
+
+def _function(cx: Context, node: ast.FunctionDef) -> Definition | None:
+    function, is_kernel = define(cx, node), False
+    examples: list[tuple[dict[str, Any], Any]] = []
+    for decorator in node.decorator_list:
+        with cx.at(decorator):
+            callee = evaluate(cx, decorator.func if isinstance(decorator, ast.Call) else decorator)
+            if callee == Builtin("kernel") and not isinstance(decorator, ast.Call) and not is_kernel:
+                is_kernel = True
+            elif callee == Builtin("example") and isinstance(decorator, ast.Call) and not decorator.args and is_kernel:
+                examples.append((keywords_of(cx, decorator), cx.location))
+            else:
+                hint = "a kernel has `@tc.kernel`, and below it any number of `@tc.example(name=value, ...)`"
+                raise cx.error("this decorator cannot be used here", hint)
+    definition = define_kernel(function, evaluate_annotations(cx, node), examples) if is_kernel else None
+    cx.frame.scope.variables[node.name] = definition or function
+    return definition

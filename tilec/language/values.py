@@ -1,0 +1,183 @@
+"""What an expression can be to the checker.
+
+Besides these classes: Python's numbers, strings, None and tuples, which are known at compile time,
+and `Size` expressions, which stay symbolic so that a dimension can still be taken whole.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilec.errors import CompileError
+from tilec.ir import Axis, DType, Tensor, Tiling, Value
+from tilec.language.definition import Definition
+from tilec.language.sizes import Size
+from tilec.language.source import Function
+from tilec.language.surface import Builtin
+
+Axes = tuple[Axis | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """A run-time tile or scalar. `axes` are its value's, with None for each axis of length one."""
+
+    value: Value
+    axes: Axes
+
+    @staticmethod
+    def of(value: Value) -> Tile:
+        return Tile(value, value.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """A tensor, with its sizes as the source gave them."""
+
+    tensor: Tensor
+    sizes: tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class Cut:
+    """What all uses of one `tc.tiles(...)` share. The tiling is made once a variable has named it."""
+
+    fixed: int | None
+    tiling: Tiling | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    start: Any
+    stop: Any
+    cut: Cut
+    reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class LoopTile:
+    """The variable of a loop over tiles, moved by `offset`."""
+
+    axis: Axis
+    first: Tile
+    tiles: Tiles
+    offset: Any = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """A `range`."""
+
+    start: Any
+    stop: Any
+    step: Any
+    reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """A `tc.grid`."""
+
+    parts: tuple[Tiles | Steps, ...]
+
+
+class Items(list[Any]):
+    """A list. `born` is as in `Scope`."""
+
+    born = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    owner: Any
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Foreign:
+    """A Python module or object that a decorated function mentions. Only its attributes can be read."""
+
+    item: Any
+
+
+class Package:
+    """`tilec` itself, under whatever name it was imported."""
+
+
+@dataclass(frozen=True, eq=False)
+class Unavailable:
+    """A variable that has no single value here. Reading it is the error."""
+
+    error: CompileError
+
+
+@dataclass(eq=False)
+class Watched:
+    """A variable as one turn of a loop finds it. If it is never read, it need not be carried."""
+
+    item: Any
+    read: bool = False
+
+
+def is_number(item: object) -> bool:
+    return isinstance(item, (int, float))
+
+
+def is_numeric(item: object) -> bool:
+    return isinstance(item, (int, float, Size, Tile))
+
+
+def kind_of(item: Any) -> str:
+    """ "bool", "int" or "float", for anything numeric."""
+    if isinstance(item, Tile):
+        return item.dtype.kind
+    return "bool" if isinstance(item, bool) else "float" if isinstance(item, float) else "int"
+
+
+def axes_of(item: object) -> Axes:
+    return item.axes if isinstance(item, Tile) else ()
+
+
+def is_integer_scalar(item: object) -> bool:
+    return is_numeric(item) and kind_of(item) == "int" and not axes_of(item)
+
+
+def show_axes(axes: Axes) -> str:
+    return f"[{', '.join(map(str, axes))}]"
+
+
+_NOUNS: dict[type, str] = {
+    Tiles: "a tc.tiles(...)",
+    Steps: "a range",
+    Launch: "a tc.grid(...)",
+    Package: "the tilec module",
+    Method: "a method that was not called",
+    slice: "a slice",
+    str: "a string",
+}
+
+
+def describe(item: Any) -> str:
+    """A noun phrase for an error message."""
+    if isinstance(item, Tile):
+        return f"a tile {item.dtype}{show_axes(item.axes)}" if item.axes else f"a run-time {item.dtype} scalar"
+    if isinstance(item, Memory):
+        return f"the tensor `{item.tensor.name}`" if item.tensor.name else "a tensor"
+    if isinstance(item, LoopTile):
+        return f"the loop tile `{item.axis}`"
+    if isinstance(item, Size):
+        return f"the size `{item}`"
+    if isinstance(item, (tuple, list)):
+        return f"a {'tuple' if isinstance(item, tuple) else 'list'} of {len(item)}"
+    if isinstance(item, (Function, Builtin)):
+        return f"the function `{item}`"
+    if isinstance(item, Definition):
+        return f"the kernel `{item.name}`"
+    if isinstance(item, Foreign):
+        return f"a Python {type(item.item).__name__}"
+    return _NOUNS.get(type(item)) or f"`{item!r}`"
