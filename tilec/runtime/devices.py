@@ -1,0 +1,120 @@
+"""What a device is, and which backends can run on it."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import re
+from functools import cache
+from typing import cast
+
+import torch
+
+from tilec.errors import BackendError
+from tilec.variant import Backend, Target
+
+# The module that each backend imports, and the package that brings it.
+_NEEDS = {"cutedsl": ("cutlass", "nvidia-cutlass-dsl"), "triton": ("triton", "triton")}
+_SPECIFIC = (90, 100, 103)  # whose own instructions need the "a" form of the architecture
+
+# The usual card of each architecture, for compiling where there is none: multiprocessors, KiB of shared memory.
+_USUAL = {
+    "sm_80": (108, 163),
+    "sm_90a": (132, 227),
+    "sm_100a": (148, 227),
+    "sm_103a": (148, 227),
+    "gfx942": (304, 64),
+}
+
+
+@cache
+def target_of(device: torch.device) -> Target:
+    """A CPU stands in for the default GPU, which is what the simulator and Triton's interpreter imitate."""
+    if device.type != "cuda":
+        return Target()
+    if torch.version.hip:
+        card = torch.cuda.get_device_properties(device)
+        return Target(card.gcnArchName.partition(":")[0], card.multi_processor_count, card.shared_memory_per_block)
+    major, minor, multiprocessors, shared_bytes = _driver_attributes(device.index or 0)
+    return Target(_arch_name(10 * major + minor), multiprocessors, shared_bytes)
+
+
+def target_named(arch: str | None) -> Target:
+    """The local GPU if it has this architecture or none is named, else the usual card that has it."""
+    local = target_of(default_device())
+    if arch is None:
+        return local
+    if nvidia := re.fullmatch(r"sm_(\d{2,3})a?", arch):
+        arch = _arch_name(int(nvidia[1]))
+    elif not re.fullmatch(r"gfx[0-9a-f]{3,4}", arch):
+        raise BackendError(f"{arch!r} is not an architecture", hint=f"write it like {', '.join(_USUAL)}")
+    multiprocessors, kibibytes = _USUAL.get(arch, (84, 99 if nvidia else 64))
+    return local if local.arch == arch else Target(arch, multiprocessors, kibibytes * 1024)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def automatic_backend(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "interpreter"
+    fastest = fastest_backend(target_of(device))
+    return "triton" if why_unavailable(fastest, device) else fastest
+
+
+def fastest_backend(target: Target) -> str:
+    return "cutedsl" if target.arch == "sm_90a" else "triton"
+
+
+def why_unavailable(name: str, device: torch.device) -> str | None:
+    """Why a backend cannot run tensors on this device, or None if it can."""
+    if name == "interpreter":
+        return None
+    if name == "cutedsl" and (device.type != "cuda" or torch.version.hip):
+        return f"it needs tensors on an NVIDIA GPU, and these are on {device}"
+    if name == "simulator" and device.type != "cpu":
+        return f"it needs tensors on the CPU, and these are on {device}"
+    if device.type not in ("cpu", "cuda"):
+        return f"it does not support {device.type} tensors"
+    try:
+        module = backend_module(name)
+    except BackendError as error:
+        return error.message
+    return module.unavailable(device) if hasattr(module, "unavailable") else None
+
+
+def backend_module(name: str) -> Backend:
+    module, package = _NEEDS.get(name, ("tilec", "tilec"))
+    if importlib.util.find_spec(module) is None:
+        raise BackendError(f"the {name} backend needs the package {package}, which is not installed")
+    try:
+        return cast(Backend, importlib.import_module(f"tilec.backends.{name}"))
+    except ModuleNotFoundError as error:
+        raise BackendError(f"the {name} backend needs the module {error.name}, which is not installed") from error
+
+
+def _arch_name(capability: int) -> str:
+    return f"sm_{capability}{'a' * (capability in _SPECIFIC)}"
+
+
+def _driver_attributes(index: int) -> list[int]:
+    try:
+        from cuda.bindings import driver
+    except ModuleNotFoundError as error:
+        raise BackendError("reading a GPU's limits needs the package cuda-python, which is not installed") from error
+
+    def checked(status: driver.CUresult, value: int = 0) -> int:
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise BackendError(f"the CUDA driver could not describe device {index}: {status.name}")
+        return value
+
+    checked(*driver.cuInit(0))
+    handle = checked(*driver.cuDeviceGet(index))
+    attributes = (
+        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+    )
+    return [int(checked(*driver.cuDeviceGetAttribute(attribute, handle))) for attribute in attributes]

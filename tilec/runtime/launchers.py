@@ -1,0 +1,122 @@
+"""From a checked call to the function that runs it: the variant, the schedule and the loaded code."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilec.errors import BackendError, ScheduleError
+from tilec.interpreter import check_host, interpret
+from tilec.ir import Grid, Program
+from tilec.passes import tilings
+from tilec.runtime import stored
+from tilec.runtime.arguments import Call
+from tilec.runtime.devices import backend_module, target_of, why_unavailable
+from tilec.schedule import Schedule, format_schedule, parse_schedule
+from tilec.variant import Target, Variant, describe
+
+INTERPRETER_TILE = 128
+
+log = logging.getLogger("tilec")
+
+_loaded: dict[object, Callable[..., Any]] = {}
+# CuTe DSL's compiler keeps global state, so threads take turns.
+_compiling = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Launcher:
+    run: Callable[..., Any]  # `run(*call.arguments, empty=torch.empty)`
+    schedule: Schedule
+
+
+def launcher(call: Call, backend: str, pinned: Schedule | str | None = None) -> Launcher:
+    """Compiles if need be. A pinned schedule comes first, then a stored one, then the cost model's."""
+    if reason := why_unavailable(backend, call.device):
+        raise BackendError(f"the {backend} backend cannot run {call.definition.name}: {reason}")
+    if backend == "interpreter":
+        return _interpreted(call, read_schedule(call.program, pinned))
+    with _compiling, on_device(call.device):
+        variant, schedule = plan(call, backend, target_of(call.device), pinned)
+        log.debug("%s on %s: %s", call.definition.name, backend, format_schedule(schedule))
+        key = (backend, call.device, call.program, frozenset(variant.storage.items()), variant.wide, schedule)
+        if key not in _loaded:
+            _loaded[key] = backend_module(backend).load(variant, schedule)
+    run = _loaded[key]
+    several = call.device.type == "cuda" and torch.cuda.device_count() > 1
+    return Launcher(_switching_to(call.device, run) if several else run, schedule)
+
+
+def plan(call: Call, backend: str, target: Target, pinned: Schedule | str | None = None) -> tuple[Variant, Schedule]:
+    """What a backend is to compile for this call. It needs no device."""
+    variant = describe(call.program, call.arguments, target)
+    schedule = None if pinned else _stored_schedule(call, backend, variant)
+    if schedule is None:
+        schedule = backend_module(backend).choose_schedule(variant, call.sizes, read_schedule(call.program, pinned))
+    check_host(call.program, call.arguments, schedule.tiles)
+    return variant, schedule
+
+
+def read_schedule(program: Program, pinned: Schedule | str | None) -> Schedule:
+    grids = sum(isinstance(op, Grid) for op in program.body)
+    schedule = parse_schedule(pinned, grids) if isinstance(pinned, str) else pinned or Schedule()
+    loops = [tiling.name for tiling in tilings(program)]
+    for name, size in schedule.tiles.items():
+        if name not in loops:
+            close = difflib.get_close_matches(name, [*loops, *vars(schedule.grid(0))], n=1)
+            hint = f"did you mean `{close[0]}`?" if close else f"its loops are {', '.join(loops) or 'none'}"
+            raise ScheduleError(f"the schedule names `{name}`, but {program.name} has no such loop", hint=hint)
+        if not isinstance(size, int) or size < 1:
+            raise ScheduleError(f"the tile size of `{name}` must be a positive integer, not {size!r}")
+    return schedule
+
+
+def interpreter_tiles(program: Program, pinned: Mapping[str, int]) -> dict[str, int]:
+    return {each.name: each.fixed or pinned.get(each.name, INTERPRETER_TILE) for each in tilings(program)}
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _interpreted(call: Call, pinned: Schedule) -> Launcher:
+    program, tiles = call.program, interpreter_tiles(call.program, pinned.tiles)
+    check_host(program, call.arguments, tiles)
+
+    def run(*arguments: Any, empty: Callable[..., torch.Tensor] = torch.empty) -> Any:
+        return interpret(program, arguments, tiles, empty=empty)
+
+    return Launcher(run, Schedule(tiles))
+
+
+def _stored_schedule(call: Call, backend: str, variant: Variant) -> Schedule | None:
+    text = stored.lookup(call, backend, variant)
+    if text is None:
+        return None
+    module = backend_module(backend)
+    try:
+        schedule = module.choose_schedule(variant, call.sizes, read_schedule(call.program, text))
+    except ScheduleError as error:
+        warnings.warn(f"ignoring a stored schedule of {call.definition.name}: {error.message}", stacklevel=1)
+        return None
+    return schedule
+
+
+def _switching_to(device: torch.device, run: Callable[..., Any]) -> Callable[..., Any]:
+    index = device.index
+
+    def switched(*arguments: Any, **keywords: Any) -> Any:
+        if torch.cuda.current_device() == index:
+            return run(*arguments, **keywords)
+        with torch.cuda.device(index):
+            return run(*arguments, **keywords)
+
+    return switched
