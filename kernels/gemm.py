@@ -1,0 +1,64 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import torch
+
+import tilec as tc
+
+_products = tc.load(Path(__file__).with_name("matmul.tile"))
+_gated = tc.load(Path(__file__).with_name("dual_gemm.tile"))
+_ACTIVATIONS = {"silu": tc.silu, "gelu": tc.gelu, "gelu_tanh": tc.gelu_tanh}
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`torch.matmul` for bf16, fp16 or f32 operands of any strides, accumulated in f32."""
+    if a.dtype != b.dtype:
+        raise tc.ArgumentError(f"matmul: a is {a.dtype} and b is {b.dtype}; they must have one dtype")
+    if a.ndim == 2 == b.ndim:
+        return _products.matmul(a, b)
+    if a.ndim == 0 or b.ndim == 0:
+        raise tc.ArgumentError("matmul: both operands need at least one axis")
+    if a.ndim == 1:
+        return matmul(a[None], b).squeeze(-2 if b.ndim > 1 else -1)
+    if b.ndim == 1:
+        return matmul(a, b[:, None]).squeeze(-1)
+    if b.ndim == 2 and _merges(a, 0, a.ndim - 1):
+        return _products.matmul(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
+    return _batched(a, b)
+
+
+def dual_gemm(x: torch.Tensor, gate_up_weight: torch.Tensor, activation: str = "silu") -> torch.Tensor:
+    """`activation(x @ gate.T) * (x @ up.T)`, for `x` `[..., K]` and a weight `[2 * I, K]`, the gate's rows first."""
+    if activation not in _ACTIVATIONS:
+        raise tc.ArgumentError(f"dual_gemm: activation is {activation!r}, not one of {', '.join(_ACTIVATIONS)}")
+    if x.dtype != gate_up_weight.dtype:
+        raise tc.ArgumentError(f"dual_gemm: x is {x.dtype} and the weight is {gate_up_weight.dtype}; they must match")
+    if x.ndim in (0, 2):
+        return _gated.dual_gemm(x, gate_up_weight, _ACTIVATIONS[activation])
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    out = _gated.dual_gemm(rows, gate_up_weight, _ACTIVATIONS[activation])
+    return out.view(*x.shape[:-1], out.shape[-1])
+
+
+def _merges(tensor: torch.Tensor, start: int, stop: int) -> bool:
+    """Whether a view can join these axes into one."""
+    axes = [(tensor.shape[dim], tensor.stride(dim)) for dim in range(start, stop) if tensor.shape[dim] != 1]
+    return all(outer == size * stride for (_, outer), (size, stride) in zip(axes, axes[1:]))
+
+
+def _batched(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    try:
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except RuntimeError:
+        raise tc.ArgumentError(f"matmul: the batches of {list(a.shape)} and {list(b.shape)} do not broadcast") from None
+    operands = [each.expand(*batch, *each.shape[-2:]) for each in (a, b)]
+    # The kernel has two batch axes. Only operands that no cut can fit to them are copied.
+    cuts = range(len(batch))
+    cut = next((c for c in cuts if all(_merges(t, 0, c) and _merges(t, c, len(batch)) for t in operands)), 0)
+    outer, inner = math.prod(batch[:cut]), math.prod(batch[cut:])
+    out = _products.batched_matmul(*(each.reshape(outer, inner, *each.shape[-2:]) for each in operands))
+    return out.view(*batch, *out.shape[-2:])
