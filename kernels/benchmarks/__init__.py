@@ -1,0 +1,33 @@
+"""The workloads of `tilec bench`: their shapes, their inputs and their peers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from tilec.errors import TilecError
+from tilec.harness.bench import Case
+from tilec.kernels.benchmarks import attention, delta_rule, gemm, scan
+
+WORKLOADS: dict[str, Callable[[], list[Case]]] = {
+    "matmul": gemm.gemma_layers,
+    "matmul-other": gemm.other_shapes,
+    "matmul-ladder": gemm.ladder,
+    "dual_gemm": gemm.gated_decode,
+    "dual_gemm-prefill": gemm.gated_prefill,
+    "mamba2": scan.models,
+    "mamba2-options": scan.options,
+    "mamba2-length": scan.lengths,
+    "gdn_decode": delta_rule.batches,
+    "gdn_decode-options": delta_rule.options,
+    "attention": attention.causal,
+    "overhead": gemm.overhead,
+}
+
+
+def select(workload: str, pattern: str = "") -> list[Case]:
+    """The cases of a workload in whose names the regular expression is found."""
+    if workload not in WORKLOADS:
+        raise TilecError(f"there is no workload {workload!r}", hint=f"the workloads are {', '.join(WORKLOADS)}")
+    return [replace(case, workload=workload) for case in WORKLOADS[workload]() if re.search(pattern, case.name)]

@@ -1,0 +1,108 @@
+"""The `tilec` command: its arguments, and how errors end it. The commands themselves are in `harness.commands`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tilec.errors import TilecError
+from tilec.runtime.selection import BACKENDS
+
+_COMPILERS = ("cutedsl", "triton")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        self.exit(1, f"error: {message}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    from tilec.harness import commands  # after parsing, so that --help does not wait for torch
+
+    try:
+        status: int = getattr(commands, f"run_{options.command}")(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (TilecError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tilec", description="Compiles, verifies, tunes and times tile kernels.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *shared: str) -> Any:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        for flag in shared:
+            sub.add_argument(flag, **_SHARED[flag])
+        return sub.add_argument
+
+    building = ("file", "--arch", "--kernel", "--example", "--set", "--schedule")
+    add = command("compile", "print a kernel's generated code, or write its PTX or cubins; needs no GPU", *building)
+    add("--backend", choices=_COMPILERS, help="default: the fastest for the architecture")
+    add("--emit", choices=("source", "ir", "ptx", "cubin"), default="source")
+    add("-o", dest="output", type=Path, metavar="PATH", help="a file; for ptx and cubin, a folder")
+
+    add = command("explain", "show every choice that a backend makes for a kernel; needs no GPU", *building)
+    add("--backend", choices=_COMPILERS, help="default: the fastest for the architecture")
+
+    running = ("--jobs", "--timeout")
+    add = command("verify", "check each backend against the float64 interpreter", "--kernel", "--set", *running)
+    add("files", nargs="+", type=Path, metavar="FILE")
+    add("--backend", choices=BACKENDS, action="append", help="only this one, which must be able to run; repeatable")
+    add("--schedule", **_SHARED["--schedule"])
+    add("--small", action="store_true", help="leave out the examples' own sizes on a GPU")
+
+    add = command("tune", "find and store the fastest schedule on this GPU", "file", "--kernel", "--set", *running)
+    add("--example", type=int, metavar="N", help="only this example, from 1 (default: all)")
+    add("--backend", choices=_COMPILERS, help="default: the one that a call would use")
+    add("--candidates", type=_count, default=48, metavar="N", help="the most schedules to try (default: 48)")
+
+    add = command("bench", "time the library beside its peers on this GPU", *running)
+    add("names", nargs="*", metavar="NAME[:REGEX]", help="a workload, or a file of kernels; the pattern picks cases")
+    add("--list", action="store_true", help="name the cases and run nothing")
+    add("--backend", choices=_COMPILERS, action="append", help="repeatable (default: the one that a call would use)")
+    add("--schedule", action="append", metavar="TEXT", help="time this schedule ('' for the usual one); repeatable")
+    add("--peers", metavar="WORDS", help="only peers whose names have one of these comma-separated words, or 'none'")
+    add("--seconds", type=float, default=0.3, help="of timing for each case (default: 0.3)")
+    add("--json", type=Path, metavar="PATH")
+    add("--plot", type=Path, metavar="PATH")
+
+    add = command("cache", "show or clear the cache of compiled code")
+    add("action", nargs="?", choices=("show", "clear"), default="show")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count")
+    return int(text)
+
+
+_SHARED: dict[str, dict[str, Any]] = {
+    "file": {"type": Path, "metavar": "FILE", "help": "a .tile or .py file"},
+    "--arch": {"help": "such as sm_90a or gfx942 (default: the local GPU's, else sm_90a)"},
+    "--kernel": {"metavar": "NAME", "help": "only this kernel"},
+    "--example": {"type": int, "default": 1, "metavar": "N", "help": "the example to follow, from 1 (default: 1)"},
+    "--set": {
+        "action": "append",
+        "default": [],
+        "metavar": "NAME=VALUE",
+        "help": "change a dimension, scalar or constant of the example; repeatable",
+    },
+    "--schedule": {"metavar": "TEXT", "help": "pin tile sizes and options, as in 'm=128 k=64 stages=4'"},
+    "--jobs": {"type": _count, "metavar": "N", "help": "child processes (default: one a core; 0 runs in this process)"},
+    "--timeout": {"type": float, "default": 300, "metavar": "SECONDS", "help": "for one run in a child (default: 300)"},
+}

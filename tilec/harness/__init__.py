@@ -1,0 +1,1 @@
+"""Verifying, timing and tuning kernels from their examples."""

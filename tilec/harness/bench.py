@@ -1,0 +1,282 @@
+"""Times tilec beside its peers. It knows no workload: those are in `tilec.kernels.benchmarks`.
+
+First every contender is compiled, in parallel child processes. Then one child, alone on the GPU,
+checks and times each case.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilec.errors import BackendError
+from tilec.harness import timing
+from tilec.harness.workers import Failure, Workers
+from tilec.runtime import use_backend, use_schedule
+from tilec.runtime.devices import automatic_backend, default_device
+from tilec.runtime.guards import as_tuple
+from tilec.runtime.kernel import forget_choices
+from tilec.runtime.launchers import log
+from tilec.schedule import Schedule, format_schedule
+
+Inputs = dict[str, Any]
+# Does what is not to be timed, and returns the call that is. That returns the tensors to check.
+Setup = Callable[[Inputs], Callable[[], Any]]
+
+TOLERANCE = 0.02  # of a relative error by norm. It catches a wrong call; `verify` is the strict check.
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    setup: Setup
+    # Into how many parallel parts its Triton autotuning candidates are cut for compiling. 0: it has no disk cache.
+    compile_parts: int = 0
+
+
+@dataclass(frozen=True)
+class Case:
+    """One shape of one workload. Its functions go to child processes, so they must be picklable."""
+
+    name: str
+    make: Callable[[torch.device], Inputs]  # random inputs, from torch's global generator
+    ours: Setup
+    peers: tuple[Peer, ...]
+    expected: Callable[[Inputs], Any]
+    workload: str = ""
+    moved: int = 0  # the bytes that must be read or written
+    operations: int = 0
+    host: bool = False  # time the host's share of an eager call, and not the GPU's
+    schedules: Mapping[str, Schedule | str | None] = field(default_factory=lambda: {"": None})  # by label
+
+    def with_schedules(self, schedules: Sequence[Schedule | str | None]) -> Case:
+        """The same case with a contender for each schedule. None stands for tilec's own choice."""
+        labels = [format_schedule(each) if isinstance(each, Schedule) else each or "" for each in schedules]
+        return replace(self, schedules=dict(zip(labels, schedules)))
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    setup: Setup
+    compile_parts: int = 1
+    backend: str | None = None  # None for a peer
+    schedule: Schedule | str | None = None
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.backend:
+                stack.enter_context(use_backend(self.backend))
+                stack.enter_context(use_schedule(self.schedule))
+            yield
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One contender's time in one case, or why it has none."""
+
+    name: str
+    ours: bool
+    microseconds: float | None = None
+    error: float | None = None
+    schedule: str = ""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    case: str
+    floor: float | None  # in microseconds, at the measured roofline
+    entries: tuple[Entry, ...]
+
+    @property
+    def fastest_peer(self) -> Entry | None:
+        timed = [entry for entry in self.entries if entry.microseconds and not entry.ours]
+        return min(timed, key=lambda entry: entry.microseconds or 0, default=None)
+
+    def speedup(self, entry: Entry) -> float | None:
+        peer = self.fastest_peer
+        return peer.microseconds / entry.microseconds if peer and peer.microseconds and entry.microseconds else None
+
+
+@dataclass(frozen=True)
+class Report:
+    roofline: timing.Roofline
+    results: tuple[Result, ...]
+
+
+def bench(
+    cases: Sequence[Case],
+    backends: Sequence[str] = (),
+    *,
+    peers: Sequence[str] | None = None,
+    seconds: float = 0.3,
+    jobs: int | None = None,
+    limit: float = 180,
+    on_result: Callable[[Result], None] = lambda _: None,
+) -> Report:
+    """Times each case for about `seconds`. `peers` keeps only the peers whose names contain one of these words."""
+    if not torch.cuda.is_available():
+        raise BackendError("benchmarks need a GPU, and there is none here", hint="`tilec verify` runs without one")
+    lineups = [contenders(case, backends or [automatic_backend(default_device())], peers) for case in cases]
+    results = []
+    with Workers(jobs, limit, {"TRITON_CACHE_AUTOTUNING": "1"}) as workers:
+        refused = _compile_all(workers, cases, lineups)
+        roofline = workers.run(timing.measure_roofline)
+        if isinstance(roofline, Failure):
+            raise BackendError(f"cannot measure this GPU: {roofline.reason}")
+        for case, rivals, problems in zip(cases, lineups, refused):
+            entries = _time_contained(workers, case, [each for each in rivals if each.name not in problems], seconds)
+            entries += [Entry(c.name, bool(c.backend), problem=problems[c.name]) for c in rivals if c.name in problems]
+            floor = roofline.floor(case.moved, case.operations) or None
+            results.append(Result(case.workload, case.name, floor, tuple(entries)))
+            on_result(results[-1])
+    return Report(roofline, tuple(results))
+
+
+def contenders(case: Case, backends: Sequence[str], peers: Sequence[str] | None = None) -> list[Contender]:
+    ours = [
+        Contender(f"{backend} {label}".strip(), case.ours, 1, backend, schedule)
+        for backend in backends
+        for label, schedule in case.schedules.items()
+    ]
+    wanted = [peer for peer in case.peers if peers is None or any(word.lower() in peer.name.lower() for word in peers)]
+    return ours + [Contender(peer.name, peer.setup, peer.compile_parts) for peer in wanted]
+
+
+def expected_outputs(case: Case, device: torch.device) -> tuple[torch.Tensor, ...]:
+    return as_tuple(case.expected(_inputs(case, device)))
+
+
+def check(case: Case, contender: Contender, expected: Sequence[torch.Tensor], device: torch.device) -> Entry:
+    """Runs a contender once on the inputs that gave `expected`."""
+    with contender.selected(), _choices() as chosen:
+        outputs = as_tuple(contender.setup(_inputs(case, device))())
+    errors = []
+    for output, want in zip(outputs, expected, strict=True):
+        difference = output.reshape(want.shape).to(torch.float32) - want.to(torch.float32)
+        errors.append(float(difference.norm() / want.to(torch.float32).norm().clamp_min(1e-30)))
+    error = float(torch.tensor(errors).max())
+    problem = "" if error <= TOLERANCE else f"wrong: its relative error is {error:.2g}"
+    return Entry(contender.name, bool(contender.backend), None, error, "; ".join(chosen), problem)
+
+
+def _inputs(case: Case, device: torch.device) -> Inputs:
+    torch.manual_seed(0)
+    return case.make(device)
+
+
+def _compile_all(workers: Workers, cases: Sequence[Case], lineups: Sequence[list[Contender]]) -> list[dict[str, str]]:
+    """For each case, the contenders that failed, and why."""
+    work = [
+        (position, contender, part)
+        for position, rivals in enumerate(lineups)
+        for contender in rivals
+        for part in range(contender.compile_parts)
+    ]
+    refused: list[dict[str, str]] = [{} for _ in cases]
+    for index, outcome in workers.each(partial(_compile, cases[at], each, part) for at, each, part in work):
+        if isinstance(outcome, Failure):
+            position, contender, _ = work[index]
+            refused[position][contender.name] = _problem(outcome)
+    return refused
+
+
+def _compile(case: Case, contender: Contender, part: int) -> None:
+    with contender.selected(), _only_compiling(part, contender.compile_parts):
+        contender.setup(case.make(default_device()))()
+    torch.cuda.synchronize()
+
+
+def _time_contained(workers: Workers, case: Case, rivals: list[Contender], seconds: float) -> list[Entry]:
+    """If a contender takes the process down, the others are timed without it, one at a time."""
+    outcome = workers.run(partial(_time, case, rivals, seconds))
+    if not isinstance(outcome, Failure):
+        return outcome
+    if len(rivals) == 1:
+        return [Entry(rivals[0].name, bool(rivals[0].backend), problem=_problem(outcome))]
+    return [entry for each in rivals for entry in _time_contained(workers, case, [each], seconds / len(rivals))]
+
+
+def _time(case: Case, rivals: list[Contender], seconds: float) -> list[Entry]:
+    device = default_device()
+    expected = expected_outputs(case, device)
+    sets = [case.make(device)]
+    sets += [case.make(device) for _ in range(0 if case.host else timing.sets_past_cache(sets[0].values()) - 1)]
+    entries: dict[str, Entry] = {}
+    ready: dict[str, Any] = {}
+    for each in rivals:
+        try:
+            entries[each.name] = check(case, each, expected, device)
+            if not entries[each.name].problem:
+                with each.selected():
+                    thunks = [each.setup(inputs) for inputs in sets]
+                    ready[each.name] = timing.Burst(thunks[0]) if case.host else timing.Replay(thunks)
+        except Exception as error:
+            torch.cuda.synchronize()  # raises if the context is spoilt, and then nothing more can run here
+            entries[each.name] = Entry(each.name, bool(each.backend), problem=_problem(Failure.of(error)))
+    measure: Any = timing.host_microseconds if case.host else timing.device_microseconds
+    for name, microseconds in zip(ready, measure(list(ready.values()), seconds * max(1, len(ready) / 4))):
+        entries[name] = replace(entries[name], microseconds=microseconds)
+    return list(entries.values())
+
+
+def _problem(failure: Failure) -> str:
+    missing = failure.reason.startswith("ModuleNotFoundError")
+    return f"not installed ({failure.reason.partition(': ')[2]})" if missing else failure.trace or failure.reason
+
+
+@contextmanager
+def _choices() -> Iterator[list[str]]:
+    """Collects the schedules that the runtime settles on."""
+    chosen: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        chosen.append(record.getMessage().partition(": ")[2])
+        return False
+
+    forget_choices()
+    level = log.level
+    log.setLevel(logging.DEBUG)
+    log.addFilter(collect)
+    try:
+        yield chosen
+    finally:
+        log.removeFilter(collect)
+        log.setLevel(level)
+
+
+@contextmanager
+def _only_compiling(part: int, parts: int) -> Iterator[None]:
+    """Makes Triton's autotuner run its share of the candidates and time none, since the GPU is crowded now."""
+    if parts == 1:
+        yield
+        return
+    from triton.errors import TritonError
+    from triton.runtime.autotuner import Autotuner
+
+    original = Autotuner.run
+
+    def run(self: Any, *arguments: Any, **keywords: Any) -> None:
+        every = self.configs
+        try:
+            for config in every[part::parts]:
+                self.configs = [config]
+                with suppress(TritonError):  # as the autotuner passes over a candidate that cannot be built
+                    original(self, *arguments, **keywords)
+        finally:
+            self.configs = every
+
+    Autotuner.run = run
+    try:
+        yield
+    finally:
+        Autotuner.run = original

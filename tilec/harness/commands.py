@@ -1,0 +1,291 @@
+"""What each command of the command line does. Each returns its exit status."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+import traceback
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from rich.text import Text
+
+import tilec
+from tilec import cache
+from tilec.errors import ArgumentError, CompileError, TilecError
+from tilec.harness import report, tune, verify
+from tilec.harness.bench import Case, bench
+from tilec.harness.bundle import bundle
+from tilec.harness.compare import NORM_MULTIPLE, WORST_MULTIPLE
+from tilec.harness.example_cases import example_cases
+from tilec.harness.problems import example_call, examples_of
+from tilec.harness.workers import Workers
+from tilec.ir.printer import print_program
+from tilec.language import Definition, Example
+from tilec.passes import lower
+from tilec.runtime.devices import automatic_backend, backend_module, default_device, fastest_backend, target_named
+from tilec.runtime.kernel import load
+from tilec.runtime.launchers import plan
+from tilec.runtime.selection import named_backend
+from tilec.schedule import Schedule, format_schedule
+from tilec.variant import Backend, Variant
+
+
+def run_compile(options: Namespace) -> int:
+    backend, plans = _plans(options)
+    if options.emit in ("source", "ir"):
+        if options.emit == "source":
+            text = bundle({name: backend.emit(*each) for name, each in plans.items()})
+        else:
+            text = "\n".join(print_program(lower(*each)).rstrip() + "\n" for each in plans.values())
+        if options.output is None:
+            sys.stdout.write(text)
+        else:
+            _write(options.output, text.encode())
+        return 0
+    if options.output is None and options.emit == "cubin":
+        raise TilecError("--emit cubin needs a folder to write to", hint="add -o FOLDER")
+    for variant, schedule in plans.values():
+        suffixes = {"ptx": "amdgcn", "cubin": "hsaco"} if variant.target.arch.startswith("gfx") else {}
+        for binary in backend.binaries(variant, schedule):
+            if options.output is None:
+                print(binary.assembly)
+                continue
+            path = options.output / f"{binary.name}.{suffixes.get(options.emit, options.emit)}"
+            _write(path, binary.code if options.emit == "cubin" else binary.assembly.encode())
+            print(path)
+    return 0
+
+
+def run_explain(options: Namespace) -> int:
+    backend, plans = _plans(options)
+    for name, (variant, schedule) in plans.items():
+        print(f"{name} for {variant.target.arch}, with --schedule '{format_schedule(schedule)}'\n")
+        print(backend.explain(variant, schedule).rstrip() + "\n")
+    return 0
+
+
+def run_verify(options: Namespace) -> int:
+    definitions = _definitions(options.files, options.kernel)
+    with _progress("verifying") as show:
+        finished: list[verify.Outcome] = []
+
+        def on_outcome(outcome: verify.Outcome, total: int) -> None:
+            finished.append(outcome)
+            show(len(finished), total)
+            if outcome.verdict.fault:  # at once, in case the run is cut short
+                schedule = f" ({outcome.schedule})" if outcome.schedule else ""
+                place = f"{outcome.kernel} on {outcome.backend}{schedule}, {outcome.case}"
+                print(f"FAILED {place}:\n{outcome.verdict.fault.rstrip()}\n", flush=True)
+
+        result = verify.verify(
+            definitions,
+            options.backend or verify.ORDER,
+            schedule=options.schedule,
+            changes=_changes(options.set, definitions),
+            small=options.small,
+            jobs=options.jobs,
+            limit=options.timeout,
+            on_outcome=on_outcome,
+        )
+    _print_verification(result)
+    return 0 if result.passed and not (options.backend and result.not_run) else 1
+
+
+def run_tune(options: Namespace) -> int:
+    definitions = _definitions([options.file], options.kernel)
+    changes, device = _changes(options.set, definitions), default_device()
+    backend = options.backend or named_backend() or automatic_backend(device)
+    tune.require_gpu(backend, device)
+    with Workers(options.jobs, options.timeout) as workers:
+        for definition in definitions:
+            every = options.example is None
+            for example in examples_of(definition) if every else [_example(definition, options.example)]:
+                call, problem = example_call(definition, example, changes)
+                print(f"{definition.name} {problem.label} on {backend}", flush=True)
+                with _progress("compiling and verifying") as show:
+                    tuning = tune.search(call, problem, backend, device, workers, options.candidates, show)
+                _print_tuning(tuning)
+    return 0
+
+
+def run_bench(options: Namespace) -> int:
+    cases = _cases(options.names)
+    if options.schedule:
+        cases = [case.with_schedules([text or None for text in options.schedule]) for case in cases]
+    if options.list:
+        print("\n".join(f"{case.workload}: {case.name}" for case in cases))
+        return 0
+    named = named_backend()
+    result = bench(
+        cases,
+        options.backend or ([named] if named else []),
+        peers=None if options.peers is None else options.peers.split(","),
+        seconds=options.seconds,
+        jobs=options.jobs,
+        limit=options.timeout,
+        on_result=lambda each: print(report.progress_line(each), file=sys.stderr, flush=True),
+    )
+    report.print_report(result, _console())
+    if options.json:
+        report.write_json(result, options.json)
+    if options.plot:
+        report.write_plot(result, options.plot)
+    return int(any(entry.problem for each in result.results for entry in each.entries if entry.ours))
+
+
+def run_cache(options: Namespace) -> int:
+    files = [path for path in cache.entries() if path.exists()]
+    summary = f"{len(files)} files, {sum(path.stat().st_size for path in files) / 2**20:.1f} MiB"
+    if options.action == "clear":
+        cache.clear()
+        print(f"removed {summary} from {cache.cache_root()}")
+        return 0
+    print(f"{cache.cache_root()}: {summary}")
+    for suffix, count in sorted(Counter(path.suffix for path in files).items()):
+        print(f"  {count} {suffix}")
+    return 0
+
+
+def _definitions(paths: Sequence[Path], name: str | None) -> list[Definition]:
+    found = [definition for path in paths for definition in _load(path)]
+    chosen = [each for each in found if name in (None, each.name)]
+    if not chosen:
+        raise TilecError(f"there is no kernel {name!r}", hint=f"the kernels are {', '.join(d.name for d in found)}")
+    return chosen
+
+
+def _load(path: Path) -> list[Definition]:
+    try:
+        definitions = [each.definition for each in load(path)]
+    except (TilecError, OSError):
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        if not lines:
+            raise
+        raise CompileError(f"{path}:{lines[-1]}: {type(error).__name__}: {error}") from error
+    if not definitions:
+        raise CompileError(f"{path} has no kernel", hint="decorate a function with @tc.kernel")
+    return definitions
+
+
+def _example(definition: Definition, number: int) -> Example:
+    examples = examples_of(definition)
+    if not 1 <= number <= len(examples):
+        raise TilecError(f"{definition.name} has no example {number}; it has {len(examples)}, numbered from 1")
+    return examples[number - 1]
+
+
+def _changes(settings: Sequence[str], definitions: Sequence[Definition]) -> dict[str, Any]:
+    dimensions = {name for each in definitions for name in each.dimensions}
+    names = dimensions | {p.name for each in definitions for p in each.parameters if p.kind != "tensor"}
+    changes = {}
+    for setting in (part for each in settings for part in each.split(",")):
+        name, _, text = (part.strip() for part in setting.partition("="))
+        if name not in names:
+            raise ArgumentError(f"--set cannot change {name!r}", hint=f"it can change {', '.join(sorted(names))}")
+        if name in dimensions and not text.isdecimal():
+            raise ArgumentError(f"--set {setting}: a dimension is an integer of at least 0")
+        changes[name] = _value(setting, text)
+    return changes
+
+
+def _value(setting: str, text: str) -> Any:
+    if text.startswith("tc.") and text[3:] in tilec.__all__:
+        return getattr(tilec, text[3:])
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        hint = "write a number, True, False or a name such as tc.gelu"
+        raise ArgumentError(f"cannot read the value in --set {setting}", hint=hint) from None
+
+
+def _plans(options: Namespace) -> tuple[Backend, dict[str, tuple[Variant, Schedule]]]:
+    definitions = _definitions([options.file], options.kernel)
+    changes, target = _changes(options.set, definitions), target_named(options.arch)
+    calls = [example_call(each, _example(each, options.example), changes)[0] for each in definitions]
+    backend = options.backend or fastest_backend(target)
+    plans = {call.definition.name: plan(call, backend, target, options.schedule) for call in calls}
+    return backend_module(backend), plans
+
+
+def _cases(names: Sequence[str]) -> list[Case]:
+    from tilec.kernels import benchmarks  # the library is built on tilec, so tilec asks for it only here
+
+    cases = []
+    for entry in names or benchmarks.WORKLOADS:
+        name, _, pattern = entry.partition(":")
+        every = example_cases(Path(name)) if name.endswith((".tile", ".py")) else benchmarks.select(name)
+        try:
+            found = [case for case in every if re.search(pattern, case.name)]
+        except re.error as error:
+            raise TilecError(f"{pattern!r} is not a regular expression: {error}") from None
+        if not found:
+            raise TilecError(f"no case of {name} matches {pattern!r}", hint=f"see `tilec bench --list {name}`")
+        cases += found
+    return cases
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
+def _console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else 200, highlight=False, markup=False)
+
+
+@contextmanager
+def _progress(doing: str) -> Iterator[Callable[[int, int], None]]:
+    console = Console(stderr=True)
+    with Progress(
+        console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
+    ) as progress:
+        task = progress.add_task(doing, total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)
+
+
+def _print_verification(result: verify.Verification) -> None:
+    backends = list(dict.fromkeys(outcome.backend for outcome in result.outcomes))
+    rows: dict[tuple[str, str], dict[str, Text]] = {}
+    for each in result.outcomes:
+        verdict = each.verdict
+        cell = Text("FAILED", style="red") if verdict.fault else Text(f"ok {verdict.norm:.1f} {verdict.worst:.1f}")
+        rows.setdefault((each.kernel, each.case), {})[each.backend] = cell
+    table = Table("kernel", "case", *backends, box=box.SIMPLE_HEAD)
+    for (kernel, case), cells in rows.items():
+        table.add_row(Text(kernel), Text(case), *(cells.get(backend, "") for backend in backends))
+    if rows:
+        _console().print(table)
+        print("The figures are errors by norm and by worst element, as multiples of the interpreter's own at the")
+        print(f"kernel's dtypes. The limits are {NORM_MULTIPLE} and {WORST_MULTIPLE}.")
+    for kernel, note in dict.fromkeys(
+        (each.kernel, each.verdict.note) for each in result.outcomes if each.verdict.note
+    ):
+        print(f"note: {kernel}: {note}")
+    for kernel in result.vacuous:
+        print(f"FAILED {kernel}: the interpreter's results are all unwritten or NaN, so nothing could be compared")
+    for backend, reason in result.not_run.items():
+        print(f"not run: {backend}: {reason}")
+    failed = sum(bool(outcome.verdict.fault) for outcome in result.outcomes)
+    print(f"{len(result.outcomes) - failed} passed, {failed} failed")
+
+
+def _print_tuning(tuning: tune.Tuning) -> None:
+    for text, microseconds in sorted(tuning.times.items(), key=lambda item: item[1])[:8]:
+        print(f"  {microseconds:10.2f} µs  {text}")
+    for text, reason in tuning.rejected.items():
+        print(f"  rejected {text}: {reason.strip().splitlines()[0]}")
+    first = next(iter(tuning.times.values()))
+    print(f"  stored {format_schedule(tuning.schedule)} in {tuning.path}")
+    print(f"  {tuning.microseconds:.2f} µs, from {first:.2f} µs; {len(tuning.times)} timed", flush=True)

@@ -1,0 +1,147 @@
+"""Runs compiled code on one problem, and says what is wrong with what it did, if anything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilec.harness.compare import compare, index_of_most, tile_of
+from tilec.harness.memory import Arena
+from tilec.harness.problems import Problem
+from tilec.interpreter import Sample, interpret
+from tilec.ir import Program, Tensor
+from tilec.ir.walk import written
+from tilec.passes import tilings
+from tilec.runtime.guards import as_tuple
+from tilec.runtime.launchers import interpreter_tiles
+
+RUNS = {"cuda": 3}  # which must give the same bits; one on other devices
+# The interpreter would take minutes over a large problem, so it runs some iterations, on large tiles.
+LARGE = 2**22  # elements of arguments
+SAMPLED_ITERATIONS = 64
+_LARGE_TILE = 256
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fault: str = ""
+    norm: float = 0.0
+    worst: float = 0.0
+    note: str = ""
+    compared: bool = False  # at least one number
+
+
+@dataclass(frozen=True)
+class _Reference:
+    exact: dict[str, torch.Tensor]  # the outputs, in float64
+    rounded: dict[str, torch.Tensor]  # every argument and output, at the kernel's dtypes
+    known: dict[str, torch.Tensor]  # where an output was computed, if not everywhere
+
+
+_last: dict[object, _Reference] = {}
+
+
+def judge(problem: Problem, run: Callable[..., Any], tiles: Mapping[str, int], device: torch.device) -> Verdict:
+    """`run(*arguments, empty=...)` is given poisoned outputs and guarded memory. `tiles` only name a faulty tile."""
+    results, fault = _observe(problem, run, device)
+    if fault:
+        return Verdict(fault)
+    reference = _reference(problem, device, sampled=problem.elements > LARGE)
+    if any((results[name].isnan() & ~known).any() for name, known in reference.known.items()):
+        reference = _reference(problem, device, sampled=False)  # to learn whether those were to be written
+    verdict = _compare_all(problem.program, results, reference, tiles)
+    for _ in range(0 if verdict.fault else RUNS.get(device.type, 1) - 1):
+        again, fault = _observe(problem, run, device)
+        if fault:
+            return Verdict(fault)
+        for name, result in results.items():
+            if (index := _first_difference(result, again[name])) is not None:
+                return Verdict(f"two runs differ, first in {_element(problem.program, name, index, tiles)}")
+    return verdict
+
+
+def _observe(problem: Problem, run: Callable[..., Any], device: torch.device) -> tuple[dict[str, torch.Tensor], str]:
+    arena = Arena(device)
+    arguments = problem.arguments(arena)
+    returned = run(*arguments, empty=arena.empty)
+    return _by_name(problem.program, arguments, returned), arena.trespass() or ""
+
+
+def _by_name(program: Program, arguments: list[Any], returned: Any) -> dict[str, torch.Tensor]:
+    pairs = [*zip(program.parameters, arguments), *zip(_returns(program), as_tuple(returned), strict=True)]
+    return {each.name: value for each, value in pairs if isinstance(each, Tensor)}
+
+
+def _returns(program: Program) -> tuple[Tensor, ...]:
+    return (program.returns,) if isinstance(program.returns, Tensor) else program.returns or ()
+
+
+def _reference(problem: Problem, device: torch.device, sampled: bool) -> _Reference:
+    key = (problem.identity, device, sampled)
+    if key in _last:
+        return _last[key]
+    _last.clear()
+    program = problem.program
+    large = {tiling.name: _LARGE_TILE for tiling in tilings(program) if problem.elements > LARGE}
+    tiles = interpreter_tiles(program, large)
+    stored = written(program.body)
+    outputs = {each.name for each in (*stored, *_returns(program))}
+
+    def interpreted(float64: bool) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        arena, sample = Arena(device), Sample(SAMPLED_ITERATIONS)
+        arguments = [
+            value.double() if float64 and each in stored and each.dtype.kind == "float" else value
+            for each, value in zip(program.parameters, problem.arguments(arena))
+        ]
+        options: dict[str, Any] = {"float64": float64, "empty": arena.empty, "sample": sample if sampled else None}
+        return _by_name(program, arguments, interpret(program, arguments, tiles, **options)), sample.written
+
+    (exact, known), (rounded, _) = interpreted(float64=True), interpreted(float64=False)
+    exact = {name: tensor for name, tensor in exact.items() if name in outputs}
+    _last[key] = _Reference(exact, rounded, {name: mask for name, mask in known.items() if name in exact})
+    return _last[key]
+
+
+def _compare_all(
+    program: Program, results: Mapping[str, torch.Tensor], reference: _Reference, tiles: Mapping[str, int]
+) -> Verdict:
+    norm, worst, note = 0.0, 0.0, ""
+    for name, result in results.items():
+        rounded = reference.rounded[name]
+        if (result.shape, result.dtype) != (rounded.shape, rounded.dtype):
+            return Verdict(
+                f"`{name}` is {result.dtype} {list(result.shape)}, not {rounded.dtype} {list(rounded.shape)}"
+            )
+        if name not in reference.exact:
+            if (index := _first_difference(result, rounded)) is not None:
+                return Verdict(f"changed {name}{list(index)}, which the kernel only reads")
+            continue
+        exact = reference.exact[name]
+        known = reference.known.get(name, torch.ones((), dtype=torch.bool, device=exact.device))
+        found = compare(result, exact, rounded, known)
+        if not found.passed:
+            value = result[found.index].item()
+            return Verdict(
+                f"{_element(program, name, found.index, tiles)} is {value:.6g}"
+                f"{' (never written?)' if value != value else ''} and should be {exact[found.index].item():.6g};"
+                f" the error is {found.norm:.3g} times the interpreter's by norm and {found.worst:.3g} times at worst"
+            )
+        norm, worst = max(norm, found.norm), max(worst, found.worst)
+        if (exact.isnan() & known).any():
+            note = f"the interpreter leaves elements of `{name}` unwritten or NaN"
+    return Verdict("", norm, worst, note, compared=any(not each.isnan().all() for each in reference.exact.values()))
+
+
+def _element(program: Program, name: str, index: tuple[int, ...], tiles: Mapping[str, int]) -> str:
+    tile = tile_of(program, name, index, tiles)
+    return f"{name}{list(index)}" + (f" (tile {tile})" if tile else "")
+
+
+def _first_difference(first: torch.Tensor, second: torch.Tensor) -> tuple[int, ...] | None:
+    """Compares bits, so that a NaN equals itself."""
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.itemsize]
+    first, second = first.view(bits), second.view(bits)
+    return None if torch.equal(first, second) else index_of_most((first != second).to(torch.uint8))

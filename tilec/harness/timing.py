@@ -1,0 +1,134 @@
+"""Timing on a GPU: CUDA-graph replays, interleaved so that clock and power drift fall on all contenders alike."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import copy_context
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+Thunk = Callable[[], object]
+
+_MOST_SETS = 256
+_REPLAY_MICROSECONDS = 400  # long enough to hide the launch of the graph itself
+_LEAST_ROUNDS = 5
+_BURST = 100
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """The best rates that were measured on this card."""
+
+    device: str
+    bytes_per_second: float
+    flops: float
+
+    def floor(self, moved: int, operations: int) -> float:
+        """In microseconds."""
+        return 1e6 * max(moved / self.bytes_per_second, operations / self.flops)
+
+
+class Replay:
+    """A graph that calls each thunk in turn. Each has buffers of its own, so none finds its data in the L2."""
+
+    def __init__(self, thunks: Sequence[Thunk]) -> None:
+        self._thunks = thunks  # the graph reads their tensors
+        thunks[0]()
+        self._capture(1)
+        laps = math.ceil(_REPLAY_MICROSECONDS / max(min(_elapsed([self.run(), self.run()])), 1.0))
+        if laps > 1:
+            self._capture(laps)
+
+    def run(self) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        self._graph.replay()
+        stop.record()
+        return start, stop
+
+    def _capture(self, laps: int) -> None:
+        self._graph, self.calls = torch.cuda.CUDAGraph(), laps * len(self._thunks)
+        # `torch.cuda.graph` would collect garbage and empty the allocator's cache, which takes far longer.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_side_stream()):
+            self._thunks[0]()  # libraries set up a workspace for each stream, which they cannot do in a capture
+            torch.cuda.synchronize()
+            self._graph.capture_begin(capture_error_mode="relaxed")
+            try:
+                for _ in range(laps):
+                    outputs = [thunk() for thunk in self._thunks]  # held, so that they rotate too
+                    del outputs
+            finally:
+                self._graph.capture_end()
+
+
+class Burst:
+    """Eager calls, too few to fill the launch queue, with the backend and schedule that are selected now."""
+
+    def __init__(self, thunk: Thunk) -> None:
+        self._thunk, self._context = thunk, copy_context()
+
+    def run(self) -> float:
+        torch.cuda.synchronize()
+        return self._context.run(timeit.timeit, self._thunk, number=_BURST) * 1e6 / _BURST
+
+
+def sets_past_cache(tensors: Iterable[object]) -> int:
+    """How many sets of such inputs make three times the L2."""
+    storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors if torch.is_tensor(each)}
+    size = max(sum(storage.nbytes() for storage in storages.values()), 1)
+    return min(math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / size), _MOST_SETS)
+
+
+def device_microseconds(replays: Sequence[Replay], seconds: float) -> list[float]:
+    """The median time of one call in each replay, after about `seconds` in all."""
+    lap = sum(_elapsed([replay.run() for replay in replays]))
+    rounds = max(_LEAST_ROUNDS, min(int(seconds * 1e6 / max(lap, 1.0)), 1000))
+    events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in replays]
+    for turn in range(rounds):
+        for position in _order(len(replays), turn):
+            events[position].append(replays[position].run())
+    return [statistics.median(_elapsed(pairs)) / replay.calls for replay, pairs in zip(replays, events)]
+
+
+def host_microseconds(bursts: Sequence[Burst], seconds: float) -> list[float]:
+    """The median time for which one eager call keeps the host."""
+    samples: list[list[float]] = [[] for _ in bursts]
+    deadline, turn = time.perf_counter() + seconds, 0
+    while turn < _LEAST_ROUNDS or time.perf_counter() < deadline:
+        for position in _order(len(bursts), turn):
+            samples[position].append(bursts[position].run())
+        turn += 1
+    return [statistics.median(each) for each in samples]
+
+
+def measure_roofline() -> Roofline:
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    thunks: list[Thunk] = [source.sum, lambda: torch.neg(source, out=target), lambda: a @ b.T]
+    read, copy, product = device_microseconds([Replay([thunk]) for thunk in thunks], 0.1)
+    bandwidth = 1e6 * max(source.nbytes / read, 2 * source.nbytes / copy)
+    return Roofline(torch.cuda.get_device_name(), bandwidth, 1e6 * 2 * len(a) ** 3 / product)
+
+
+def _order(count: int, turn: int) -> list[int]:
+    """Every other round runs backwards, so that no contender always follows the same one."""
+    order = [(position + turn // 2) % count for position in range(count)]
+    return order[::-1] if turn % 2 else order
+
+
+def _elapsed(pairs: Sequence[tuple[torch.cuda.Event, torch.cuda.Event]]) -> list[float]:
+    torch.cuda.synchronize()
+    return [1e3 * start.elapsed_time(stop) for start, stop in pairs]
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()

@@ -1,0 +1,176 @@
+"""Runs tasks in child processes, so that a hang or a CUDA fault costs one task and not the whole run.
+
+The children start from this module and not from the caller's script, which therefore needs no
+`__main__` guard. A task is anything that can be pickled and called, such as a `functools.partial`.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+
+import tilec
+from tilec.errors import TilecError
+from tilec.ir import DTYPES, DType
+
+Result = TypeVar("Result")
+
+_START_SECONDS = 300
+_MOST_JOBS = 16  # each holds a CUDA context of its own
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A task that raised, crashed or ran out of time."""
+
+    reason: str
+    trace: str = ""
+
+    @staticmethod
+    def of(error: Exception) -> Failure:
+        if isinstance(error, TilecError):
+            return Failure(str(error))
+        return Failure(f"{type(error).__name__}: {error}".strip(), "".join(traceback.format_exception(error)))
+
+
+def default_jobs() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_JOBS)
+
+
+class Workers:
+    """Up to `jobs` children, started when they are needed. With `jobs=0`, tasks run in this process, with no limit."""
+
+    def __init__(self, jobs: int | None, seconds: float, environment: Mapping[str, str] | None = None) -> None:
+        self.jobs, self.seconds = default_jobs() if jobs is None else jobs, seconds
+        self._children = [_Child({"OMP_NUM_THREADS": "1", **(environment or {})}) for _ in range(self.jobs)]
+        self._idle: queue.LifoQueue[_Child] = queue.LifoQueue()  # last in, so that `run` keeps to one warm child
+        for child in self._children:
+            self._idle.put(child)
+
+    def run(self, task: Callable[[], Result]) -> Result | Failure:
+        if not self.jobs:
+            return _attempt(task)
+        child = self._idle.get()
+        try:
+            return child.run(task, self.seconds)  # type: ignore[no-any-return]
+        finally:
+            self._idle.put(child)
+
+    def each(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[tuple[int, Result | Failure]]:
+        """Each task's position and result, as they finish."""
+        if not self.jobs:
+            yield from enumerate(map(self.run, tasks))
+            return
+        threads = ThreadPoolExecutor(self.jobs)
+        try:
+            futures = {threads.submit(self.run, task): position for position, task in enumerate(tasks)}
+            yield from ((futures[future], future.result()) for future in as_completed(futures))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for child in self._children:
+            child.kill()
+        for child in self._children:
+            child.stop()
+
+
+class _Child:
+    def __init__(self, defaults: Mapping[str, str]) -> None:
+        self._defaults = defaults  # of environment variables
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, task: Callable[[], Any], seconds: float) -> Any:
+        message = pickle.dumps(task)
+        try:
+            if self._process is None:
+                self._start()
+            self._pipe.send_bytes(message)
+            result, healthy = self._receive(seconds)
+        except TimeoutError:
+            self.stop()
+            return Failure(f"it did not finish in {seconds:g} s")
+        except (EOFError, OSError):
+            status = self.stop()
+            return Failure(f"its process died ({signal.strsignal(-status) if status < 0 else f'status {status}'})")
+        if not healthy:
+            self.stop()
+        return result
+
+    def kill(self) -> None:
+        if process := self._process:
+            process.kill()
+
+    def stop(self) -> int:
+        self.kill()
+        process, self._process = self._process, None
+        return process.wait() if process else 0
+
+    def _start(self) -> None:
+        self._pipe, theirs = Pipe()
+        paths = [str(Path(tilec.__file__).parent.parent), *map(os.path.abspath, sys.path)]
+        environment = {**self._defaults, **os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
+        with theirs:  # what a task prints goes to standard error, and leaves the report alone
+            self._process = subprocess.Popen(
+                command, env=environment, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=2
+            )
+        self._receive(_START_SECONDS)
+
+    def _receive(self, seconds: float) -> Any:
+        if not self._pipe.poll(seconds):
+            raise TimeoutError
+        return self._pipe.recv()
+
+
+def serve(descriptor: int) -> None:
+    """A child's whole life."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+    pipe = Connection(descriptor)
+    pipe.send("ready")
+    while True:
+        try:
+            message = pipe.recv_bytes()
+        except EOFError:
+            return
+        result = _attempt(lambda: pickle.loads(message)())  # noqa: B023
+        pipe.send((result, not isinstance(_attempt(_settle), Failure)))
+
+
+def _attempt(task: Callable[[], Result]) -> Result | Failure:
+    try:
+        return task()
+    except Exception as error:
+        return Failure.of(error)
+
+
+def _settle() -> None:
+    """Gives memory back to the other children. It raises if a fault has spoilt the CUDA context."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def _dtype_named(name: str) -> DType:
+    return next(dtype for dtype in DTYPES if dtype.name == name)
+
+
+copyreg.pickle(DType, lambda dtype: (_dtype_named, (dtype.name,)))  # there is one of each, in a child too
