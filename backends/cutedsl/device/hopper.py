@@ -1,0 +1,213 @@
+"""Hopper's asynchronous units: barriers in shared memory, the copy engine and the tensor cores."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cutlass.cute as cute
+import numpy as np
+from cutlass import Float32, Int16, Int32, Int64
+from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
+
+from tilec.backends.cutedsl.device.collectives import Team
+from tilec.backends.cutedsl.device.scalars import Scalar, choose, extreme, itemsize, pack, ptx, typed
+from tilec.backends.cutedsl.device.shared import Shared, swizzle_bits
+from tilec.backends.cutedsl.device.tiles import Tile, Variable, assign, from_array, value, when
+
+
+def shared_pointer(dtype: Any, address: Scalar, alignment: int) -> Any:
+    return cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=alignment)
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Slots in rotation. At `address` is a "full" barrier for each, and then an "empty" one."""
+
+    slots: int
+    address: Scalar = None
+
+
+def barrier_of(ring: Ring, side: str, slot: Scalar) -> Any:
+    return shared_pointer(Int64, ring.address + (0 if side == "full" else 8 * ring.slots) + slot * 8, 8)
+
+
+def initialise(ring: Ring, fillers: int, drainers: int) -> None:
+    for slot in range(ring.slots):
+        cute.arch.mbarrier_init(barrier_of(ring, "full", slot), fillers)
+        cute.arch.mbarrier_init(barrier_of(ring, "empty", slot), drainers)
+
+
+class Cursor:
+    """One role's place in a ring."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.slots, self.slot, self.phase = ring.slots, Variable(Int32, (), 0), Variable(Int32, (), 0)
+
+
+def advance(cursor: Cursor) -> tuple[Scalar, Scalar]:
+    slot, phase = value(cursor.slot), value(cursor.phase)
+    wraps = slot == cursor.slots - 1
+    assign(cursor.slot, choose(wraps, 0, slot + 1))
+    assign(cursor.phase, choose(wraps, phase ^ 1, phase))
+    return slot, phase
+
+
+def wait(ring: Ring, side: str, slot: Scalar, phase: Scalar) -> None:
+    cute.arch.mbarrier_wait(barrier_of(ring, side, slot), phase if side == "full" else phase ^ 1)
+
+
+def arrive(ring: Ring, side: str, slot: Scalar, team: Team, expect: int = 0, cluster: int = 1) -> None:
+    """One arrival for this warp, in each of the `cluster` blocks."""
+    barrier, lane = barrier_of(ring, side, slot), team.thread & 31
+    if expect:
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, expect)
+        return
+    cute.arch.sync_warp()
+    with when(lane < cluster):
+        cute.arch.mbarrier_arrive(barrier, lane if cluster > 1 else None)
+
+
+def fence() -> None:
+    cute.arch.fence_proxy("async.shared", space="cta")
+
+
+def swizzle_of(panel_bytes: int) -> Any:
+    return cute.make_swizzle((panel_bytes // 16).bit_length() - 1, 4, 3)
+
+
+def swizzled(buffer: Shared, offset: Scalar, layout: Any) -> Any:
+    """A CuTe tensor that starts `offset` bytes into a buffer."""
+    pointer = shared_pointer(buffer.dtype, buffer.address + offset, 128)
+    return cute.make_tensor(cute.recast_ptr(pointer, swizzle_of(swizzle_bits(buffer) + 16), buffer.dtype), layout)
+
+
+def tensor_map(tensor: Any, dims: tuple[int, ...], panel: int, rows: int, kind: str) -> tuple[Any, Any]:
+    """On the host: a copy atom for boxes of `rows` x `panel` elements, and the coordinates that it takes."""
+    dtype, align = tensor.element_type, 16 // itemsize(tensor.element_type)
+    sizes = [Int32(extreme("max", Int64(tensor.shape[dim]), Int64(1))) for dim in dims]
+    # An axis of one element may have any stride, but the descriptor takes only multiples of 16 bytes.
+    strides = [choose(size > 1, Int64(tensor.stride[dim]), Int64(align)) for size, dim in zip(sizes, dims)]
+    layout = cute.make_layout(tuple(sizes), stride=(1, *(cute.assume(stride, divby=align) for stride in strides[1:])))
+    pointer = cute.make_ptr(dtype, tensor.iterator.toint(), cute.AddressSpace.gmem, assumed_align=16)
+    box = cute.make_composed_layout(swizzle_of(panel * itemsize(dtype)), 0, cute.make_layout((panel, rows)))
+    operation = {
+        "read": cpasync.CopyBulkTensorTileG2SOp,
+        "multicast": cpasync.CopyBulkTensorTileG2SMulticastOp,
+        "write": cpasync.CopyBulkTensorTileS2GOp,
+    }[kind]()
+    atom, coordinates = cpasync.make_tiled_tma_atom(operation, cute.make_tensor(pointer, layout), box, (panel, rows))
+    return atom, coordinates
+
+
+def boxes(buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], first_row: Scalar, count: int) -> Any:
+    """The shared and the global side of each box in `count` rows of a buffer."""
+    (atom, coordinates), panel = copier, buffer.panel or 0
+    for column in range(0, buffer.extents[1], panel):
+        for row in (first_row + i for i in range(0, count, rows)):
+            corner = (Int32(origin[0]) + column, Int32(origin[1]) + row, *map(Int32, origin[2:]))
+            moved = cute.domain_offset(corner, coordinates)[(None, None, *[0] * len(origin[2:]))]
+            box = cute.group_modes(cute.local_tile(moved, (panel, rows), (0, 0)), 0, 2)
+            offset = (column * buffer.extents[0] + row * panel) * itemsize(buffer.dtype)
+            place = cute.group_modes(swizzled(buffer, offset, cute.make_layout((panel, rows))), 0, 2)
+            yield cpasync.tma_partition(atom, 0, cute.make_layout(1), place, box)
+
+
+def bulk_read(
+    buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], barrier: Any, rank: Scalar = 0, cluster: int = 1
+) -> None:
+    share = buffer.extents[0] // cluster
+    multicast = {"mcast_mask": Int16((1 << cluster) - 1)} if cluster > 1 else {}
+    for place, box in boxes(buffer, copier, rows, origin, rank * share, share):
+        cute.copy(copier[0], box, place, tma_bar_ptr=barrier, **multicast)
+
+
+def bulk_write(buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], team: Team) -> None:
+    with when(cute.arch.make_warp_uniform(team.thread >> 5) == 0):
+        for place, box in boxes(buffer, copier, rows, origin, 0, buffer.extents[0]):
+            cute.copy(copier[0], place, box)
+        cute.arch.cp_async_bulk_commit_group()
+
+
+def bulk_wait() -> None:
+    cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+def mma_operand(buffer: Shared, outer: int, start: Scalar, extent: int) -> Any:
+    """`extent` indices of the tile's axis `outer`, by the whole contracted axis."""
+    (rows, columns), panel, size = buffer.extents, buffer.panel or 0, itemsize(buffer.dtype)
+    if buffer.dims[outer] == 0:
+        layout = cute.make_layout((extent, (panel, columns // panel)), stride=(panel, (1, rows * panel)))
+        return swizzled(buffer, start * (panel * size), layout)
+    layout = cute.make_layout(((panel, extent // panel), rows), stride=((1, rows * panel), panel))
+    return swizzled(buffer, start * (rows * size), layout)
+
+
+def mma(
+    a: Tile | Shared, b: Shared, accumulator: Tile | None, team: Team, *, rows: int, groups: tuple[int, int], width: int
+) -> Tile:
+    """Starts `a @ b + accumulator`. The warpgroups form a grid of `groups`; an instruction is 64 x `width`."""
+    depth, share = b.extents[b.dims[0]], b.extents[b.dims[1]] // groups[1]
+    in_registers = isinstance(a, Tile)
+    a_major = OperandMajorMode.K if isinstance(a, Tile) or a.dims[1] == 1 else OperandMajorMode.MN
+    b_major = OperandMajorMode.K if b.dims[0] == 1 else OperandMajorMode.MN
+    source = warpgroup.OperandSource.RMEM if in_registers else warpgroup.OperandSource.SMEM
+    tiled = cute.make_tiled_mma(warpgroup.MmaF16BF16Op(b.dtype, Float32, (64, width, 16), source, a_major, b_major))
+    partition = tiled.get_slice(0)
+    group = cute.arch.make_warp_uniform(team.thread >> 7) if team.threads > 128 else 0
+
+    def left(m: int) -> Any:
+        if isinstance(a, Shared):
+            start = (m * groups[0] + group % groups[0]) * 64
+            return tiled.make_fragment_A(partition.partition_A(mma_operand(a, 0, start, 64)))
+        fragment = cute.make_rmem_tensor(tiled.partition_shape_A((64, depth)), b.dtype)
+        words = cute.recast_tensor(fragment, Int32)
+        for i, (k, row) in enumerate(np.ndindex(depth // 8, 2)):
+            words[i] = pack(*a.registers[2 * m + row, 2 * k : 2 * k + 2])
+        return fragment
+
+    def right(n: int) -> Any:
+        start = group // groups[0] % groups[1] * share + n * width
+        return tiled.make_fragment_B(partition.partition_B(mma_operand(b, 1, start, width)))
+
+    def positions(m: int, n: int) -> list[tuple[int, int]]:
+        return [(2 * m + row, n * width // 4 + 2 * j + i) for j, row, i in np.ndindex(width // 8, 2, 2)]
+
+    lefts, rights = [left(m) for m in range(rows // 64 // groups[0])], [right(n) for n in range(share // width)]
+    sums = {
+        corner: cute.make_rmem_tensor(tiled.partition_shape_C((64, width)), Float32)
+        for corner in np.ndindex(len(lefts), len(rights))
+    }
+    for corner, total in sums.items() if accumulator else ():
+        for i, position in enumerate(positions(*corner)):
+            total[i] = typed(accumulator.registers[position])  # type: ignore[union-attr]
+    warpgroup.fence()
+    for k in range(depth // 16):
+        tiled.set(warpgroup.Field.ACCUMULATE, k > 0 or accumulator is not None)
+        for (m, n), total in sums.items():
+            cute.gemm(tiled, total, lefts[m][None, None, k], rights[n][None, None, k], total)
+    warpgroup.commit_group()
+    result = np.empty((2 * len(lefts), share // 4), object)
+    for corner, total in sums.items():
+        for i, position in enumerate(positions(*corner)):
+            result[position] = total[i]
+    return from_array(result)  # type: ignore[no-any-return]
+
+
+def transpose(x: Any) -> Any:
+    if isinstance(x, Shared):
+        return replace(x, dims=x.dims[::-1])
+    return x and from_array(x.registers.T)
+
+
+def mma_transposed(a: Shared, b: Tile | Shared, accumulator: Tile | None, team: Team, **shape: Any) -> Tile:
+    return transpose(mma(transpose(b), transpose(a), transpose(accumulator), team, **shape))  # type: ignore[no-any-return]
+
+
+def mma_wait(pending: int, *ready: Tile) -> None:
+    """Also passes `ready` through an empty statement, so that no use of it is moved above the wait."""
+    warpgroup.wait_group(pending)
+    for tile in ready:
+        count = tile.registers.size
+        tile.registers = Tile(
+            ptx("", [Float32] * count, *tile.registers.flat, tied=count), tile.registers.shape
+        ).registers

@@ -1,0 +1,114 @@
+"""Loads and stores between registers and global memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from cutlass import Int64
+
+from tilec.backends.cutedsl.device.collectives import Team
+from tilec.backends.cutedsl.device.scalars import Scalar, all_of, itemsize, load_vector, store_vector, typed
+from tilec.backends.cutedsl.device.tiles import (
+    Layout,
+    Tile,
+    as_array,
+    digit_of,
+    fragment_shape,
+    from_array,
+    register_indices,
+    runs,
+    thread_index,
+)
+
+
+@dataclass(frozen=True)
+class Global:
+    """A tensor. The stride of `unit_dim` is 1, whatever `strides` says."""
+
+    dtype: Any
+    address: Scalar
+    strides: tuple[Scalar, ...]
+    unit_dim: int | None
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The indices `offset + i` for `low <= i < high`."""
+
+    offset: Scalar
+    low: Scalar = None
+    high: Scalar = None
+
+
+@dataclass(frozen=True)
+class Gather:
+    """The first `high` of `indices`, where they are in `[0, size)`."""
+
+    indices: Tile
+    size: Scalar
+    high: Scalar = None
+
+
+def byte_offset(tensor: Global, dim: int, index: Scalar) -> Scalar:
+    return Int64(index) * ((1 if dim == tensor.unit_dim else tensor.strides[dim]) * itemsize(tensor.dtype))
+
+
+def inside(index: Cut | Gather, first: Scalar, beyond: int) -> Scalar:
+    """Whether element `first + beyond` is within the limits. Each comparison is with a constant."""
+    low = getattr(index, "low", None)
+    return all_of(
+        None if low is None else low - first <= beyond, None if index.high is None else index.high - first > beyond
+    )
+
+
+def addresses(
+    tensor: Global, indices: tuple[Any, ...], layout: Layout, thread: Scalar, vector: int
+) -> Iterator[tuple[Any, Scalar, Scalar]]:
+    """For each vector of a fragment: its registers, its address and whether it is inside the access."""
+    base, steps, vector_dim = tensor.address, [], None
+    for dim, index in enumerate(indices):
+        if not isinstance(index, (Cut, Gather)):
+            base = base + byte_offset(tensor, dim, index)
+            continue
+        axis = layout[len(steps)]
+        first, beyond = thread_index(axis, thread), register_indices(axis)
+        if isinstance(index, Gather):
+            rows = [typed(row) for row in index.indices.registers]
+            guards = [all_of(inside(index, first, i), row >= 0, row < index.size) for i, row in zip(beyond, rows)]
+            steps.append({n: (byte_offset(tensor, dim, row), guards[n]) for n, row in enumerate(rows)})
+            continue
+        vector_dim, width = (len(steps), vector) if dim == tensor.unit_dim else (vector_dim, 1)
+        base = base + byte_offset(tensor, dim, Int64(index.offset) + Int64(first))
+        starts = list(enumerate(beyond))[::width]
+        steps.append({n: (byte_offset(tensor, dim, i), inside(index, first, i)) for n, i in starts})
+    for position, registers in runs(fragment_shape(layout), vector_dim, vector):
+        parts = [step[i] for step, i in zip(steps, position, strict=True)]
+        yield registers, sum((offset for offset, _ in parts), base), all_of(*(guard for _, guard in parts))
+
+
+def read(
+    tensor: Global, indices: tuple[Any, ...], layout: Layout, team: Team, valid: Scalar = None, vector: int = 1
+) -> Any:
+    result = np.empty(fragment_shape(layout), object)
+    for registers, address, guard in addresses(tensor, indices, layout, team.thread, vector):
+        elements = load_vector("global", address, tensor.dtype, vector, all_of(guard, valid))
+        result[registers] = Tile(elements, result[registers].shape).registers
+    return from_array(result)
+
+
+def first_holder(layout: Layout, team: Team) -> Scalar:
+    """Whether this is the first of the threads that hold the same elements; None if no two do."""
+    digits = [digit for axis in layout for digit in axis if digit[1]]
+    if math.prod(size for size, _ in digits) == team.threads:
+        return None
+    return team.thread == sum(digit_of(team.thread, size, stride) * stride for size, stride in digits)
+
+
+def write(
+    tensor: Global, indices: tuple[Any, ...], x: Any, layout: Layout, team: Team, valid: Scalar = None, vector: int = 1
+) -> None:
+    valid = all_of(valid, first_holder(layout, team))
+    for registers, address, guard in addresses(tensor, indices, layout, team.thread, vector):
+        store_vector("global", address, tensor.dtype, list(as_array(x)[registers].flat), all_of(guard, valid))

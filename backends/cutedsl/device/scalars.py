@@ -1,0 +1,177 @@
+"""Arithmetic on one register, and the inline PTX that CuTe DSL has no spelling for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64
+from cutlass._mlir.dialects import arith, llvm
+
+Scalar = Any  # a CuTe DSL number, a Half, or a Python literal
+
+CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l", Boolean: "b"}
+
+
+@dataclass(frozen=True)
+class Half:
+    """A 16-bit float: an f32 that is still to be rounded, or one half of a packed word.
+
+    Putting both off lets neighbours be rounded by one instruction, and be moved without unpacking.
+    """
+
+    dtype: type
+    unrounded: Scalar = None
+    word: Scalar = None
+    upper: bool = False
+
+
+def typed(x: Scalar) -> Scalar:
+    literal = {bool: Boolean, int: Int32, float: Float32}.get(type(x))
+    return literal(x) if literal else x
+
+
+def ptx(text: str, outputs: list[type], *inputs: Scalar, pure: bool = False, tied: int = 0) -> list[Scalar]:
+    """Inline PTX. `$0...` are the outputs, then the inputs; the first `tied` inputs share the outputs' registers."""
+    values = [typed(x) for x in inputs]
+    kinds = [str(i) if i < tied else CONSTRAINTS[type(x)] for i, x in enumerate(values)]
+    constraints = ",".join([f"={CONSTRAINTS[kind]}" for kind in outputs] + kinds + ([] if pure else ["~{memory}"]))
+    types = [kind.mlir_type for kind in outputs]
+    result_type = llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None
+    result = llvm.inline_asm(result_type, [x.ir_value() for x in values], text, constraints, has_side_effects=not pure)
+    if len(outputs) == 1:
+        return [outputs[0](result)]
+    return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(outputs)]
+
+
+def instruction(name: str, *operands: Scalar) -> Scalar:
+    """One PTX instruction from f32 to f32."""
+    places = ", ".join(f"${i}" for i in range(len(operands) + 1))
+    return ptx(f"{name} {places};", [Float32], *operands, pure=True)[0]
+
+
+def operation(build: Any, *operands: Scalar) -> Scalar:
+    """One MLIR operation whose result has the type of its last operand."""
+    values = [typed(x) for x in operands]
+    return type(values[-1])(build(*(x.ir_value() for x in values)))
+
+
+def reinterpret(x: Scalar, dtype: Any) -> Scalar:
+    return dtype(arith.bitcast(dtype.mlir_type, typed(x).ir_value()))
+
+
+def pack(low: Half, high: Half) -> Scalar:
+    if low.word is not None and low.word is high.word and (low.upper, high.upper) == (False, True):
+        return low.word
+    name = "bf16x2" if low.dtype is BFloat16 else "f16x2"
+    wide = [widen(x) if x.unrounded is None else x.unrounded for x in (high, low)]
+    return ptx(f"cvt.rn.{name}.f32 $0, $1, $2;", [Int32], *wide, pure=True)[0]
+
+
+def widen(x: Half) -> Scalar:
+    word = pack(x, x) if x.word is None else x.word
+    if x.dtype is BFloat16:
+        return reinterpret(word & -65536 if x.upper else word << 16, Float32)
+    text = f"{{.reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; cvt.f32.f16 $0, h{int(x.upper)};}}"
+    return ptx(text, [Float32], word, pure=True)[0]
+
+
+def convert(x: Scalar, dtype: Any) -> Scalar:
+    x = widen(x) if isinstance(x, Half) else typed(x)
+    if dtype.width == 16:
+        return Half(dtype, unrounded=convert(x, Float32))
+    if dtype is Boolean and type(x) is not Boolean:
+        return differs(x, type(x)(0))
+    if type(x) is Boolean and dtype is not Boolean:
+        return choose(x, dtype(1), dtype(0))
+    return x if type(x) is dtype else x.to(dtype)
+
+
+def differs(a: Scalar, b: Scalar) -> Scalar:
+    return choose(typed(a) == typed(b), False, True)  # so that NaN differs from itself
+
+
+def choose(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    if isinstance(a, Half):
+        either = (widen(x) if x.unrounded is None else x.unrounded for x in (a, b))
+        return Half(a.dtype, unrounded=choose(condition, *either))
+    return operation(arith.select, condition, a, b)
+
+
+def extreme(name: str, a: Scalar, b: Scalar) -> Scalar:
+    """The "max" or "min", which keeps NaN."""
+    if type(typed(a)) is Float32:
+        return instruction(f"{name}.NaN.f32", a, b)
+    return operation(arith.maxsi if name == "max" else arith.minsi, a, b)
+
+
+def floored(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+    """Python's `divmod`, but zeros for a divisor of zero."""
+    a, b = typed(a), typed(b)
+    zero, one = type(a)(0), type(a)(1)
+    divisor = choose(b == zero, one, b)
+    quotient, rest = operation(arith.divsi, a, divisor), operation(arith.remsi, a, divisor)
+    wraps = (rest != zero) & ((rest ^ divisor) < zero)
+    return choose(b == zero, zero, choose(wraps, quotient - one, quotient)), choose(wraps, rest + divisor, rest)
+
+
+def unsigned(build: Any, a: Scalar, b: Scalar) -> Scalar:
+    return operation(build, a, extreme("max", b, type(typed(b))(1)))
+
+
+def to_words(elements: list[Scalar]) -> list[Scalar]:
+    """The 32-bit words that hold consecutive elements. One narrow element takes the low bits of a word."""
+    first = typed(elements[0])
+    if isinstance(first, Half):
+        return [pack(low, high) for low, high in zip(elements[::2], elements[1::2] or elements, strict=True)]
+    if type(first) is Int64:
+        return [word for x in elements for word in ptx("mov.b64 {$0, $1}, $2;", [Int32, Int32], x, pure=True)]
+    return [reinterpret(x, Int32) if type(first) is Float32 else convert(x, Int32) for x in elements]
+
+
+def from_words(words: list[Scalar], dtype: Any, count: int) -> list[Scalar]:
+    if dtype.width == 16:
+        return [Half(dtype, word=word, upper=upper) for word in words for upper in (False, True)][:count]
+    if dtype is Int64:
+        pairs = zip(words[::2], words[1::2], strict=True)
+        return [ptx("mov.b64 $0, {$1, $2};", [Int64], *pair, pure=True)[0] for pair in pairs]
+    return [reinterpret(word, dtype) if dtype is Float32 else convert(word, dtype) for word in words]
+
+
+def itemsize(dtype: Any) -> int:
+    return max(1, int(dtype.width) // 8)
+
+
+def places(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
+
+
+def access_type(size: int) -> str:
+    return {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[size]
+
+
+def load_vector(space: str, address: Scalar, dtype: Any, count: int, guard: Scalar = None) -> list[Scalar]:
+    """`count` consecutive elements, or zeros unless `guard` holds."""
+    size = count * itemsize(dtype)
+    n = -(-size // 4)
+    text = f"ld.{space}.{access_type(size)} {places(0, n)}, "
+    if guard is None:
+        return from_words(ptx(f"{text}[${n}];", [Int32] * n, address), dtype, count)
+    words = ptx(f"@${2 * n + 1} {text}[${2 * n}];", [Int32] * n, *[0] * n, address, guard, tied=n)
+    return from_words(words, dtype, count)
+
+
+def store_vector(space: str, address: Scalar, dtype: Any, elements: list[Scalar], guard: Scalar = None) -> None:
+    words = to_words(elements)
+    text = f"st.{space}.{access_type(len(elements) * itemsize(dtype))} [$0], {places(1, len(words))};"
+    if guard is None:
+        ptx(text, [], address, *words)
+    else:
+        ptx(f"@${len(words) + 1} {text}", [], address, *words, guard)
+
+
+def all_of(*conditions: Scalar) -> Scalar:
+    """The conjunction, where None stands for "always"."""
+    result = None
+    for condition in conditions:
+        if condition is not None:
+            result = condition if result is None else result & condition
+    return result

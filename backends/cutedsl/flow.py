@@ -1,0 +1,87 @@
+"""What depends on what: slicing a block backwards, and following a dependence forwards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from tilec.ir import Block, For, If, Op, Value
+from tilec.ir.walk import blocks, results, uses, walk
+
+
+class Flow:
+    """`control[op]` decides whether and how often `op` runs; `inputs[value]` is all that the value depends on."""
+
+    def __init__(self, body: Block) -> None:
+        self.body = body
+        self.control: dict[Op, tuple[Value, ...]] = {}
+        self.inputs: dict[Value, tuple[Value, ...]] = {}
+        self._record(body, ())
+
+    def _record(self, block: Block, control: tuple[Value, ...]) -> None:
+        for op in block:
+            self.control[op], inner = control, control
+            if isinstance(op, For):
+                inner = self.inputs[op.range.index] = (*control, op.range.start, op.range.stop)
+                for result, carried, first, then in zip(op.results, op.carried, op.initial, op.yields, strict=True):
+                    self.inputs[result], self.inputs[carried] = (carried,), (*inner, first, then)
+            elif isinstance(op, If):
+                inner = (*control, op.condition)
+                for result, *either in zip(op.results, op.then_yields, op.otherwise_yields, strict=True):
+                    self.inputs[result] = (*inner, *either)
+            else:
+                self.inputs.update(dict.fromkeys(results(op), (*control, *uses(op))))
+            for body in blocks(op):
+                self._record(body, inner)
+
+    def needs(self, op: Op) -> tuple[Value, ...]:
+        return (*self.control[op], *uses(op))
+
+    def dependents(self, seeds: Iterable[Value]) -> set[Value]:
+        readers: dict[Value, list[Value]] = {}
+        for value, inputs in self.inputs.items():
+            for each in inputs:
+                readers.setdefault(each, []).append(value)
+        return _closure(seeds, readers)
+
+    def slice(self, is_root: Callable[[Op], bool]) -> Block:
+        """The roots, and what they need."""
+        roots = {op for op in walk(self.body) if not blocks(op) and is_root(op)}
+        live = _closure((value for op in roots for value in self.needs(op)), self.inputs)
+        return _kept(self.body, roots, live)
+
+
+def has_effect(op: Op) -> bool:
+    return not results(op)
+
+
+def _closure(seeds: Iterable[Value], edges: Mapping[Value, Iterable[Value]]) -> set[Value]:
+    found = set(seeds)
+    frontier = list(found)
+    while frontier:
+        fresh = set(edges.get(frontier.pop(), ())) - found
+        found |= fresh
+        frontier += fresh
+    return found
+
+
+def _kept(block: Block, roots: set[Op], live: set[Value]) -> Block:
+    kept: list[Op] = []
+    for op in block:
+        if isinstance(op, For):
+            wanted = [value in live for value in op.carried]
+            lists = {name: _chosen(getattr(op, name), wanted) for name in ("results", "initial", "carried", "yields")}
+            op = replace(op, body=_kept(op.body, roots, live), **lists)  # type: ignore[arg-type]
+        elif isinstance(op, If):
+            wanted = [value in live for value in op.results]
+            lists = {
+                name: _chosen(getattr(op, name), wanted) for name in ("results", "then_yields", "otherwise_yields")
+            }
+            op = replace(op, then=_kept(op.then, roots, live), otherwise=_kept(op.otherwise, roots, live), **lists)  # type: ignore[arg-type]
+        if op in roots or any(blocks(op)) or live.intersection(results(op)):
+            kept.append(op)
+    return tuple(kept)
+
+
+def _chosen(values: tuple[Value, ...], wanted: list[bool]) -> tuple[Value, ...]:
+    return tuple(value for value, keep in zip(values, wanted, strict=True) if keep)

@@ -1,0 +1,1 @@
+"""The planner's passes. `planner.plan_grid` runs them in order."""

@@ -1,0 +1,65 @@
+"""Finds the tensors that a grid never reads, and of which an iteration writes no element twice.
+
+Their stores need no order among themselves, so they may be left to the copy engine and need no barrier.
+The proof is simple and misses cases; those are only slower.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from tilec.backends.cutedsl.flow import Flow
+from tilec.ir import Block, For, Load, Map, Op, Range, Span, Store, Tensor, Value
+from tilec.ir.walk import blocks, defines, definitions, walk
+from tilec.passes.bounds import Bounds
+
+
+def written_once(body: Block, bounds: Bounds) -> set[Tensor]:
+    defined = definitions(body)
+    varying = Flow(body).dependents(value for op in walk(body) if isinstance(op, For) for value in defines(op))
+    stores = list(_stores(body, ()))
+    once = {store.tensor for store, _ in stores} - {op.tensor for op in walk(body) if isinstance(op, Load)}
+
+    def moves_with(store: Store, loop: Range) -> bool:
+        spans = [index.offset for index in store.indices if isinstance(index, Span) and index.axis == loop.axis]
+        starts = spans + [index for index in store.indices if isinstance(index, Value) and not index.shape]
+        return any([t for t in _terms(start, defined) if t in varying] == [loop.index] for start in starts)
+
+    def apart(first: Store, second: Store) -> bool:
+        for pair in zip(first.indices, second.indices, strict=True):
+            scalars = [index for index in pair if isinstance(index, Value) and not index.shape and index not in varying]
+            if len(scalars) == 2:
+                (a, i), (b, j) = (_split(_terms(index, defined), bounds) for index in scalars)
+                if a == b and i != j:
+                    return True
+        return False
+
+    for store, loops in stores:
+        if not all(moves_with(store, loop) for loop in loops):
+            once.discard(store.tensor)
+    for (first, _), (second, _) in itertools.combinations(stores, 2):
+        if first.tensor is second.tensor and first.tensor in once and not apart(first, second):
+            once.discard(first.tensor)
+    return once
+
+
+def _stores(block: Block, loops: tuple[Range, ...]) -> Iterator[tuple[Store, tuple[Range, ...]]]:
+    for op in block:
+        if isinstance(op, Store):
+            yield op, loops
+        for inner in blocks(op):
+            yield from _stores(inner, (*loops, op.range) if isinstance(op, For) else loops)
+
+
+def _terms(value: Value, defined: dict[Value, Op], depth: int = 4) -> list[Value]:
+    """Integers whose sum is `value`."""
+    op = defined.get(value)
+    if depth and isinstance(op, Map) and op.function in ("add", "cast") and op.operands[0].dtype.kind == "int":
+        return [term for operand in op.operands for term in _terms(operand, defined, depth - 1)]
+    return [value]
+
+
+def _split(terms: list[Value], bounds: Bounds) -> tuple[list[Value], int]:
+    """The terms that are not constants, and the sum of those that are."""
+    return [term for term in terms if bounds.constant(term) is None], sum(bounds.constant(t) or 0 for t in terms)

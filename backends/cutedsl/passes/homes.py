@@ -1,0 +1,223 @@
+"""Decides in which layouts each tile is computed, and which tiles also lie in shared memory.
+
+A dot's result has a home layout, which passes forwards through elementwise arithmetic, reductions and
+carried values. Everything else has none, and is computed afresh in each layout that a user asks for, so
+demands pass backwards. Where neither decides, the widest memory access with the same axes does. A tile
+that is wanted outside its home goes through shared memory, so this never fails.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+from tilec.backends.cutedsl.context import Context
+from tilec.backends.cutedsl.layout import Layout, spread
+from tilec.backends.cutedsl.passes.place import untransposed
+from tilec.backends.cutedsl.plan import Access, Cut, Fill, Gather, Read, ReadShared, Write, WriteShared
+from tilec.ir import F32, Arrange, Axis, Block, Dot, For, If, Map, Op, Reduce, Scan, Shape, Value, Window
+from tilec.ir.walk import blocks, definitions, walk
+from tilec.variant import ALIGNMENT
+
+SECTOR_BYTES = 32
+SMALL_TILE = 512  # elements, below which scattered accesses cost less than a trip through shared memory
+
+
+class Homes:
+    def __init__(self, body: Block, warps: int, context: Context) -> None:
+        self.warps, self.context, self.geometry = warps, context, context.geometry
+        self.defined = definitions(body)
+        ops = list(walk(body))
+        self.reduced = {op.operand.shape[op.dim] for op in ops if isinstance(op, (Reduce, Scan))}
+        self.has_dots = any(isinstance(op, Dot) for op in ops)
+        accesses = [(_shape(op.access), op.access) for op in ops if isinstance(op, (Read, Write))]
+        accesses.sort(key=lambda pair: (-len(pair[0]), -prod(self.geometry.extents(pair[0]))))
+        self.references: dict[Shape, Layout] = {}
+        for shape, access in accesses:
+            if shape and shape not in self.references:
+                self.references[shape] = self.coalesced(access)
+
+        self.home: dict[Value, Layout] = {}
+        self.carried: dict[Value, Layout] = {}
+        known = -1
+        while known < len(self.carried):
+            known = len(self.carried)
+            self.forwards(body)
+
+        self.wanted: dict[Value, list[Layout]] = {}  # by users
+        self.computed: dict[Value, list[Layout]] = {}  # by the defining operation; the others are converted
+        self.shared: set[Value] = set()
+        self.input: dict[Op, Layout] = {}  # of the operand of a reduction, scan or store
+        self.in_registers: set[Dot] = set()  # the dots whose first operand is
+        self.backwards(body)
+
+    def coalesced(self, access: Access) -> Layout:
+        shape, contiguous = _shape(access), self.context.contiguous(access)
+        aligned = contiguous is not None and self.context.variant.storage_of(access.tensor).aligned
+        vector = ALIGNMENT // max(access.tensor.dtype.itemsize, 2) if aligned else 1
+        return self.spread(shape, len(shape) - 1 if contiguous is None else contiguous, vector)
+
+    def spread(self, shape: Shape, contiguous: int, vector: int) -> Layout:
+        reduced = [axis in self.reduced and not self.has_dots for axis in shape]
+        return spread(self.geometry.extents(shape), contiguous, vector, self.warps, reduced)
+
+    def default(self, shape: Shape) -> Layout:
+        for reference, layout in self.references.items():
+            dims = _positions(shape, reference)
+            if dims is not None and (len(shape) == len(reference) or not self.has_dots):
+                return layout.select(dims)
+        return self.spread(shape, len(shape) - 1, 4)
+
+    def scatters(self, access: Access, layout: Layout) -> bool:
+        """Whether a warp would use only a small part of each memory sector that it touches."""
+        dim = self.context.contiguous(access)
+        if dim is None or prod(layout.extents) <= SMALL_TILE or layout == self.coalesced(access):
+            return False
+        run = 1
+        for digit in layout.axes[dim]:
+            if digit.across_warps:
+                break
+            run *= digit.size
+        in_lanes = any(0 < digit.stride and not digit.across_warps for digit in layout.axes[dim])
+        return not in_lanes and run * access.tensor.dtype.itemsize < SECTOR_BYTES and run < layout.extents[dim]
+
+    def forwards(self, block: Block) -> None:
+        for op in block:
+            if isinstance(op, For):
+                self.home |= {value: self.carried[value] for value in op.carried if value in self.carried}
+            for inner in blocks(op):
+                self.forwards(inner)
+            match op:
+                case Dot():
+                    self.home[op.result] = self.geometry.accumulator(op)
+                case Map():
+                    self.inherit(op.result, *op.operands)
+                case Fill() | Scan():
+                    self.inherit(op.result, op.operand)
+                case Reduce() if op.operand in self.home and op.result.shape:
+                    self.home[op.result] = self.home[op.operand].without(op.dim)
+                case Arrange() if op.operand in self.home and len(op.dims) == len(op.result.shape):
+                    self.home[op.result] = self.home[op.operand].select(map(op.dims.index, range(len(op.dims))))
+                case For():
+                    for result, carried, yielded in zip(op.results, op.carried, op.yields, strict=True):
+                        if yielded in self.home:
+                            self.home[result] = self.carried.setdefault(carried, self.home[yielded])
+                case If():
+                    for values in zip(op.results, op.then_yields, op.otherwise_yields, strict=True):
+                        self.inherit(*values)
+
+    def inherit(self, result: Value, *sources: Value) -> None:
+        if homes := [self.home[source] for source in sources if source in self.home]:
+            self.home[result] = homes[0]
+
+    def want(self, value: Value | None, layout: Layout) -> None:
+        if value and value.shape and layout not in self.wanted.setdefault(value, []):
+            self.wanted[value].append(layout)
+
+    def natural(self, value: Value) -> Layout:
+        return self.home.get(value) or (self.default(value.shape) if value.shape else Layout())
+
+    def settle(self, value: Value, fixed: Layout | None) -> list[Layout]:
+        """Once all its users have spoken: the layouts that `value` is computed in."""
+        wanted = self.wanted.get(value, [])
+        computed = self.computed[value] = [fixed] if fixed else wanted or [self.natural(value)]
+        if any(layout not in computed for layout in wanted):
+            self.shared.add(value)
+        return computed
+
+    def backwards(self, block: Block) -> None:
+        for op in reversed(block):
+            if isinstance(op, For):
+                layouts = self.merge(op.results, op.initial, op.yields)
+                self.backwards(op.body)
+                for carried, layout in zip(op.carried, layouts, strict=True):
+                    self.settle(carried, layout)
+            elif isinstance(op, If):
+                self.merge(op.results, op.then_yields, op.otherwise_yields)
+                self.backwards(op.then + op.otherwise)
+            else:
+                self.demand(op)
+
+    def merge(self, merged: tuple[Value, ...], *sources: tuple[Value, ...]) -> list[Layout]:
+        layouts = [self.home.get(value) or (self.wanted.get(value) or [self.natural(value)])[0] for value in merged]
+        for value, layout, *either in zip(merged, layouts, *sources, strict=True):
+            self.settle(value, layout)
+            for source in either:
+                self.want(source, layout)
+        return layouts
+
+    def demand(self, op: Op) -> None:
+        match op:
+            case Dot():
+                self.demand_dot(op)
+            case Reduce() | Scan():
+                layout = self.input[op] = self.natural(op.operand)
+                self.want(op.operand, layout)
+                self.settle(op.result, layout if isinstance(op, Scan) else layout.without(op.dim))
+            case Write():
+                layout = self.natural(op.value)
+                if op.value not in self.home and self.scatters(op.access, layout):
+                    layout = self.coalesced(op.access)
+                self.input[op] = layout
+                self.want(op.value, layout)
+                self.demand_indices(op.access, layout)
+            case WriteShared():
+                self.input[op] = self.natural(op.value)
+                self.want(op.value, self.input[op])
+            case Read() if op.result.shape:
+                scattered = any(self.scatters(op.access, layout) for layout in self.wanted.get(op.result, ()))
+                own = scattered or op.result not in self.wanted
+                for layout in self.settle(op.result, self.coalesced(op.access) if own else None):
+                    self.demand_indices(op.access, layout)
+            case ReadShared():
+                self.computed[op.result] = self.wanted.get(op.result, []) if op.result.shape else [Layout()]
+            case Window():
+                self.settle(op.result, None)
+                self.shared.add(op.operand)
+            case Arrange():
+                if op.result in self.shared and len(op.dims) == len(op.result.shape):
+                    self.shared.add(op.operand)
+                    self.computed[op.result] = self.wanted.get(op.result, [])
+                else:
+                    self.settle(op.result, None)
+                for layout in self.computed[op.result]:
+                    self.want(op.operand, layout.select(op.dims))
+            case _ if (result := getattr(op, "result", None)) and result.shape:
+                operands = op.operands if isinstance(op, Map) else (op.operand,) if isinstance(op, Fill) else ()
+                for layout in self.settle(result, self.home.get(result)):
+                    for operand in operands:
+                        self.want(operand, layout)
+
+    def demand_indices(self, access: Access, layout: Layout) -> None:
+        for dim, tensor_dim in enumerate(access.tiled):
+            if isinstance(index := access.indices[tensor_dim], Gather):
+                self.want(index.indices, layout.select([dim]))
+
+    def demand_dot(self, dot: Dot) -> None:
+        accumulator, operand = self.geometry.accumulator(dot), self.geometry.register_operand(dot)
+        self.settle(dot.result, accumulator)
+        self.want(dot.accumulator, accumulator)
+        first, second = (dot.b, dot.a) if dot.result in self.geometry.transposed else (dot.a, dot.b)
+        loaded = isinstance(self.defined.get(untransposed(first, self.defined)), (Read, ReadShared))
+        self.shared.add(second)
+        if first.dtype != F32 and not loaded and self.home.get(first, operand) == operand:
+            self.in_registers.add(dot)
+            self.want(first, operand)
+        else:
+            self.shared.add(first)
+
+
+def _shape(access: Access) -> Shape:
+    tiled = [index for index in access.indices if not isinstance(index, Value)]
+    return tuple(index.axis if isinstance(index, Cut) else index.indices.shape[0] for index in tiled)
+
+
+def _positions(shape: Shape, reference: Shape) -> list[int] | None:
+    """Where each axis of `shape` is in `reference`, if they all are."""
+    left: list[Axis | None] = list(reference)
+    dims = []
+    for axis in shape:
+        if axis not in left:
+            return None
+        dims.append(left.index(axis))
+        left[dims[-1]] = None
+    return dims

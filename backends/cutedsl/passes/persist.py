@@ -1,0 +1,137 @@
+"""Maps blocks to the grid's iterations: the work loop, the order of tiles, and clusters.
+
+    grid m, n:                  for item in range(block, items, blocks):      (or just item = block)
+        body                        m, n = the item's place, in bands of `group` rows
+                                    body
+
+The blocks of a cluster take neighbouring iterations along the axis that lets them share most bulk loads.
+If that axis does not divide, a spare block repeats the last iteration with its stores switched off.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from tilec.backends.cutedsl.context import Context
+from tilec.backends.cutedsl.flow import Flow
+from tilec.backends.cutedsl.passes.edges import count_of
+from tilec.backends.cutedsl.passes.place import Placement
+from tilec.backends.cutedsl.plan import Cut, Identity, Read, Write
+from tilec.errors import ScheduleError
+from tilec.ir import I32, Block, For, Grid, Map, Op, Range, Value
+from tilec.ir.builder import Builder
+from tilec.ir.walk import expand, walk
+from tilec.schedule import GridSchedule
+
+
+@dataclass(frozen=True)
+class Launch:
+    setup: Block  # for the host
+    blocks: Value
+    body: Block
+    rank: Value | None  # of the block in its cluster
+    multicast: frozenset[Value]  # the loads that a cluster shares
+
+
+def distribute(grid: Grid, body: Block, placement: Placement, options: GridSchedule, context: Context) -> Launch:
+    cluster = options.cluster or 1
+    along, multicast = _shared_axis(grid, body, placement, cluster, context) if cluster > 1 else (-1, frozenset())
+    host, head, inner = (Builder(grid.location) for _ in range(3))
+
+    counts = [_count(host, each, context) for each in grid.ranges]
+    radices = list(counts)
+    if cluster > 1:
+        radices[along] = host.map("udiv", host.map("add", counts[along], cluster - 1), cluster, name="clusters")
+    items = host.const(1, I32)
+    for radix in radices:
+        items = host.map("mul", items, radix, name="items")
+    workers = items
+    if options.persistent:
+        resident = context.variant.target.multiprocessors * (options.blocks or 1) // cluster
+        workers = host.map("minimum", items, resident, name="workers")
+    blocks = host.map("mul", workers, cluster, name="blocks")
+
+    worker = item = head.define(Identity(Value(I32, name="block"), "block"))
+    rank = None
+    if cluster > 1:
+        rank = head.map("umod", worker, cluster, name="rank")
+        worker = item = head.map("udiv", worker, cluster, name="worker")
+    turn = Value(I32, name="turn")
+    if options.persistent:
+        item = inner.map("add", worker, inner.map("mul", turn, workers), name="item")
+    places = _places(inner, item, radices, max(1, (options.group or 1) // (cluster if along == len(counts) - 2 else 1)))
+    if rank:
+        wanted = inner.map("add", inner.map("mul", places[along], cluster), rank)
+        places[along] = inner.map("minimum", wanted, inner.map("sub", counts[along], 1))
+        body = _stores_only_if(inner.map("lt", wanted, counts[along], name="active"), body)
+    for each, place in zip(grid.ranges, places, strict=True):
+        distance = inner.cast(place, each.index.dtype)
+        distance = inner.map("mul", distance, each.axis.capacity) if each.axis else distance
+        inner.emit(Map(each.index, "add", (each.start, distance), location=grid.location))
+    body = inner.finish() + body
+    if options.persistent:
+        left = head.map("add", head.map("sub", items, worker), head.map("sub", workers, 1))
+        turns = Range(turn, head.const(0, I32), head.map("udiv", left, workers, name="turns"))
+        body = (For((), turns, (), (), body, (), location=grid.location),)
+    return Launch(host.finish(), blocks, head.finish() + body, rank, multicast)
+
+
+def _count(host: Builder, each: Range, context: Context) -> Value:
+    (start, latest), (earliest, stop) = context.bounds.interval(each.start), context.bounds.interval(each.stop)
+    if (start, earliest) == (latest, stop):  # a constant makes the kernel's divisions cheap
+        return host.const(max(1, -((start - stop) // (each.axis.capacity if each.axis else 1))), I32)
+    return host.map("maximum", host.cast(count_of(host, each), I32), 1, name=f"{each.index.name}_count")
+
+
+def _places(builder: Builder, item: Value, radices: list[Value], group: int) -> list[Value]:
+    """The digits of `item`. With a `group`, the last two go down that many rows before they go across."""
+    places: list[Value] = []
+    if group > 1 and len(radices) > 1:
+        *radices, rows, columns = radices
+        area, band = builder.map("mul", rows, columns), builder.map("mul", columns, group)
+        within = builder.map("umod", item, area) if radices else item
+        top, inside = builder.map("mul", builder.map("udiv", within, band), group), builder.map("umod", within, band)
+        height = builder.map("minimum", builder.map("sub", rows, top), group)
+        places = [builder.map("add", top, builder.map("umod", inside, height)), builder.map("udiv", inside, height)]
+        item = builder.map("udiv", item, area)
+    for radix in reversed(radices[1:]):
+        places.insert(0, builder.map("umod", item, radix))
+        item = builder.map("udiv", item, radix)
+    return [item, *places] if radices else places
+
+
+def _stores_only_if(active: Value, body: Block) -> Block:
+    def guard(op: Op) -> Block:
+        if not isinstance(op, Write):
+            return (op,)
+        builder = Builder(op.location)
+        valid = builder.map("and", op.access.valid, active) if op.access.valid else active
+        return (*builder.finish(), replace(op, access=replace(op.access, valid=valid)))
+
+    return expand(body, guard)
+
+
+def _shared_axis(
+    grid: Grid, body: Block, placement: Placement, cluster: int, context: Context
+) -> tuple[int, frozenset[Value]]:
+    flow = Flow(body)
+    reads = [op for op in walk(body) if isinstance(op, Read) and op.result in placement.bulk]
+    choices = []
+    for position, each in enumerate(grid.ranges):
+        differs = flow.dependents([each.index])
+        if any(differs.intersection(flow.control[read]) for read in reads):
+            continue
+        sizes = {}
+        for read in reads:
+            origin = [index.offset if isinstance(index, Cut) else index for index in read.access.indices]
+            extents = context.geometry.extents(read.result.shape)
+            if not differs.intersection(origin) and extents[context.contiguous(read.access) == 0] % (8 * cluster) == 0:
+                sizes[read.result] = prod(extents) * read.result.dtype.itemsize
+        choices.append((sum(sizes.values()), position, frozenset(sizes)))
+    saved, position, shared = max(choices, default=(0, 0, frozenset()))
+    if not saved:
+        message = f"a cluster of {cluster} needs a bulk load that neighbouring iterations share, and there is none"
+        raise ScheduleError(message, grid.location, "use cluster=1")
+    context.notes.append(f"clusters of {cluster} lie along {grid.ranges[position].index.name}")
+    return position, shared

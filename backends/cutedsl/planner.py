@@ -1,0 +1,112 @@
+"""Plans a launch: the passes, in order."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.backends.cutedsl.context import Context
+from tilec.backends.cutedsl.passes.allocate import allocate_memory, allocate_registers, registers_of
+from tilec.backends.cutedsl.passes.disjoint import written_once
+from tilec.backends.cutedsl.passes.edges import make_edges_explicit
+from tilec.backends.cutedsl.passes.epilogue import stage_stores
+from tilec.backends.cutedsl.passes.layouts import assign_layouts
+from tilec.backends.cutedsl.passes.orient import Orientation
+from tilec.backends.cutedsl.passes.overlap import overlap
+from tilec.backends.cutedsl.passes.pad import pad
+from tilec.backends.cutedsl.passes.persist import distribute
+from tilec.backends.cutedsl.passes.pingpong import take_turns
+from tilec.backends.cutedsl.passes.place import Placement, place_loads
+from tilec.backends.cutedsl.passes.roles import split_roles
+from tilec.backends.cutedsl.passes.synchronise import synchronise
+from tilec.backends.cutedsl.passes.vectorise import vectorise
+from tilec.backends.cutedsl.plan import Plan
+from tilec.backends.cutedsl.workload import axes_of
+from tilec.errors import BackendError, ScheduleError
+from tilec.ir import Axis, Block, Dot, Grid, Program
+from tilec.ir.walk import results, walk
+from tilec.passes import lower, options_of
+from tilec.passes.bounds import Bounds
+from tilec.schedule import GridSchedule, Schedule
+from tilec.variant import Target, Variant
+
+ARCHITECTURE = "sm_90a"
+MOST_REGISTERS = 1024  # in one thread's part of a tile; beyond 255 they spill, and compile ever more slowly
+PIECE_BYTES = 16 * 1024
+
+
+def require_supported(target: Target) -> None:
+    if target.arch != ARCHITECTURE:
+        message = f"the CuTe DSL backend compiles for {ARCHITECTURE} only, not for {target.arch}"
+        raise BackendError(message, hint="use the triton backend")
+
+
+def plan_program(variant: Variant, schedule: Schedule) -> tuple[Program, list[Plan]]:
+    """The lowered program, and a plan for each of its grids."""
+    require_supported(variant.target)
+    program = lower(variant, schedule)
+    bounds = Bounds(program, variant.wide)
+    grids = [op for op in program.body if isinstance(op, Grid)]
+    return program, [plan_grid(grid, options_of(grid, schedule), variant, bounds) for grid in grids]
+
+
+def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bounds) -> Plan:
+    """`grid` is from a lowered program, which `bounds` describes."""
+    dots = [op for op in walk(grid.body) if isinstance(op, Dot)]
+    options = _completed(options, grid, bool(dots))
+    assert options.warps and options.blocks and options.cluster
+
+    transposed = Orientation(grid.body).choose(_capacity, max(1, options.warps // 4))
+    context = Context(variant, bounds, pad(axes_of(grid), dots, transposed, options.warps, _capacity))
+    once = written_once(grid.body, bounds)
+    body = make_edges_explicit(grid, context)
+    placement = place_loads(body, context) if options.stages != 0 else Placement()
+    if options.pingpong and not placement.bulk:
+        raise ScheduleError("ping-pong needs a pipeline of loads, and there is none", grid.location)
+    launch = distribute(grid, body, placement, options, context)
+
+    roles, pipelines = split_roles(launch, placement, options.cluster, context)
+    roles = [replace(role, body=assign_layouts(role.body, role.warps, context)) for role in roles]
+    _check_size(roles[0].body)
+    piece_bytes = PIECE_BYTES // (2 if options.pingpong or options.blocks > 1 else 1)
+    body, staging = stage_stores(roles[0].body, once, piece_bytes, context)
+    body = overlap(body, pipelines, may_lag=options.stages != 1)
+    roles[0], turns = (
+        take_turns(replace(roles[0], body=body)) if options.pingpong else (replace(roles[0], body=body), [])
+    )
+
+    memory = allocate_memory(roles, pipelines + staging + turns, options, variant.target, grid.location)
+    roles[0] = replace(roles[0], body=synchronise(roles[0].body, options.warps, memory, once))
+    roles = allocate_registers(roles, options.blocks, grid.location)
+    roles = [replace(role, body=vectorise(role.body, context)) for role in roles]
+
+    options = replace(options, stages=max((memory.slots[each.ring] for each in pipelines if each.deepens), default=0))
+    notes = tuple(dict.fromkeys(context.notes))
+    return Plan(grid, options, launch.setup, launch.blocks, options.cluster or 1, tuple(roles), memory, notes)
+
+
+def _capacity(axis: Axis) -> int:
+    return axis.capacity
+
+
+def _completed(options: GridSchedule, grid: Grid, has_dots: bool) -> GridSchedule:
+    """The plainest choice for what is still open, which is nothing if the cost model has been asked."""
+    warps, cluster = options.warps or 4, options.cluster or 1
+    if has_dots and warps % 4:
+        raise ScheduleError(f"dots need whole warpgroups, and warps={warps} is no multiple of 4", grid.location)
+    if cluster not in (1, 2, 4):
+        raise ScheduleError(f"cluster={cluster}, but a cluster has 1, 2 or 4 blocks", grid.location)
+    if options.pingpong and options.persistent is False:
+        raise ScheduleError("ping-pong needs a persistent grid", grid.location)
+    persistent = bool(options.persistent or options.pingpong)
+    early = options.overlap_launch is not False
+    blocks = options.blocks or 1
+    return replace(options, warps=warps, cluster=cluster, blocks=blocks, persistent=persistent, overlap_launch=early)
+
+
+def _check_size(body: Block) -> None:
+    for op in walk(body):
+        for value in results(op):
+            if registers_of(value) > MOST_REGISTERS:
+                shape = " x ".join(f"{axis.name} ({axis.capacity})" for axis in value.shape)
+                hint = "loop over a large dimension with tc.tiles, or use smaller tiles or more warps"
+                raise ScheduleError(f"a tile of {shape} is too large for a block to hold", op.location, hint)
