@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 
 from tilec.backends.cutedsl.passes.allocate import ADDRESS_REGISTERS, register_limit, shared_budget, traded_registers
 from tilec.backends.cutedsl.passes.orient import MACS_PER_CYCLE
@@ -95,17 +95,20 @@ def footprint(work: Workload, tiles: Mapping[str, int], warps: int) -> Footprint
     def held(values: list[Value]) -> int:
         return sum(prod(geometry.extents(value.shape)) * value.dtype.itemsize for value in values)
 
+    stores = [step for step in work.steps if isinstance(step.op, Store) and step.op.tensor.dtype.itemsize == 2]
+    pieces = [(geometry.padded[step.shape[0]], geometry.padded[step.shape[-1]]) for step in stores]
+    staging = max((2 * 2 * rows * gcd(columns, 64) for rows, columns in pieces), default=0)
     fresh = sorted(held([dot.result]) for dot in work.dots if not dot.accumulator)
     computed = sorted(held([value]) for value in work.computed_operands)
     sums = max(map(held, work.carried), default=0)
     largest = max(held([dot.result]) for dot in work.dots)
     live = sums + sum(fresh[-2:]) + sum(computed[-1:])
     turns = sum(prod(work.count(each, tiles) for each in loops) for loops in dot_loops)
-    best = max(range(len(counts)), key=lambda axis: shareable[axis] * (counts[axis] > 1), default=None)
+    best = max(range(len(counts)), key=lambda axis: (shareable[axis], axis), default=None)
     return Footprint(
         tensor, arithmetic, loop_arithmetic, turns, waits, loaded,
         0 if best is None else shareable[best], 1 if best is None else counts[best], unique, sums, stage,
-        fixed + min(largest, 16 * 1024), max(live, largest) // (warps * 32 * 4), prod(counts),
+        fixed + staging, max(live, largest) // (warps * 32 * 4), prod(counts),
     )  # fmt: skip
 
 
@@ -115,7 +118,7 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
     blocks, cluster, split = options.blocks or 1, options.cluster or 1, options.split or 1
     copies = 2 if options.pingpong else 1
     warps = (options.warps or 4) * copies
-    room = shared_budget(target, blocks) - one.fixed
+    room = shared_budget(target, blocks) - one.fixed * copies
     stages = min(room // max(one.stage, 1), options.stages or 8)
     registers = max(register_limit(warps + 1, blocks), traded_registers(warps, blocks, 32 if warps > 8 else 40))
     if stages < 2 or (cluster > 1 and not (one.shareable and one.neighbours > 1)):

@@ -53,7 +53,8 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
     """`grid` is from a lowered program, which `bounds` describes."""
     dots = [op for op in walk(grid.body) if isinstance(op, Dot)]
     options = _completed(options, grid, bool(dots))
-    assert options.warps and options.blocks and options.cluster
+    assert options.warps and options.cluster
+    blocks = options.blocks or 1
 
     transposed = Orientation(grid.body).choose(_capacity, max(1, options.warps // 4))
     context = Context(variant, bounds, pad(axes_of(grid), dots, transposed, options.warps, _capacity))
@@ -67,7 +68,7 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
     roles, pipelines = split_roles(launch, placement, options.cluster, context)
     roles = [replace(role, body=assign_layouts(role.body, role.warps, context)) for role in roles]
     _check_size(roles[0].body)
-    piece_bytes = PIECE_BYTES // (2 if options.pingpong or options.blocks > 1 else 1)
+    piece_bytes = PIECE_BYTES // (2 if options.pingpong or blocks > 1 else 1)
     body, staging = stage_stores(roles[0].body, once, piece_bytes, context)
     body = overlap(body, pipelines, may_lag=options.stages != 1)
     roles[0], turns = (
@@ -76,7 +77,7 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
 
     memory = allocate_memory(roles, pipelines + staging + turns, options, variant.target, grid.location)
     roles[0] = replace(roles[0], body=synchronise(roles[0].body, options.warps, memory, once))
-    roles = allocate_registers(roles, options.blocks, grid.location)
+    roles = allocate_registers(roles, blocks, grid.location)
     roles = [replace(role, body=vectorise(role.body, context)) for role in roles]
 
     options = replace(options, stages=max((memory.slots[each.ring] for each in pipelines if each.deepens), default=0))
@@ -99,7 +100,7 @@ def _completed(options: GridSchedule, grid: Grid, has_dots: bool) -> GridSchedul
         raise ScheduleError("ping-pong needs a persistent grid", grid.location)
     persistent = bool(options.persistent or options.pingpong)
     early = options.overlap_launch is not False
-    blocks = options.blocks or 1
+    blocks = options.blocks or (1 if has_dots or persistent else None)  # None leaves the registers to ptxas
     return replace(options, warps=warps, cluster=cluster, blocks=blocks, persistent=persistent, overlap_launch=early)
 
 

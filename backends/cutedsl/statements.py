@@ -33,12 +33,13 @@ class Statements:
 
     def __init__(self, out: Writer, names: Names, known: Mapping[Value, str], cluster: int) -> None:
         self.out, self.names, self.cluster = out, names, cluster
-        self.texts = dict(known)  # of constants and of inlined expressions
+        self.known = known
+        self.texts: dict[Value, str] = {}  # of constants and of inlined expressions
         self.layouts: dict[Layout, str] = {}
         self._readers: dict[Value, list[Op]] = {}
 
     def write(self, body: Block) -> None:
-        self._readers = users(body)
+        self._readers, self.texts = users(body), dict(self.known)
         self.block(body)
 
     def text(self, item: Value | p.View | None) -> str:

@@ -6,11 +6,12 @@ they must, because that costs barriers.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from math import prod
 
 from tilec.backends.cutedsl.layout import WARP
-from tilec.backends.cutedsl.passes.roles import Pipeline
+from tilec.backends.cutedsl.passes.roles import DEEPEST, Pipeline
 from tilec.backends.cutedsl.plan import Buffer, Memory, Mma, Ring, Role, buffers_of, layout_of
 from tilec.errors import Location, ScheduleError
 from tilec.ir import Arrange, Block, For, Value
@@ -19,7 +20,6 @@ from tilec.schedule import GridSchedule
 from tilec.variant import Target
 
 RESERVED_BYTES = 1024  # the driver's, in each block
-DEEPEST = 8
 REGISTER_FILE = 512  # for each lane of each of a multiprocessor's four schedulers
 ADDRESS_REGISTERS = 40
 
@@ -47,12 +47,12 @@ def allocate_memory(
         message = f"the schedule needs {needed} bytes of shared memory and a block has {budget} ({parts})"
         raise ScheduleError(message, location, "use smaller tiles, or fewer stages or resident blocks")
 
-    deep = [each for each in pipelines if each.deepens and not options.stages]
-    steps = [[each] for each in pipelines if not each.deepens for _ in range(each.most - each.least)]
-    for step in [deep, *steps, *[deep] * (DEEPEST - 3)]:
-        grown = slots | {each.ring: slots[each.ring] + 1 for each in step}
-        if laid_out(grown).bytes <= budget:
-            slots = grown
+    # Shallow rings first, and at equal depth the tensor cores' operands.
+    for depth, operands in itertools.product(range(2, (options.stages or DEEPEST) + 1), (True, False)):
+        growing = [each for each in pipelines if each.deepens == operands and slots[each.ring] < depth <= each.most]
+        for step in [growing] if operands else [[each] for each in growing]:
+            grown = slots | {each.ring: slots[each.ring] + 1 for each in step}
+            slots = grown if laid_out(grown).bytes <= budget else slots
     return laid_out(slots)
 
 
@@ -136,7 +136,7 @@ def register_pressure(body: Block) -> int:
             inputs, live = set(free_values((op,))), live - set(results(op))
             if blocks(op) or isinstance(op, Mma) or not results(op):
                 across = live | inputs - set(getattr(op, "initial", ())) - {getattr(op, "accumulator", None)}
-                held = sum(registers_of(value) for value in (*across, *results(op)) if value not in repeats)
+                held = sum(registers_of(value) for value in (*across, *results(op)) if value.shape and value not in repeats)
                 yields = set(getattr(op, "yields", ()))
                 most = max(most, held, *(peak(inner, across | yields) for inner in blocks(op)))
             live |= inputs

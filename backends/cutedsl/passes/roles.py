@@ -42,6 +42,7 @@ from tilec.ir import I32, Block, Dot, For, If, Op, Value, Window
 from tilec.ir.builder import Builder
 from tilec.ir.walk import blocks, map_blocks, results, users, uses, walk
 
+DEEPEST = 8
 VECTOR_WARPS = 3
 LONGEST_VECTOR = 256
 
@@ -117,7 +118,7 @@ class _Splitter:
             others = [read for read in reads if read not in operands]
             for group in filter(None, (operands, others)):
                 deepens = innermost and (group is operands or not operands)
-                self.hand_over_bulk(group, deepens, most=2 if in_loop else 1)
+                self.hand_over_bulk(group, deepens, most=DEEPEST if innermost else 2 if in_loop else 1)
 
     def is_bulk(self, op: Op) -> bool:
         return isinstance(op, Read) and op.result in self.placement.bulk
