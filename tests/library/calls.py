@@ -1,0 +1,85 @@
+"""Arguments for the library's entry points, laid out as real callers pass them."""
+
+from functools import partial
+
+import torch
+
+from tilec import kernels
+from tilec.kernels import reference
+
+# By norm. bf16 keeps 8 bits, and the scan rounds to it three times on the way to an output.
+TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 2e-5}
+
+
+def assert_close(result, expected, precision=None):
+    """By norm, and by worst element against the largest."""
+    assert result.shape == expected.shape
+    if expected.numel():
+        tolerance = TOLERANCE[precision or result.dtype]
+        error = result.double() - expected.double()
+        assert error.norm() <= tolerance * expected.double().norm()
+        assert error.abs().max() <= 2 * tolerance * expected.abs().max()
+
+
+def scan_arguments(device, batch=1, length=150, heads=4, groups=2, width=32, state=16, dtype=torch.bfloat16, **options):
+    normal = partial(torch.randn, device=device, dtype=dtype)
+    sizes = [heads * width, groups * state, groups * state]
+    x, B, C = normal(batch, length, sum(sizes)).split(sizes, dim=-1)
+    return {
+        "x": x.unflatten(-1, (heads, width)),
+        "dt": (torch.rand(batch, length, heads + 8, device=device) * 0.05).to(dtype)[..., 8:],
+        "A": -torch.rand(heads, device=device) - 0.1,
+        "B": B.unflatten(-1, (groups, state)),
+        "C": C.unflatten(-1, (groups, state)),
+        "chunk_size": 64,
+        **options,
+    }
+
+
+def check_scan(arguments):
+    results, expected = (each.mamba_chunk_scan_combined(**arguments) for each in (kernels, reference))
+    assert type(results) is type(expected)
+    pairs = zip(results, expected, strict=True) if isinstance(results, tuple) else [(results, expected)]
+    for result, want in pairs:
+        assert_close(result, want, arguments["x"].dtype)
+    return results
+
+
+def sequence_ids(bounds, device):
+    lengths = torch.tensor(bounds).diff()
+    return torch.arange(len(lengths)).repeat_interleave(lengths)[None].to(device, torch.int32)
+
+
+def decode_arguments(device, batch=3, steps=1, heads=2, value_heads=4, keys=32, values=48, slots=5, **options):
+    normal = partial(torch.randn, device=device, dtype=torch.bfloat16)
+    sizes = [heads * keys, heads * keys, value_heads * values]
+    q, k, v = normal(batch, steps, sum(sizes)).split(sizes, dim=-1)
+    a, b = normal(batch * steps, 2 * value_heads).tensor_split(2, dim=-1)
+    return {
+        "A_log": torch.rand(value_heads, device=device) - 1,
+        "a": a,
+        "dt_bias": normal(value_heads),
+        "softplus_beta": 1.0,
+        "softplus_threshold": 20.0,
+        "q": q.unflatten(-1, (heads, keys)),
+        "k": k.unflatten(-1, (heads, keys)),
+        "v": v.unflatten(-1, (value_heads, values)),
+        "b": b,
+        "initial_state_source": torch.randn(slots, value_heads, values, keys, device=device),
+        "initial_state_indices": torch.randperm(slots, device=device)[:batch].int(),
+        "use_qk_l2norm_in_kernel": True,
+        **options,
+    }
+
+
+WRITTEN = ("initial_state_source", "intermediate_states_buffer")
+
+
+def check_decode(arguments, oracle=reference.fused_sigmoid_gating_delta_rule_update):
+    copies = {name: arguments[name].clone() for name in WRITTEN if name in arguments}
+    out = kernels.fused_sigmoid_gating_delta_rule_update(**arguments)
+    assert out.dtype == arguments["q"].dtype
+    assert_close(out, oracle(**arguments | copies))
+    for name, expected in copies.items():
+        assert_close(arguments[name], expected)
+    return out

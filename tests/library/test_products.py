@@ -1,0 +1,95 @@
+import pytest
+import torch
+
+import tilec
+from tests.library.calls import assert_close
+from tilec import kernels
+from tilec.kernels import reference
+
+
+def normal(device, *shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=device, dtype=dtype)
+
+
+def check_matmul(a, b):
+    out = kernels.matmul(a, b)
+    assert out.dtype == a.dtype
+    assert_close(out, reference.matmul(a, b))
+
+
+@pytest.mark.parametrize("order", ["nn", "nt", "tn", "tt"])
+def test_operand_orders(device, order):
+    a = normal(device, 200, 136).T if order[0] == "t" else normal(device, 136, 200)
+    b = normal(device, 72, 200).T if order[1] == "t" else normal(device, 200, 72)
+    check_matmul(a, b)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_dtypes(device, dtype):
+    check_matmul(normal(device, 72, 136, dtype=dtype), normal(device, 136, 40, dtype=dtype))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 64, 64), (64, 1, 64), (33, 17, 1), (35, 67, 131), (0, 8, 8), (8, 8, 0)])
+def test_one_row_odd_width_and_empty(device, m, n, k):
+    check_matmul(normal(device, m, k), normal(device, n, k).T)
+
+
+def test_unaligned_and_strided_operands(device):
+    check_matmul(normal(device, 40, 73)[:, 1:], normal(device, 144, 48)[::2, ::2])
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((3, 24, 32), (3, 32, 16)),
+        ((2, 3, 24, 32), (32, 16)),
+        ((24, 32), (2, 32, 16)),
+        ((2, 1, 24, 32), (3, 32, 16)),
+        ((2, 1, 2, 8, 32), (1, 2, 1, 32, 16)),
+        ((0, 24, 32), (0, 32, 16)),
+        ((32,), (2, 32, 16)),
+        ((24, 32), (32,)),
+        ((32,), (32,)),
+    ],
+)
+def test_batches_and_vectors_follow_torch(device, left, right):
+    check_matmul(normal(device, *left), normal(device, *right))
+
+
+def test_interleaved_heads_are_not_copied(monkeypatch):
+    a, b = normal("cpu", 2, 24, 3, 32).transpose(1, 2), normal("cpu", 2, 16, 3, 32).permute(0, 2, 3, 1)
+    kernel, seen = kernels.gemm._products.batched_matmul, []
+    monkeypatch.setattr(kernels.gemm._products, "batched_matmul", lambda *xs: seen.extend(xs) or kernel(*xs))
+    check_matmul(a, b)
+    assert [each.data_ptr() for each in seen] == [a.data_ptr(), b.data_ptr()]
+
+
+@pytest.mark.parametrize(
+    ("shape", "inner", "dtype", "activation"),
+    [
+        ((1, 136), 200, torch.bfloat16, "silu"),
+        ((2, 8, 136), 72, torch.float16, "gelu_tanh"),
+        ((150, 64), 72, torch.bfloat16, "gelu"),
+        ((67,), 35, torch.bfloat16, "silu"),
+        ((0, 64), 16, torch.bfloat16, "silu"),
+        ((3, 2, 0), 16, torch.bfloat16, "silu"),
+    ],
+)
+def test_dual_gemm(device, shape, inner, dtype, activation):
+    x, weight = normal(device, *shape, dtype=dtype), normal(device, 2 * inner, shape[-1], dtype=dtype) / 8
+    assert_close(kernels.dual_gemm(x, weight, activation), reference.dual_gemm(x, weight, activation))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: kernels.matmul(torch.ones(2, 3), torch.ones(4, 2)), "K"),
+        (lambda: kernels.matmul(torch.ones(2, 3), torch.ones(3, 2).half()), "one dtype"),
+        (lambda: kernels.matmul(torch.ones(2, 2, 3), torch.ones(3, 3, 2)), "do not broadcast"),
+        (lambda: kernels.dual_gemm(torch.ones(2, 3), torch.ones(5, 3)), "weight"),
+        (lambda: kernels.dual_gemm(torch.ones(2, 3), torch.ones(4, 3), "relu"), "not one of silu"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(tilec.ArgumentError, match=message):
+        call()
