@@ -1,0 +1,63 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tilec
+from tilec.harness.problems import example_call
+from tilec.runtime import stored
+from tilec.runtime.launchers import plan
+from tilec.schedule import GridSchedule, Schedule, format_schedule, parse_schedule
+from tilec.variant import Target
+
+TUNED = Schedule({"m": 16, "n": 32, "k": 16})
+
+
+def test_text_form():
+    schedule = parse_schedule("m=128, tile.group=8 stages=0 1.stages=3 1.persistent=true", grids=2)
+    grids = (GridSchedule(stages=0), GridSchedule(stages=3, persistent=True))
+    assert schedule == Schedule({"m": 128, "group": 8}, grids)
+    assert parse_schedule(format_schedule(schedule), grids=2) == schedule
+
+
+@pytest.mark.parametrize("text", ["m", "m=0", "m=big", "warps=0", "pingpong=2", "1.stages=2", "0.speed=9"])
+def test_bad_text(text):
+    with pytest.raises(tilec.ScheduleError):
+        parse_schedule(text, grids=1)
+
+
+@pytest.fixture
+def planned(tmp_path, monkeypatch):
+    """Plans a private copy of matmul, for which one schedule has been stored."""
+    monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "cache"))
+    source = shutil.copy(Path(tilec.kernels.__file__).with_name("matmul.tile"), tmp_path)
+    definition = tilec.load(source).matmul.definition
+
+    def call(**sizes):
+        return example_call(definition, definition.examples[0], sizes)[0]
+
+    def planned(pinned=None, target=Target(), **sizes):  # noqa: B008
+        return plan(call(**sizes), "triton", target, pinned)[1].tiles
+
+    planned.path = stored.store(call(), "triton", plan(call(), "triton", Target())[0], TUNED)
+    return planned
+
+
+def test_a_stored_schedule_serves_its_shape_class_only(planned):
+    assert planned.path.name == "matmul.matmul.sm_90a.json"
+    assert planned() == planned(M=4000) == TUNED.tiles
+    assert planned(M=3000) != TUNED.tiles
+    assert planned(target=Target("sm_80")) != TUNED.tiles
+    assert planned("m=64")["m"] == 64
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda text: text[:40], lambda text: text.replace("k=16", "gone=16"), lambda _: json.dumps({"format": 9})],
+)
+def test_a_damaged_or_stale_file_is_ignored_with_a_warning(planned, damage):
+    planned.path.write_text(damage(planned.path.read_text()))
+    stored._read.cache_clear()
+    with pytest.warns(UserWarning, match="ignoring"):
+        assert planned() != TUNED.tiles

@@ -1,0 +1,50 @@
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_a_wheel_has_one_top_level_name_and_runs_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("tilec", "backends", "kernels"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-P", "-c", build], cwd=source, check=True, capture_output=True)
+    zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(site)
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["tilec"]
+    assert (site / "tilec/py.typed").exists()
+    for name in ("backends", "kernels"):
+        files = [path.relative_to(source) for path in (source / name).rglob("*") if path.is_file()]
+        assert [path for path in files if not (site / "tilec" / path).exists()] == []
+    use = """
+import torch, tilec
+with tilec.use_backend("triton"):
+    print(tilec.kernels.matmul(torch.ones(2, 3), torch.ones(3, 1)).sum().item(), tilec.kernels.__file__)
+"""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])}
+    done = subprocess.run([sys.executable, "-c", use], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["6.0", str(site / "tilec/kernels/__init__.py")], done.stderr
+
+
+def test_the_quick_start(capsys):
+    runpy.run_path(str(ROOT / "examples/quick_start.py"), run_name="__main__")
+    assert "matches torch" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/runtime.md", "docs/schedules.md"])
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    """Blocks that need a GPU are marked `py`, not `python`."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    monkeypatch.chdir(ROOT)
+    assert {"tilec", "tc"} & runpy.run_path(str(tmp_path / "page.py")).keys()
