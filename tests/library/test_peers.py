@@ -1,5 +1,7 @@
 """The drop-ins against the functions that they replace, where those are installed."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -22,6 +24,16 @@ def mamba_ssm(monkeypatch):
     """Its autotuner is held to one candidate, which saves minutes."""
     monkeypatch.setenv("MAMBA_DETERMINISTIC", "1")
     return pytest.importorskip("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined
+
+
+def workspace(call):
+    """The most memory that a call holds beside its result."""
+    call()
+    torch.cuda.reset_peak_memory_stats()
+    result = call()
+    held = torch.cuda.memory_allocated()
+    del result
+    return torch.cuda.max_memory_allocated() - held
 
 
 @pytest.mark.parametrize("name", ["plain", "D and z", "steps", "states", "packed"])
@@ -47,6 +59,12 @@ def test_scan_matches_mamba_ssm(mamba_ssm, name):
     for result, expected in zip(ours, theirs, strict=True) if isinstance(theirs, tuple) else [(ours, theirs)]:
         assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
         assert (result.float() - expected.float()).norm() <= 1e-2 * expected.float().norm()  # both round to bf16
+
+
+def test_the_scan_needs_under_a_quarter_of_the_workspace(mamba_ssm):
+    arguments = scan_arguments("cuda", length=32768, heads=16, width=64, state=128, chunk_size=256)
+    ours, theirs = (workspace(partial(scan, **arguments)) for scan in (kernels.mamba_chunk_scan_combined, mamba_ssm))
+    assert ours < theirs / 4
 
 
 @pytest.mark.parametrize("name", ["plain", "raw", "bf16 pool", "packed", "speculative"])

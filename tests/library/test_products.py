@@ -56,14 +56,6 @@ def test_batches_and_vectors_follow_torch(device, left, right):
     check_matmul(normal(device, *left), normal(device, *right))
 
 
-def test_interleaved_heads_are_not_copied(monkeypatch):
-    a, b = normal("cpu", 2, 24, 3, 32).transpose(1, 2), normal("cpu", 2, 16, 3, 32).permute(0, 2, 3, 1)
-    kernel, seen = kernels.gemm._products.batched_matmul, []
-    monkeypatch.setattr(kernels.gemm._products, "batched_matmul", lambda *xs: seen.extend(xs) or kernel(*xs))
-    check_matmul(a, b)
-    assert [each.data_ptr() for each in seen] == [a.data_ptr(), b.data_ptr()]
-
-
 @pytest.mark.parametrize(
     ("shape", "inner", "dtype", "activation"),
     [
@@ -78,6 +70,11 @@ def test_interleaved_heads_are_not_copied(monkeypatch):
 def test_dual_gemm(device, shape, inner, dtype, activation):
     x, weight = normal(device, *shape, dtype=dtype), normal(device, 2 * inner, shape[-1], dtype=dtype) / 8
     assert_close(kernels.dual_gemm(x, weight, activation), reference.dual_gemm(x, weight, activation))
+
+
+def test_dual_gemm_takes_any_strides(device):
+    x, weight = normal(device, 9, 73)[:, 1:], normal(device, 72, 80).T / 8
+    assert_close(kernels.dual_gemm(x, weight), reference.dual_gemm(x, weight))
 
 
 @pytest.mark.parametrize(

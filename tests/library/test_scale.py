@@ -74,3 +74,20 @@ def test_cuda_graphs_on_side_streams(backend):
         graph.replay()
         graph.replay()
         assert all(torch.equal(*pair) for pair in zip(captured, everything(), strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "cutedsl"])
+def test_split_products_on_two_streams_at_once(backend):
+    xs, weight = torch.randn(2, 8, 4096, device="cuda").bfloat16(), torch.randn(256, 4096, device="cuda").bfloat16()
+    streams, results = [torch.cuda.Stream() for _ in xs], []
+    with tilec.use_backend(backend), tilec.use_schedule("split=4"):
+        alone = [kernels.dual_gemm(x, weight) for x in xs]
+        torch.cuda.synchronize()
+        for _ in range(100):
+            for x, stream in zip(xs, streams):
+                with torch.cuda.stream(stream):
+                    results.append(kernels.dual_gemm(x, weight))
+    torch.cuda.synchronize()
+    assert_close(alone[0], reference.dual_gemm(xs[0], weight))
+    assert all(torch.equal(result, alone[turn % 2]) for turn, result in enumerate(results))
