@@ -1,0 +1,158 @@
+"""Rings and their barriers, the copy engine, and Hopper's tensor cores."""
+
+from __future__ import annotations
+
+import torch
+
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.simulator.arithmetic import product
+from tilec.backends.simulator.faults import BARRIER, EARLY_READ, ILLEGAL, UNFINISHED, describe, fault, require
+from tilec.backends.simulator.onchip import POISON, Touch
+from tilec.backends.simulator.ordering import Barrier, Clock, Phase, Slot
+from tilec.backends.simulator.team import Pause, Running, Steps, Team, ThreadBlock, executes
+from tilec.ir import Value
+
+
+@executes(p.Advance)
+def _advance(team: Team, op: p.Advance) -> None:
+    lap, number = divmod(team.advances[op.ring], team.cluster.plan.memory.slots[op.ring])
+    team.advances[op.ring] += 1
+    for value, result in zip(op.results, (Slot(number), Phase(lap & 1)), strict=True):
+        result.lap, team.values[value] = lap, result
+
+
+def barrier_of(team: Team, ring: p.Ring | None, side: str, slot: Value, block: ThreadBlock | None = None) -> Barrier:
+    barrier = (block or team.block).barriers.get((ring, side, team.get(slot)))  # type: ignore[arg-type]
+    if barrier is None:
+        raise fault(BARRIER, f"{ring.name if ring else 'the buffer'} has no barrier for slot {team.get(slot)}")
+    return barrier
+
+
+@executes(p.Wait)
+def _wait(team: Team, op: p.Wait) -> Steps:
+    barrier, phase = barrier_of(team, op.ring, op.side, op.slot), team.get(op.phase)
+    wanted = getattr(phase, "lap", phase) + (op.side == "full")
+    early = f"{barrier.name} may be two phases short, which its one bit cannot tell from none"
+    yield Pause(lambda: barrier.passes(~wanted & 1), lambda: f"waits on {barrier.name} ({barrier.state()})")
+    require(barrier.known_to_reach(wanted - 1, team.clock), BARRIER, early)
+    require(barrier.phases == wanted, BARRIER, f"{barrier.name} has run on past the phase that is waited for")
+    team.clock.learn(barrier.published.items())
+
+
+@executes(p.Arrive)
+def _arrive(team: Team, op: p.Arrive) -> Steps:
+    warps = team.role.warps
+    for block in team.cluster.blocks if op.everywhere else [team.block]:
+        yield Pause()
+        barrier_of(team, op.ring, op.side, op.slot, block).arrive(warps, team.clock, team.now, warps * op.bytes)
+
+
+@executes(p.Sync)
+def _sync(team: Team, op: p.Sync) -> None:
+    team.clock.learn([team.now])
+
+
+@executes(p.Fence)
+def _fence(team: Team, op: p.Fence) -> None:
+    for touch in team.unfenced:
+        touch.fenced = team.now
+    team.unfenced.clear()
+
+
+def _in_tensor_order(tile: torch.Tensor, copier: p.TensorMap) -> torch.Tensor:
+    return tile.T if copier.dims[0] < copier.dims[1] else tile
+
+
+def start_read(
+    team: Team, op: p.BulkRead, rows: range, first_row: int, targets: list[tuple[ThreadBlock, Barrier]]
+) -> None:
+    """Fills `rows` of the slot in each target's block, and counts the bytes on its barrier."""
+    require(team.role.warps == 1, ILLEGAL, "every warp of the role would start this copy")
+    memory, clock, (column, row, *others) = team.cluster.memory, Clock(team.clock), map(team.get, op.origin)
+    region = memory.box(op.map, (column, row + first_row, *others), (len(rows), op.buffer.extents[1]))
+    if region:
+        memory.record(region, team.block, team.touch(op, writes=False, asynchronous=True), clock, None)
+
+    def land(touch: Touch, part: torch.Tensor, barrier: Barrier) -> Steps:
+        yield Pause()
+        memory.read(region, _in_tensor_order(part, op.map))
+        touch.done.append(barrier.ending)
+        barrier.land(touch.stop - touch.start, clock)
+
+    for block, barrier in targets:
+        touch = team.touch(op, writes=True, asynchronous=True)
+        part = team.shared(touch, op.buffer, op.slot, block, rows)[rows.start : rows.stop]
+        part.view(torch.uint8).fill_(POISON)
+        team.start(op, land(touch, part, barrier))
+
+
+@executes(p.BulkRead)
+def _bulk_read(team: Team, op: p.BulkRead) -> None:
+    blocks = team.cluster.blocks if op.rank else [team.block]
+    share = op.buffer.extents[0] // len(blocks)
+    first = team.get(op.rank) * share if op.rank else 0
+    targets = [(block, barrier_of(team, op.buffer.ring, "full", op.slot, block)) for block in blocks]
+    start_read(team, op, range(first, first + share), first, targets)
+
+
+@executes(p.BulkWrite)
+def _bulk_write(team: Team, op: p.BulkWrite) -> None:
+    memory, touch = team.cluster.memory, team.touch(op, writes=False, asynchronous=True)
+    tile = team.shared(touch, op.buffer, op.slot)
+    region = memory.box(op.map, [team.get(each) for each in op.origin], op.buffer.extents)
+    if region:  # no wait covers its end, so nothing may ever follow it
+        memory.record(region, team.block, team.touch(op, writes=True, asynchronous=True), team.clock, None)
+
+    def drain() -> Steps:
+        yield Pause()
+        if region:
+            memory.write(region, _in_tensor_order(tile, op.map))
+        team.stores[touch] = True
+
+    team.stores[touch] = False
+    team.start(op, drain())
+
+
+@executes(p.BulkWait)
+def _bulk_wait(team: Team, op: p.BulkWait) -> Steps:
+    yield Pause(lambda: all(team.stores.values()))
+    for touch in team.stores:
+        touch.done.append(team.now)
+    team.stores.clear()
+
+
+@executes(p.Mma)
+def _mma(team: Team, op: p.Mma) -> None:
+    touches: list[Touch] = []
+
+    def operand(each: Value | p.View) -> torch.Tensor:
+        if isinstance(each, Value):
+            return team.tensor(each)
+        touches.append(team.touch(op, writes=False, asynchronous=True))
+        return team.view(touches[-1], each)
+
+    a, b, start = operand(op.a), operand(op.b), op.accumulator and team.values[op.accumulator]
+    if isinstance(start, Running) and (start.op.shape, start.op.transposed) != (op.shape, op.transposed):
+        raise fault(EARLY_READ, f"a dot adds to the unfinished result of {describe(start.op)}, of another shape")
+    running = Running(op, lambda: product(a, b, getattr(start, "finished", start)), touches)
+    team.values[op.result] = running
+    team.dots.append(running)
+
+
+@executes(p.MmaWait)
+def _mma_wait(team: Team, op: p.MmaWait) -> None:
+    while len(team.dots) > op.pending:
+        running = team.dots.pop(0)
+        running.finished = running.compute()
+        del running.compute  # or each would keep all those before it alive
+        for touch in running.touches:
+            touch.done.append(team.now)
+    for value in op.ready:
+        if isinstance(held := team.values[value], Running) and held.finished is not None:
+            team.values[value] = held.finished
+
+
+def check_finished(team: Team) -> None:
+    """Shared memory goes to another block when this one exits."""
+    if ops := [each.op for each in (*team.dots, *team.stores)]:
+        raise fault(UNFINISHED, f"nothing waits for {describe(ops[0])}")

@@ -1,0 +1,103 @@
+"""Runs a lowered program: the host's part, then each launch a cluster at a time, in a seeded random order."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.simulator import movement  # noqa: F401  (for its handlers)
+from tilec.backends.simulator.asynchronous import check_finished
+from tilec.backends.simulator.faults import DEADLOCK, ILLEGAL, UNFINISHED, Fault
+from tilec.backends.simulator.ordering import Clock
+from tilec.backends.simulator.rules import check_plan
+from tilec.backends.simulator.team import Cluster, Steps, Team, ThreadBlock
+from tilec.backends.simulator.tensors import GlobalMemory
+from tilec.interpreter import check_host
+from tilec.ir import Empty, Program, Tensor, Value
+from tilec.ir.evaluate import evaluate_host, read_arguments
+from tilec.ir.functions import Number, fit, torch_dtype
+from tilec.ir.walk import written
+
+
+def simulate(
+    program: Program,
+    plans: Sequence[p.Plan],
+    arguments: Sequence[Any],
+    *,
+    empty: Callable[..., torch.Tensor] = torch.empty,
+    seed: int = 0,
+) -> Any:
+    """`program` and `plans` are from `plan_program`. The same seed gives the same interleaving."""
+    check_host(program, arguments, {})
+    host = _evaluated(program, read_arguments(program, arguments))
+    tensors = {each: given for each, given in zip(program.parameters, arguments) if isinstance(each, Tensor)}
+    for op in program.body:
+        if isinstance(op, Empty):
+            shape = tuple(host[size] for size in op.tensor.sizes)
+            tensors[op.tensor] = empty(shape, dtype=torch_dtype(op.tensor.dtype), device=torch.device("cpu"))
+    chance = random.Random(seed)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        for plan in plans:
+            check_plan(plan)
+            if all(host[each.start] < host[each.stop] for each in plan.grid.ranges):
+                scalars = _evaluated(Program("", (), (), (), plan.setup, None), host)
+                memory = GlobalMemory(tensors, set(written(plan.grid.body)))
+                _launch(plan, {value: fit(number, value.dtype) for value, number in scalars.items()}, memory, chance)
+    if isinstance(program.returns, tuple):
+        return tuple(tensors[each] for each in program.returns)
+    return tensors[program.returns] if program.returns else None
+
+
+def _evaluated(program: Program, inputs: Mapping[Value, Number]) -> dict[Value, Number]:
+    return evaluate_host(program, inputs, lambda _: 1)  # a lowered program asks for no tile's size
+
+
+def _launch(plan: p.Plan, scalars: Mapping[Value, Any], memory: GlobalMemory, chance: random.Random) -> None:
+    count, spare = divmod(scalars[plan.blocks], plan.cluster)
+    if spare or count < 1:
+        raise Fault(f"{ILLEGAL}: a launch of {scalars[plan.blocks]} blocks in clusters of {plan.cluster}")
+    unlaunched = chance.sample(range(count), count)
+    while unlaunched:
+        cluster, first = Cluster(plan, memory, chance, unlaunched), unlaunched.pop() * plan.cluster
+        cluster.blocks += [ThreadBlock(cluster, first + rank) for rank in range(plan.cluster)]
+        teams = [Team(b, role, n, scalars) for b in cluster.blocks for role in plan.roles for n in range(role.copies)]
+        for team in teams:
+            cluster.start(str(team), _life(team), lambda team=team: team.location)  # type: ignore[misc]
+        _interleave(cluster)
+        _check_exit(cluster, teams)
+
+
+def _life(team: Team) -> Steps:
+    yield from team.run(team.role.body)
+    check_finished(team)
+
+
+def _interleave(cluster: Cluster) -> None:
+    tasks = cluster.tasks
+    while tasks:
+        ready = [task for task in tasks if task.pause.over()]
+        if not ready:
+            waits = "".join(f"\n  {task.name}, at line {task.where().line}, {task.pause.reason()}" for task in tasks)
+            raise Fault(f"{DEADLOCK}: every role that is left waits{waits}", tasks[0].where())
+        (task,) = cluster.chance.choices(ready, [task.pace for task in ready])
+        try:
+            task.pause = next(task.steps)
+        except StopIteration:
+            tasks.remove(task)
+        except Fault as found:
+            raise Fault(f"{found.message} ({task.name})", task.where()) from None
+
+
+def _check_exit(cluster: Cluster, teams: list[Team]) -> None:
+    """What lands after its block has gone would overwrite another's memory."""
+    known = Clock()
+    for team in teams:
+        known.learn([*team.clock.items(), team.now])
+    for block in cluster.blocks:
+        for touch in block.shared.log.touches:
+            if not touch.precedes(known):
+                raise Fault(f"{UNFINISHED}: nothing waits for {touch}", touch.op.location)

@@ -1,0 +1,121 @@
+"""A block's shared memory, and the log of touches by which races on it are found."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import torch
+
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.simulator.faults import (
+    EARLY_READ,
+    NO_FENCE,
+    NO_SYNC,
+    OUT_OF_BOUNDS,
+    OVERWRITE,
+    describe,
+    fault,
+    require,
+)
+from tilec.backends.simulator.ordering import Clock, Moment
+from tilec.ir import Op
+from tilec.ir.functions import torch_dtype
+
+POISON = 0xFF  # a NaN in every float type
+
+
+@dataclass(eq=False)
+class Touch:
+    """One operation's use of some memory, by a team's threads or by an asynchronous unit that it started."""
+
+    team: Hashable
+    op: Op
+    writes: bool
+    asynchronous: bool = False
+    done: list[Moment] = field(default_factory=list)  # knowing any of these, one knows that it is over
+    fenced: Moment | None = None
+    buffer: p.Buffer | None = None
+    lap: int = 0
+    start: int = 0
+    stop: int = 0
+
+    def precedes(self, clock: Clock) -> bool:
+        return any(map(clock.knows, self.done))
+
+    def __str__(self) -> str:
+        return f"{describe(self.op)} in {self.team}"
+
+
+def clash(new: Touch, old: Touch, name: str) -> Exception:
+    """The fault for two touches that nothing orders."""
+    if old.team is new.team and not old.asynchronous:
+        return fault(NO_SYNC, f"{name} is {'written' if new.writes else 'read'} with no barrier after {old}")
+    if new.writes:
+        return fault(OVERWRITE, f"{name} is written while {old} may still use it")
+    return fault(EARLY_READ, f"{name} is read while {old} may still write it")
+
+
+class Log:
+    """The touches of one memory that a later one could still race with."""
+
+    def __init__(self) -> None:
+        self.touches: list[Touch] = []
+
+    def add(self, new: Touch, clock: Clock) -> None:
+        assert new.buffer
+        name = new.buffer.name or "a tile"
+        overlapping = [old for old in self.touches if old.start < new.stop and new.start < old.stop]
+        for old in overlapping:
+            if old.writes or new.writes:
+                self.check_order(new, old, clock, name)
+        if not new.writes:
+            self._check_contents(new, [old for old in overlapping if old.writes], name)
+        self.touches = [*(old for old in self.touches if not _supersedes(new, old)), new]
+
+    def check_order(self, new: Touch, old: Touch, clock: Clock, name: str) -> None:
+        if not old.precedes(clock):
+            raise clash(new, old, name)
+        if new.asynchronous and not old.asynchronous and not (old.fenced and clock.knows(old.fenced)):
+            raise fault(NO_FENCE, f"{name} goes to an asynchronous unit with no fence and barrier after {old}")
+
+    def _check_contents(self, new: Touch, writes: list[Touch], name: str) -> None:
+        """Going back from the latest write, the buffer's own must cover it before any other's is met."""
+        missing = [(new.start, new.stop)]
+        for old in reversed(writes):
+            if not any(start < old.stop and old.start < stop for start, stop in missing):
+                continue
+            if old.buffer is not new.buffer or old.lap > new.lap:
+                raise fault(OVERWRITE, f"{name} is read after {old} has taken its memory")
+            if old.lap == new.lap:
+                parts = ((each[0], min(each[1], old.start)) for each in missing)
+                others = ((max(each[0], old.stop), each[1]) for each in missing)
+                missing = [(start, stop) for start, stop in (*parts, *others) if start < stop]
+        if missing:
+            raise fault(EARLY_READ, f"{name} is read before it is written")
+
+
+def _supersedes(new: Touch, old: Touch) -> bool:
+    if old.start < new.start or new.stop < old.stop:
+        return False
+    return new.writes or (not old.writes and old.team is new.team and old.op is new.op and bool(old.done))
+
+
+class SharedMemory:
+    """Buffers lie at their planned offsets, each in row-major order: swizzles are not modelled."""
+
+    def __init__(self, memory: p.Memory) -> None:
+        self.memory, self.log = memory, Log()
+        self.bytes = torch.full((memory.bytes,), POISON, dtype=torch.uint8)
+        self.limit = min([memory.bytes, *memory.barriers.values()])
+
+    def address(self, buffer: p.Buffer, slot: int, copy: int) -> int:
+        memory = self.memory
+        slots = memory.slots[buffer.ring] if buffer.ring else 1
+        start = memory.offsets[buffer] + slot * memory.strides[buffer] + buffer.private * copy * memory.private_bytes
+        inside = 0 <= slot < slots and start + buffer.bytes <= self.limit
+        require(inside, OUT_OF_BOUNDS, f"slot {slot} of {buffer.name} lies outside the block's buffers")
+        return start
+
+    def tile(self, buffer: p.Buffer, address: int) -> torch.Tensor:
+        return self.bytes[address : address + buffer.bytes].view(torch_dtype(buffer.dtype)).view(buffer.extents)

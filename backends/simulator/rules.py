@@ -1,0 +1,91 @@
+"""What must hold of a plan whatever its input: layouts that agree, and buffers that the hardware can take.
+
+The simulator keeps a fragment as one tensor, so a wrong layout would not show in its numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.layout import WARP, WARPGROUP, Layout
+from tilec.backends.simulator.faults import ILLEGAL, Fault
+from tilec.ir import Arrange, For, If, Map, Op, Reduce, Scan, Value
+from tilec.ir.walk import defines, walk
+
+MOST_WARPS = 32
+
+
+def check_plan(plan: p.Plan) -> None:
+    problems = [(text, plan.grid) for text in _of_launch(plan)]
+    problems += [(text, op) for role in plan.roles for op in walk(role.body) for text in _of_op(op, role)]  # type: ignore[misc]
+    if problems:
+        raise Fault(f"{ILLEGAL}: {problems[0][0]}", problems[0][1].location)
+
+
+def _of_launch(plan: p.Plan) -> Iterator[str]:
+    memory = plan.memory
+    if plan.warps > MOST_WARPS:
+        yield f"a block has {plan.warps} warps"
+    for buffer, offset in memory.offsets.items():
+        period = max(128, 8 * buffer.panel * buffer.dtype.itemsize) if buffer.panel else buffer.dtype.itemsize
+        if offset % period or (buffer.ring and memory.strides[buffer] % period):
+            yield f"{buffer.name} does not start at a multiple of {period} bytes"
+
+
+def _of_op(op: Op, role: p.Role) -> Iterator[str]:
+    for value in defines(op):
+        layout = p.layout_of(value)
+        spans = sorted((digit.stride, digit.stride * digit.size) for axis in layout.axes for digit in axis)
+        ends = [*(start for start, _ in spans[1:]), role.warps * WARP]
+        if len(layout.axes) != len(value.shape) or any(stop > end for (_, stop), end in zip(spans, ends)):
+            yield f"{layout} is no layout of {value.name or 'a tile'} over {role.warps} warps"
+        elif any(extent < axis.capacity for extent, axis in zip(layout.extents, value.shape, strict=True)):
+            yield f"{layout} is too small for {value.name or 'a tile'}"
+    for value, layout in _expected_layouts(op):
+        if value and value.shape and p.layout_of(value) != layout:
+            yield f"{type(op).__name__} needs {value.name or 'a tile'} as {layout}, not {p.layout_of(value)}"
+    if isinstance(op, (Reduce, Scan)) and p.layout_of(op.operand).crosses_warps(op.dim):
+        layout = p.layout_of(op.operand)
+        totals = max(digit.size for digit in layout.axes[op.dim] if digit.across_warps)
+        if sum(prod(each.extents) for each in p.buffers_of(op)) < totals * prod(layout.without(op.dim).extents):
+            yield "a reduction or scan across warps has too little scratch memory"
+    if isinstance(op, p.Mma):
+        if op.shape.row_groups * op.shape.column_groups * WARPGROUP > role.warps * WARP or role.warps % 4:
+            yield "a dot needs more warpgroups than its role has"
+        if isinstance(op.a if op.transposed else op.b, Value):
+            yield "the second operand of the tensor cores is in registers"
+        if not all(buffer.panel for buffer in p.buffers_of(op)):
+            yield "an operand of the tensor cores is not in swizzled panels"
+
+
+def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:
+    of = p.layout_of
+    match op:
+        case Map():
+            yield from ((operand, of(op.result)) for operand in op.operands)
+        case p.Fill() | Scan():
+            yield op.operand, of(op.result)
+        case Reduce():
+            yield op.result, of(op.operand).without(op.dim)
+        case Arrange():
+            yield op.operand, of(op.result).select(op.dims)
+        case For():
+            for group in (op.initial, op.carried, op.yields):
+                yield from zip(group, map(of, op.results), strict=True)
+        case If():
+            for group in (op.then_yields, op.otherwise_yields):
+                yield from zip(group, map(of, op.results), strict=True)
+        case p.Read() | p.Write():
+            layout = of(op.result if isinstance(op, p.Read) else op.value)
+            for dim, index in enumerate(op.access.indices[each] for each in op.access.tiled):
+                if isinstance(index, p.Gather):
+                    yield index.indices, layout.select([dim])
+        case p.FmaDot():
+            yield op.accumulator, of(op.result)
+        case p.Mma():
+            order, first = ((1, 0), op.b) if op.transposed else ((0, 1), op.a)
+            yield from ((each, op.shape.accumulator().select(order)) for each in (op.result, op.accumulator))
+            if isinstance(first, Value):
+                yield first, op.shape.left_operand(of(first).extents[order[1]]).select(order)

@@ -1,0 +1,170 @@
+"""Global memory: which elements an access reaches, whether it may, and races between a block's threads."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.layout import Layout
+from tilec.backends.simulator.faults import ILLEGAL, OUT_OF_BOUNDS, require
+from tilec.backends.simulator.onchip import Touch, clash
+from tilec.backends.simulator.ordering import Clock
+from tilec.ir import Tensor, Value
+from tilec.variant import ALIGNMENT
+
+MANY = -1  # in place of a thread's number
+LONGEST_BOX = 256
+
+
+@dataclass(frozen=True)
+class Region:
+    """The tile's elements at the product of `positions` are the tensor's at the product of `indices`."""
+
+    tensor: Tensor
+    indices: list[Any]  # an array for each of the tensor's axes
+    positions: list[Any]  # and for each of the tile's
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.positions))
+
+    @property
+    def in_tensor(self) -> Any:
+        return _key(self.indices)
+
+    @property
+    def in_tile(self) -> Any:
+        return _key(self.positions)
+
+
+def _key(axes: list[Any]) -> Any:
+    if all(len(axis) and (np.diff(axis) == 1).all() for axis in axes):
+        return (*(slice(axis[0], axis[-1] + 1) for axis in axes), ...)
+    return np.ix_(*axes)
+
+
+@cache
+def threads_of(layout: Layout) -> Any:
+    """For each element, the first thread that holds it."""
+    total = np.zeros((), np.int32)
+    for axis, extent in zip(layout.axes, layout.extents, strict=True):
+        rest, thread = np.arange(extent), np.zeros(extent, np.int32)
+        for size, stride in axis:
+            rest, thread = rest // size, thread + rest % size * stride
+        total = total[..., None] + thread
+    return total
+
+
+class GlobalMemory:
+    """Races are looked for only within a block, since the author promises that iterations are independent."""
+
+    def __init__(self, tensors: Mapping[Tensor, torch.Tensor], written: set[Tensor]) -> None:
+        self.tensors = tensors
+        self.touches: list[tuple[Hashable, Touch | None]] = [(None, None)]
+        # For reads and for writes: each element's latest touch, and the thread that made it.
+        self.latest = {tensor: np.zeros((2, 2, *tensors[tensor].shape), np.int32) for tensor in written}
+
+    def region(
+        self, access: p.Access, values: Mapping[Value, Any], extents: Sequence[int], shift: Sequence[int] = ()
+    ) -> Region | None:
+        """What the access's own guards let through, which must be inside the tensor. None if that is nothing."""
+        if access.valid and not values[access.valid]:
+            return None
+        indices: list[Any] = []
+        positions: list[Any] = []
+        for index in access.indices:
+            if isinstance(index, Value):
+                indices.append(np.array([values[index]]))
+                continue
+            moved = np.arange(extents[len(positions)]) + (shift[len(positions)] if shift else 0)
+            kept = moved < (values[index.high] if index.high else np.inf)
+            if isinstance(index, p.Cut):
+                found, kept = moved + values[index.offset], kept & (moved >= (values[index.low] if index.low else 0))
+            else:
+                found = values[index.indices].numpy().astype(np.int64)
+                kept &= (found >= 0) & (found < values[index.size])
+            indices.append(found[kept])
+            positions.append(kept.nonzero()[0])
+        if not all(map(len, indices)):
+            return None
+        for dim, (found, size) in enumerate(zip(indices, self.tensors[access.tensor].shape, strict=True)):
+            text = f"indices {found.min()} to {found.max()} on axis {dim} of {access.tensor.name}, of size {size}"
+            require(found.min() >= 0 and found.max() < size, OUT_OF_BOUNDS, text)
+        return Region(access.tensor, indices, positions)
+
+    def box(self, copier: p.TensorMap, origin: Sequence[int], extents: Sequence[int]) -> Region | None:
+        """What the copy engine moves, as a tile with the tensor's order of axes."""
+        tensor, name = self.tensors[copier.tensor], copier.tensor.name
+        lengths = dict(zip(copier.dims, (extents[1], extents[0])))
+        legal = copier.rows <= LONGEST_BOX and not extents[0] % copier.rows and not extents[1] % copier.panel
+        require(legal, ILLEGAL, f"boxes of {copier.rows} x {copier.panel} do not make up a tile of {name}")
+        require(copier.kind != "write" or min(origin) >= 0, ILLEGAL, f"a bulk write to {name} starts at {origin}")
+        if tensor.numel():
+            strides = [tensor.stride(dim) for dim in copier.dims[1:] if tensor.shape[dim] > 1]
+            offsets = [tensor.data_ptr(), *(n * tensor.itemsize for n in (origin[0], *strides))]
+            aligned = all(strides) and not any(offset % ALIGNMENT for offset in offsets)
+            require(aligned, ILLEGAL, f"a bulk copy of {name} is not aligned to {ALIGNMENT} bytes")
+        indices, positions = [], []
+        for dim, size in enumerate(tensor.shape):
+            found = np.arange(lengths.get(dim, 1)) + origin[copier.dims.index(dim)]
+            # The descriptor of an empty tensor has sizes of at least one.
+            kept = (found >= 0) & (found < max(size, 1))
+            indices.append(found[kept])
+            positions += [kept.nonzero()[0]] * (dim in lengths)
+        if not all(map(len, indices)):
+            return None
+        require(tensor.numel(), OUT_OF_BOUNDS, f"a bulk copy reaches into {name}, which is empty")
+        return Region(copier.tensor, indices, positions)
+
+    def check_vectors(self, region: Region, access: p.Access, layout: Layout, vector: int) -> None:
+        tensor = self.tensors[region.tensor]
+        strides = [stride if size > 1 else 0 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)]
+        first = sum(int(found[0]) * stride for found, stride in zip(region.indices, strides, strict=True))
+
+        def suits(dim: int) -> bool:
+            kept, others = region.positions[dim], [n for d, n in enumerate(strides) if d != access.tiled[dim]]
+            counts = [layout.run(dim), kept[0], len(kept), tensor.data_ptr() // tensor.itemsize + first, *others]
+            return strides[access.tiled[dim]] == 1 and not any(count % vector for count in counts)
+
+        text = f"vectors of {vector} elements of {region.tensor.name} are misaligned, or cross an edge"
+        require(any(map(suits, range(len(region.positions)))), ILLEGAL, text)
+
+    def read(self, region: Region | None, tile: torch.Tensor) -> torch.Tensor:
+        tile.zero_()
+        if region:
+            tile[region.in_tile] = self.tensors[region.tensor][region.in_tensor].reshape(region.shape)
+        return tile
+
+    def write(self, region: Region, tile: torch.Tensor) -> None:
+        part = tile[region.in_tile].reshape(tuple(map(len, region.indices)))
+        self.tensors[region.tensor][region.in_tensor] = part
+
+    def record(self, region: Region, block: Hashable, new: Touch, clock: Clock, layout: Layout | None) -> None:
+        """`layout` is given if it says which single thread touches each element."""
+        if region.tensor not in self.latest:
+            return
+        key, shape = region.in_tensor, tuple(map(len, region.indices))
+        threads = threads_of(layout)[region.in_tile].reshape(shape) if layout else np.full(shape, MANY)
+        for writes, (touches, holders) in enumerate(self._planes(region.tensor)):
+            numbers = touches[key]
+            for number in np.unique(numbers) if prod(shape) and numbers.any() else ():
+                place, old = self.touches[number]
+                if place is not block or old is None or old.precedes(clock):
+                    continue
+                others = (numbers == number) & ((holders[key] != threads) | (threads == MANY) | (old.team != new.team))
+                if others.any() and (writes or new.writes):
+                    raise clash(new, old, region.tensor.name)
+                threads = np.where(others, MANY, threads)
+        touches, holders = self._planes(region.tensor)[new.writes]
+        touches[key], holders[key] = len(self.touches), threads
+        self.touches.append((block, new))
+
+    def _planes(self, tensor: Tensor) -> list[tuple[Any, Any]]:
+        return [(self.latest[tensor][writes, 0, ...], self.latest[tensor][writes, 1, ...]) for writes in (0, 1)]
