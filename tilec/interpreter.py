@@ -33,6 +33,7 @@ from tilec.ir import (
     Mask,
     Op,
     Pick,
+    Print,
     Program,
     Range,
     Reduce,
@@ -199,6 +200,8 @@ class _Machine:
                 return lambda: self.allocate(op.tensor)
             case Require():
                 return lambda: None
+            case Print():
+                return lambda: print(*(p if isinstance(p, str) else self.values[self.slot(p)] for p in op.parts))
         values, slot, compute = self.values, self.slot(op.result), self.expression(op)  # type: ignore[attr-defined]
         return lambda: values.__setitem__(slot, compute())
 

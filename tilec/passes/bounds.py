@@ -200,7 +200,7 @@ class Bounds:
         return {size for tensor in tensors for size in tensor.sizes}
 
     def _assume(self, condition: Value) -> None:
-        """Learns from `tc.require(K % 64 == 0)`."""
+        """Learns from `tc.require(K % 64 == 0)` and `tc.require(n > 0)`."""
         match self._definitions.get(condition):
             case Map(function="and", operands=parts):
                 for part in parts:
@@ -209,6 +209,19 @@ class Bounds:
                 op = self._definitions.get(left)
                 if isinstance(op, Map) and op.function == "mod" and (divisor := self.constant(op.operands[1])):
                     self._multiples[op.operands[0]] = max(self.multiple(op.operands[0]), _power_of_two_in(divisor))
+            case Map(function="lt" | "le" | "gt" | "ge" as function, operands=(left, right)):
+                small, large = (left, right) if function in ("lt", "le") else (right, left)
+                gap = function in ("lt", "gt")
+                if (limit := self.constant(small)) is not None:
+                    self._restrict(large, Interval(limit + gap, range_of(large.dtype).high))
+                elif (limit := self.constant(large)) is not None:
+                    self._restrict(small, Interval(range_of(small.dtype).low, limit - gap))
+
+    def _restrict(self, value: Value, allowed: Interval) -> None:
+        """If nothing is left, no grid will run, and the interval may as well stay."""
+        low, high = self.interval(value)
+        if max(low, allowed.low) <= min(high, allowed.high):
+            self._intervals[value] = Interval(max(low, allowed.low), min(high, allowed.high))
 
     def _visit(self, op: Op) -> None:
         for each in ranges(op):
@@ -220,11 +233,11 @@ class Bounds:
         for result in results(op):
             if result.dtype.kind != "int" or isinstance(op, If):  # a branch's blocks have not been seen yet
                 continue
-            found = self._interval_of(op)
-            found = found if found and found.within(range_of(result.dtype)) else range_of(result.dtype)
-            if result in self._sizes and not isinstance(op, Const):
-                found = _hull(*(min(max(end, 0), self._size.high) for end in found))
-            self._intervals[result] = found
+            required, found = self.interval(result), self._interval_of(op)
+            self._intervals[result] = found if found and found.within(range_of(result.dtype)) else required
+            self._restrict(result, required)
+            if result in self._sizes:
+                self._restrict(result, self._size)
             self._multiples[result] = max(self.multiple(result), min(self._multiple_of(op), _LARGEST_MULTIPLE))
 
     def _interval_of(self, op: Op) -> Interval | None:

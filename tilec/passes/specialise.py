@@ -4,7 +4,8 @@
       %0: i64 = tile_size tiling=n         ->     %0: i64 = add %n, 128
       %1: i64 = add %n, %0
 
-It does not judge whether a size suits the hardware: each backend does.
+A `print`, which is for the interpreter, is dropped. It does not judge whether a size suits the hardware:
+each backend does.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilec.errors import ScheduleError
-from tilec.ir import Axis, Const, Op, Program, TileSize, Tiling, Value
+from tilec.ir import Axis, Const, Op, Print, Program, TileSize, Tiling, Value
 from tilec.ir.walk import expand, ranges, walk
 from tilec.passes.rebuild import rebuild
 from tilec.variant import LARGEST_TILE
@@ -56,6 +57,8 @@ def specialise(program: Program, tiles: Mapping[str, int]) -> Program:
         return item
 
     def constant(op: Op) -> Iterable[Op]:
+        if isinstance(op, Print):
+            return []
         return [Const(op.result, sizes[op.tiling], location=op.location) if isinstance(op, TileSize) else op]
 
     whole = dict(program.whole)
