@@ -57,8 +57,8 @@ class Host:
         """The number of iterations of one of the launching grid's ranges, which is at least 1."""
         return self._counts[each]
 
-    def stride(self, tensor: Tensor, dim: int) -> str:
-        """A stride in elements, which is as the variant's storage says even where the real one is arbitrary.
+    def stride(self, tensor: Tensor, dim: int, *, tidy: bool = True) -> str:
+        """A stride in elements. If `tidy`, it is aligned as the storage says even where the real one is arbitrary.
 
         This may print a line, so ask before starting one.
         """
@@ -78,7 +78,7 @@ class Host:
             if not varying:
                 return str(factor)
             return " * ".join(varying if factor == 1 else [*varying, str(factor)])
-        if not storage.aligned:
+        if not storage.aligned or not tidy:
             return stride
         unit = ALIGNMENT // tensor.dtype.itemsize
         return f"({stride} & -{unit})" if storage.broadcast else f"({stride} & -{unit} or {unit})"
@@ -146,6 +146,8 @@ class Host:
         text = self._cast(op) if op.function == "cast" else FUNCTIONS[op.function].python.format(*operands)
         if op.function in ("floordiv", "mod", "div") and self._constants.get(op.operands[1]):
             text = text.partition(" if ")[0]
+        if op.function in ("maximum", "minimum") and dtype.kind == "int":
+            text = text.replace(f" or {operands[0]} != {operands[0]}", "")
         may_wrap = op.function in ("cast", "add", "sub", "mul", "shl") and op.operands[0].dtype.kind != "bool"
         if dtype.kind == "int" and may_wrap and self._bounds.interval(op.result) == range_of(dtype):
             bits = 32 if dtype == I32 else 64

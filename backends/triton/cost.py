@@ -10,12 +10,13 @@ import math
 from collections.abc import Mapping
 
 from tilec.backends.triton.survey import Survey, byte_size, elements
-from tilec.ir import F32, Axis, Dot, For, Load, Map, Range, Reduce, Scan, Store, Tensor, Value
-from tilec.variant import Target
+from tilec.ir import F32, Axis, Dot, For, Load, Map, Range, Reduce, Scan, Span, Store, Tensor, Value
+from tilec.variant import Target, Variant
 
 _MULTIPLY_ADDS = {"16-bit": 1860, "tf32": 700, "f32": 80}  # a cycle
 _SMALL_DOT_RATE = 0.55  # of that, below the 64 rows that a warpgroup's instruction takes
-_L2_BYTES, _MEMORY_BYTES = 52, 13  # a cycle, for one multiprocessor
+_L2_BYTES, _MEMORY_BYTES = 54, 13  # a cycle, for one multiprocessor
+_LINE_BYTES = 128
 _LANES = 96  # elementwise results a cycle
 _MEMORY_LATENCY, _STEP_LATENCY, _START_LATENCY, _LAUNCH_LATENCY = 1400, 100, 2500, 4000
 _REGISTERS, _THREAD_REGISTERS, _ADDRESS_REGISTERS = 65536, 255, 56
@@ -28,8 +29,11 @@ def lanes_of(target: Target) -> int:
 class Tiled:
     """A grid with sizes for its tiles. `extents` holds the usual length of each range."""
 
-    def __init__(self, survey: Survey, extents: Mapping[Range, int], tiles: Mapping[str, int], target: Target) -> None:
-        self.survey, self.extents, self.tiles, self.target = survey, extents, tiles, target
+    def __init__(
+        self, survey: Survey, extents: Mapping[Range, int], tiles: Mapping[str, int], variant: Variant
+    ) -> None:
+        self.survey, self.extents, self.tiles, self.variant = survey, extents, tiles, variant
+        self.target = target = variant.target
         self._sizes: dict[Axis, int] = {}
         self.blocks = math.prod(map(self.count, survey.grid.ranges))
         self.dots: list[tuple[Dot, int]] = []  # with the number of times that a block runs each
@@ -42,8 +46,10 @@ class Tiled:
                 self.dots.append((op, turns))
                 steps[each.loops] = turns
             elif isinstance(op, Load):
-                self.loaded += turns * byte_size(op.result, self.size)
-                traffic[op.tensor] = traffic.get(op.tensor, 0) + self.distinct_bytes(op, each.loops)
+                self.loaded += turns * int(byte_size(op.result, self.size) * self.waste(op))
+                traffic[op.tensor] = traffic.get(op.tensor, 0) + int(
+                    self.distinct_bytes(op, each.loops) * self.waste(op)
+                )
             elif isinstance(op, Store):
                 self.stored += turns * byte_size(op.value, self.size)
                 traffic[op.tensor] = traffic.get(op.tensor, 0) + self.distinct_bytes(op, each.loops)
@@ -65,6 +71,13 @@ class Tiled:
 
     def count(self, each: Range) -> int:
         return -(-self.extents[each] // (self.step(each.axis) if each.axis else 1))
+
+    def waste(self, op: Load) -> float:
+        """Memory is read in lines of 128 bytes, and a little faster still in longer runs."""
+        unit = self.variant.storage_of(op.tensor).unit_dim
+        index = None if unit is None else op.indices[unit]
+        run = self.size(index.axis) * op.result.dtype.itemsize if isinstance(index, Span) else _LINE_BYTES
+        return (1 + 4 / run) * max(_LINE_BYTES / run, 1) ** 0.4
 
     def distinct_bytes(self, op: Load | Store, loops: tuple[Range, ...]) -> int:
         """Roughly what the whole grid moves through an access, if the L2 serves every repeat."""

@@ -108,7 +108,11 @@ def _device_function(function: FunctionType) -> Callable[..., Any]:
 @contextmanager
 def _patched_language() -> Iterator[None]:
     builder = interpreter.interpreter_builder
-    cast, dot = builder.cast_impl, builder.create_dot
+    cast, dot, splat = builder.cast_impl, builder.create_dot, builder.create_splat
+
+    def exact_splat(kind: Any, scalar: TensorHandle) -> TensorHandle:
+        """The interpreter labels the result of a comparison with the type of its operands."""
+        return splat(kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == np.bool_ else scalar)
 
     def exact_cast(source: TensorHandle, kind: Any) -> TensorHandle:
         return _to_bf16(_from_bf16(source).data) if kind.scalar == tl.bfloat16 else cast(_from_bf16(source), kind)
@@ -121,6 +125,7 @@ def _patched_language() -> Iterator[None]:
         )
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl, "range", _range)
+        scope.set_attr(builder, "create_splat", exact_splat)
         scope.set_attr(builder, "cast_impl", exact_cast)
         scope.set_attr(builder, "create_dot", lambda a, b, *rest: dot(_from_bf16(a), _from_bf16(b), *rest))
         scope.set_attr(builder, "get_bf16", lambda number: _to_bf16([number]))

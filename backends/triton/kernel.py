@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from tilec.backends.naming import literal
@@ -34,6 +35,9 @@ from tilec.ir import (
 )
 from tilec.ir.functions import FUNCTIONS
 from tilec.ir.walk import written
+
+_LONGEST_INLINED = 70
+_ONLY_A_CALL = re.compile(r"[\w.]+\([\w.{}, ]+\)")  # its operands need no brackets
 
 
 class KernelBody:
@@ -105,10 +109,11 @@ class KernelBody:
                 self.statement(op)
                 continue
             result, text = op.result, self.expression(op)  # type: ignore[attr-defined]
-            inline = text.isidentifier() or self.is_used_once_nearby(op, result, own)
-            if not inline:
+            if text.isidentifier() or (len(text) <= _LONGEST_INLINED and self.is_used_once_nearby(op, result, own)):
+                self.values.texts[result] = text
+            else:
                 self.out.source(op.location)
-            self.values.define(result, text, inline)
+                self.values.define(result, text, op.function if isinstance(op, Map) else type(op).__name__.lower())
 
     def is_used_once_nearby(self, op: Op, value: Value, block: set[Op]) -> bool:
         """Whether `value` is better written out where it is used, in the same source line."""
@@ -119,6 +124,8 @@ class KernelBody:
                 once = True
             case [Store() as user]:
                 once = user.value is value
+            case [For() as user] if value in user.initial:
+                return user in block and isinstance(op, Arrange)
             case _:
                 return False
         return once and user in block and user.location.line == op.location.line
@@ -126,8 +133,9 @@ class KernelBody:
     def statement(self, op: Load | Store | For | If | Barrier) -> None:
         match op:
             case Load():
-                text = self.memory.load(op)
-                self.out.line(f"{self.names.of(op.result, op.result.name or f'{op.tensor.name}_value')} = {text}")
+                self.values.define(
+                    op.result, self.memory.load(op), f"{op.tensor.name}_{'tile' if op.result.shape else 'value'}"
+                )
             case Store():
                 self.out.line(self.memory.store(op))
             case Barrier():
@@ -207,11 +215,7 @@ class KernelBody:
         deciding = op.operands[1:] if op.function == "where" else op.operands
         bare = not called_by(spelling) and any(operand not in self.plan.constants for operand in deciding)
         texts = map(values.loose if bare else values.typed, op.operands)
-        is_call = spelling.endswith("({" + "}, {".join(map(str, range(len(op.operands)))) + "})") or op.function in (
-            "maximum",
-            "minimum",
-        )
-        return spelling.format(*(texts if is_call else map(bracketed, texts)))
+        return spelling.format(*(texts if _ONLY_A_CALL.fullmatch(spelling) else map(bracketed, texts)))
 
     def arrange(self, op: Arrange) -> str:
         values = self.values

@@ -9,6 +9,10 @@ from tilec.backends.triton.values import Values, bracketed, stretched
 from tilec.ir import I64, Index, Load, Span, Store, Tensor, Value
 
 
+def _all_of(conditions: list[str]) -> str:
+    return " & ".join(map(bracketed, conditions)) if len(conditions) > 1 else "".join(conditions)
+
+
 class Memory:
     """`strides` holds the literal or the i64 variable of each stride."""
 
@@ -47,12 +51,12 @@ class Memory:
                 offsets.append(
                     self.scaled(stretched(along, [position], rank), bool(first.shape) and first.dtype == I64, stride)
                 )
-                tests = [stretched(test, [position], rank) for test in tests]
+                tests = [stretched(_all_of(tests), [position], rank)] if tests else []
                 position += 1
             conditions += tests
         # The offsets within a tile are kept apart, so that they are computed once outside a loop.
         address = " + ".join([*start, *([f"({' + '.join(offsets)})"] if len(offsets) > 1 else offsets)])
-        mask = " & ".join(map(bracketed, conditions)) if len(conditions) > 1 else "".join(conditions)
+        mask = _all_of(conditions)
         return (
             (self.named(address, f"{op.tensor.name}_at"), mask and self.named(mask, f"{op.tensor.name}_mask"))
             if rank

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from dataclasses import dataclass, field
 
 from tilec.backends.host import RESERVED, Host
@@ -9,7 +10,7 @@ from tilec.backends.naming import Names, Writer, one_line
 from tilec.backends.triton.kernel import KernelBody
 from tilec.backends.triton.memory import Memory
 from tilec.backends.triton.plan import Descriptor, Plan, plan_launches
-from tilec.backends.triton.prelude import PRELUDE, called_by
+from tilec.backends.triton.prelude import PRELUDE, called_by, words_of
 from tilec.backends.triton.values import TYPES, Values, converted
 from tilec.ir import BF16, BOOL, F16, F32, I32, I64, DType, Grid, Tensor, Value
 from tilec.schedule import Schedule
@@ -79,8 +80,12 @@ def write_module(variant: Variant, schedule: Schedule) -> Module:
 def _write_call(writer: Writer, opening: str, items: list[str], closing: str) -> None:
     if len(line := f"{opening}{', '.join(items)}{closing}") <= _LINE:
         writer.line(line)
-    else:
-        writer.line("\n".join([opening, *(f"    {item}," for item in items), closing]))
+        return
+    rows = ["   "]
+    for item in items:
+        rows += ["   "] if len(rows[-1]) + len(item) > _LINE and rows[-1].strip() else []
+        rows[-1] += f" {item},"
+    writer.line("\n".join([opening, *rows, closing]))
 
 
 class _LaunchWriter:
@@ -88,70 +93,62 @@ class _LaunchWriter:
 
     def __init__(self, launch: Launch, host: Host, names: Names, kernels: Writer) -> None:
         self.launch, self.plan, self.host, self.names, self.kernels = launch, launch.plan, host, names, kernels
-        self.prologue: list[str] = []
+        self.parameters: list[Parameter] = []
+        self.prologue: dict[str, str] = {}  # the variables that are set from parameters, and to what
 
     def write(self) -> None:
-        plan = self.plan
+        plan, body = self.plan, Writer()
         for tensor in plan.pointers:
-            aligned = plan.variant.storage_of(tensor).aligned
-            self.add(
-                Parameter(
-                    self.names.of(tensor), f"*{_SIGNATURES[tensor.dtype]}", self.host.name(tensor), aligned=aligned
-                )
-            )
+            signature, aligned = f"*{_SIGNATURES[tensor.dtype]}", plan.variant.storage_of(tensor).aligned
+            self.add(Parameter(self.names.of(tensor), signature, self.host.name(tensor), aligned=aligned))
         for descriptor in dict.fromkeys(plan.descriptors.values()):
             self.descriptor(descriptor)
         for value in plan.scalars:
             self.host_scalar(value)
         strides = {(t, dim): self.stride(t, dim) for t in plan.pointers for dim in range(len(t.sizes))}
-        counts = {
-            each: self.scalar(f"{each.index.name}_count", I32, self.host.count(each)) for each in plan.grid.ranges
-        }
-
-        body = Writer()
+        counts = {r: self.scalar(f"{r.index.name}_count", I32, self.host.count(r)) for r in plan.grid.ranges}
         values = Values(plan, self.names, body)
         KernelBody(values, Memory(values, strides), counts).write()
-        self.write_kernel([*self.prologue, *body.lines])
+
+        used = words_of(body.text())
+        lines = [f"{name} = {text}" for name, text in self.prologue.items() if name in used]
+        used |= words_of("\n".join(lines))
+        self.launch.parameters.extend(parameter for parameter in self.parameters if parameter.name in used)
+        self.write_kernel([*lines, *body.lines])
         self.write_launch()
 
     def add(self, parameter: Parameter) -> str:
-        self.launch.parameters.append(parameter)
+        self.parameters.append(parameter)
         return parameter.name
 
     def scalar(self, hint: str, dtype: DType, argument: str) -> str:
         """A new parameter, unless the argument is a literal."""
-        return (
-            argument
-            if argument.isdigit()
-            else self.add(Parameter(self.names.fresh(hint), _SIGNATURES[dtype], argument, TYPES[dtype]))
-        )
+        if argument.isdigit():
+            return argument
+        return self.add(Parameter(self.names.fresh(hint), _SIGNATURES[dtype], argument, TYPES[dtype]))
 
     def host_scalar(self, value: Value) -> None:
         argument = self.host.name(value)
+        name = self.names.of(value, argument)
         passed = F32 if value.dtype.kind == "float" else I32 if value.dtype == BOOL else value.dtype
-        name = self.names.of(value) if passed == value.dtype else self.names.fresh(value.name)
-        self.add(
-            Parameter(name, _SIGNATURES[passed], f"int({argument})" if value.dtype == BOOL else argument, TYPES[passed])
-        )
         if passed != value.dtype:
-            self.prologue.append(f"{self.names.of(value)} = {converted(name, passed, value.dtype)}")
+            given = self.scalar(name, passed, f"int({argument})" if value.dtype == BOOL else argument)
+            self.prologue[name] = converted(given, passed, value.dtype)
+            return
+        self.add(Parameter(name, _SIGNATURES[passed], argument, TYPES[passed]))
         if vector := self.plan.vectors.get(value):
-            multiple = self.names.fresh(f"{name}_multiple")
-            self.add(
-                Parameter(
-                    multiple, "constexpr", f"1 if {argument} % {vector} else {vector}", "tl.constexpr", usual=vector
-                )
-            )
-            self.prologue.append(f"{name} = {name} // {multiple} * {multiple}")
+            multiple, choice = self.names.fresh(f"{name}_multiple"), f"1 if {argument} % {vector} else {vector}"
+            self.add(Parameter(multiple, "constexpr", choice, "tl.constexpr", usual=vector))
+            self.prologue[name] = f"{name} // {multiple} * {multiple}"
 
     def stride(self, tensor: Tensor, dim: int) -> str:
         """An aligned stride is passed in units of 16 bytes, so that Triton can see that it is aligned."""
-        stride, hint = self.host.stride(tensor, dim), f"{tensor.name}_stride{dim}"
+        stride, hint = self.host.stride(tensor, dim, tidy=False), f"{tensor.name}_stride{dim}"
         if stride.isdigit() or not self.plan.variant.storage_of(tensor).aligned:
             return self.scalar(hint, I64, stride)
         unit = ALIGNMENT // tensor.dtype.itemsize
         name = self.scalar(hint, I64, f"{stride} // {unit}")
-        self.prologue.append(f"{name} = {name} * {unit}")
+        self.prologue[name] = f"{name} * {unit}"
         return name
 
     def descriptor(self, descriptor: Descriptor) -> None:
@@ -167,13 +164,10 @@ class _LaunchWriter:
         plain = [p.name for p in parameters if p.signature in ("i32", "i64")]
         unaligned = [p.name for p in parameters if p.signature.startswith("*") and not p.aligned]
         options = {"do_not_specialize": plain, "do_not_specialize_on_alignment": unaligned}
-        _write_call(out, "@triton.jit(", [f"{option}={names}" for option, names in options.items() if names], ")")
-        _write_call(
-            out,
-            f"def {self.launch.name}(",
-            [f"{p.name}: {p.annotation}" if p.annotation else p.name for p in parameters],
-            "):",
-        )
+        decorator = f"@triton.jit({', '.join(f'{option}={names}' for option, names in options.items() if names)})"
+        out.line(textwrap.fill(decorator, _LINE, subsequent_indent="    ", break_long_words=False))
+        declared = [f"{p.name}: {p.annotation}" if p.annotation else p.name for p in parameters]
+        _write_call(out, f"def {self.launch.name}(", declared, "):")
         out.line("\n".join(f"    {line}" for line in lines))
         out.line("\n")
 

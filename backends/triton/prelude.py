@@ -75,12 +75,16 @@ def descriptor(tensor, shape, strides, block):
 PRELUDE = {re.findall(r"^def (\w+)", text, re.MULTILINE)[0]: text for text in _SOURCE.strip().split("\n\n\n")}
 
 
+def words_of(source: str) -> set[str]:
+    """The names in `source`, but for attributes and comments."""
+    return set(re.findall(r"(?<![.\w])\w+", re.sub(r"#.*", "", source)))
+
+
 def called_by(source: str) -> list[str]:
     """The definitions that `source` needs, directly or through another."""
-    words = set(re.findall(r"(?<![.\w])(\w+)\(", re.sub(r"#.*", "", source)))
-    needed = []
+    words, needed = words_of(source), []
     for name, text in reversed(PRELUDE.items()):
         if name in words:
             needed.append(text)
-            words.update(re.findall(r"(?<![.\w])\w+", text))
+            words |= words_of(text)
     return needed[::-1]

@@ -12,7 +12,7 @@ from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, next_power_o
 from tilec.ir import For, Grid, Load, Map, Range, Reduce, Scan, Span, Store, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import FUNCTIONS, Number
-from tilec.ir.walk import ranges, walk
+from tilec.ir.walk import indexed_shape, ranges, walk
 from tilec.passes.simplify import simplify
 from tilec.passes.specialise import specialise, tile_sizes, tilings
 from tilec.passes.split import reduction_loop
@@ -100,7 +100,7 @@ class _GridChooser:
                 self.longest[name] = max(self.longest.get(name, 1), next_power_of_two(extents[each]))
 
     def tiled(self, tiles: Mapping[str, int]) -> Tiled:
-        return Tiled(self.survey, self.extents, tiles, self.target)
+        return Tiled(self.survey, self.extents, tiles, self.variant)
 
     def weight(self, tiles: Mapping[str, int]) -> float:
         tiled = self.tiled(tiles)
@@ -171,12 +171,13 @@ class _GridChooser:
         enough = 4 * self.target.multiprocessors
         self.grow(tiles, along_memory, budget, 0, widest=32)
         self.grow(tiles, along_memory, budget, enough)
-        self.grow(tiles, free[::-1], budget, enough)
+        # Reductions are cheapest within a warp, so they get small tiles with few threads.
+        reduces = any(isinstance(each.op, (Reduce, Scan)) for each in self.survey.placed)
+        self.grow(tiles, free[::-1], budget // 4 if reduces else budget, enough)
         self.grow(tiles, along_memory + free[::-1], min(budget, _SMALLEST_STREAMED_TILE), 0)
 
         tiled = self.tiled(tiles)
-        # Reductions are cheapest within a warp, and plain copies like more threads.
-        per_thread = 32 if any(isinstance(each.op, (Reduce, Scan)) for each in self.survey.placed) else 16
+        per_thread = 32 if reduces else 16
         warps = min(max(self.largest_tile(tiled) // (per_thread * lanes_of(self.target)), 1), 16)
         turns = tiled.count(self.loop.range) if self.loop and self.loop.range.axis else 1
         parts = max(n for n in _PARTS if n == 1 or (n * tiled.blocks <= enough // 2 and 8 * n <= turns))
@@ -202,7 +203,8 @@ class _GridChooser:
 
     def contiguous_tilings(self) -> set[str]:
         accesses = [each.op for each in self.survey.placed if isinstance(each.op, (Load, Store))]
-        dims = [(op, self.variant.storage_of(op.tensor).unit_dim) for op in accesses]
+        ranks = [len(indexed_shape(op.indices)) for op in accesses]  # the largest tiles are most of the traffic
+        dims = [(op, self.variant.storage_of(op.tensor).unit_dim) for op, n in zip(accesses, ranks) if n == max(ranks)]
         indices = [op.indices[dim] for op, dim in dims if dim is not None]
         return {index.axis.tiling.name for index in indices if isinstance(index, Span) and index.axis.tiling}
 

@@ -13,15 +13,13 @@ from tilec.ir.functions import Number, fit
 
 TYPES = {F32: "tl.float32", F16: "tl.float16", BF16: "tl.bfloat16", I32: "tl.int32", I64: "tl.int64", BOOL: "tl.int1"}
 
-_LONGEST_INLINED = 60
 _SMALLEST_NORMAL = 2.0**-126
 
 
 def bracketed(text: str) -> str:
     """`text`, fit to be an operand."""
-    closed = text.isidentifier() or isinstance(
-        ast.parse(text, mode="eval").body, (ast.Call, ast.Subscript, ast.Constant)
-    )
+    node = ast.parse(text, mode="eval").body
+    closed = isinstance(node, (ast.Name, ast.Call, ast.Subscript, ast.Constant)) or node.col_offset > 0
     return text if closed else f"({text})"
 
 
@@ -89,11 +87,8 @@ class Values:
     def dims(self, value: Value) -> frozenset[int]:
         return self.present.get(value, frozenset(range(len(value.shape))))
 
-    def define(self, value: Value, text: str, inline: bool) -> None:
-        if inline and len(text) <= _LONGEST_INLINED:
-            self.texts[value] = text
-        else:
-            self.writer.line(f"{self.names.of(value)} = {text}")
+    def define(self, value: Value, text: str, hint: str) -> None:
+        self.writer.line(f"{self.names.of(value, value.name or hint)} = {text}")
 
     def positions(self, axis: Axis) -> str:
         return f"tl.arange(0, {self.plan.size(axis)})"
