@@ -1,9 +1,33 @@
 import pytest
 import torch
 
+import tilec
+from tilec.runtime.devices import default_device, why_unavailable
+
+GPU = torch.cuda.is_available()
+
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+    if not GPU:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(
+    params=[
+        "interpreter",
+        "simulator",
+        pytest.param("triton", marks=[pytest.mark.gpu] * GPU),
+        pytest.param("cutedsl", marks=pytest.mark.gpu),
+    ]
+)
+def device(request):
+    """Selects each backend in turn, and gives the device that its tensors must be on."""
+    backend = request.param
+    device = default_device() if backend in ("triton", "cutedsl") else torch.device("cpu")
+    if reason := why_unavailable(backend, device):
+        pytest.skip(reason)
+    torch.manual_seed(0)
+    with tilec.use_backend(backend):
+        yield device

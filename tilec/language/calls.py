@@ -47,7 +47,8 @@ def call(cx: Context, callee: Any, arguments: list[Any], keywords: dict[str, Any
         return _call_method(cx, callee, arguments, keywords)
     if isinstance(callee, Function):
         return _inline(cx, callee, arguments, keywords)
-    if isinstance(callee, Definition) or hasattr(getattr(callee, "item", None), "definition"):
+    target = callee.item if isinstance(callee, Foreign) else callee
+    if isinstance(target, Definition) or hasattr(target, "definition"):
         raise cx.error("a kernel cannot call a kernel", "move the shared part into a plain `def`, and call that")
     if isinstance(callee, Foreign):
         return _call_foreign(cx, callee.item, arguments, keywords)
