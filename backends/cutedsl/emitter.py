@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.passes.allocate import RESERVED_BYTES
 from tilec.backends.cutedsl.prelude import IMPORTS, prelude_for, reserved_names
 from tilec.backends.cutedsl.statements import TYPES, Statements, call, constant
 from tilec.backends.host import RESERVED, Host, constants
@@ -101,10 +102,16 @@ class _Kernel:
                 cluster=plan.cluster > 1 and (plan.cluster, 1, 1),
                 smem=plan.memory.bytes,
                 min_blocks_per_mp=plan.options.blocks,
+                preferred_smem_carveout=self.carveout(),
                 use_pdl=plan.options.overlap_launch,
                 stream="stream",
             )
             out.line(f"{call(self.kernel, *self.arguments())}.{shape}")
+
+    def carveout(self) -> int | None:
+        """The percentage of the L1 that resident blocks need as shared memory. CuTe DSL would ask a GPU for it."""
+        blocks, whole = self.plan.options.blocks or 1, self.variant.target.shared_bytes + RESERVED_BYTES
+        return min(100, -(-100 * blocks * (self.plan.memory.bytes + RESERVED_BYTES) // whole)) if blocks > 1 else None
 
     def write_kernel(self, out: Writer, statements: Statements) -> None:
         plan, name = self.plan, self.names.of

@@ -219,6 +219,7 @@ class BulkRead(Op):
 
     The bytes count towards the slot's full barrier as they land. Under multicast, block `rank` of a
     cluster reads only its share of the rows, and they land in every block of the cluster.
+    The last `skipped` rows are padding, and keep what they held.
     """
 
     buffer: Buffer
@@ -226,6 +227,7 @@ class BulkRead(Op):
     map: TensorMap
     origin: tuple[Value, ...]
     rank: Value | None = None
+    skipped: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -102,7 +102,7 @@ class Statements:
     def loop(self, op: For) -> None:
         variables, each = self.declare(op.carried, op.initial), op.range
         bounds = [each.start, each.stop]
-        step = [constant(each.axis.capacity, each.index.dtype)] if each.axis else []
+        step = [each.axis.capacity] if each.axis else []
         turns = call("cutlass.range", *map(self.text, bounds), *step, unroll=1)
         with self.out.block(f"for {self.text(each.index)} in {turns}:"):
             self.fetch(op.carried, variables)
@@ -193,7 +193,8 @@ class Statements:
                 if isinstance(op, p.BulkWrite):
                     return call("bulk_write", *tile, "team")
                 barrier = call("barrier_of", self.names.of(op.buffer.ring), "'full'", text(op.slot))
-                return call("bulk_read", *tile, barrier, rank=self.optional(op.rank), cluster=op.rank and self.cluster)
+                sharing = {"rank": self.optional(op.rank), "cluster": op.rank and self.cluster}
+                return call("bulk_read", *tile, barrier, **sharing, skipped=op.skipped)
         return None
 
     def ordering(self, op: Op) -> str:

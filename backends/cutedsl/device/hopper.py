@@ -113,9 +113,16 @@ def boxes(buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], fi
 
 
 def bulk_read(
-    buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], barrier: Any, rank: Scalar = 0, cluster: int = 1
+    buffer: Shared,
+    copier: Any,
+    rows: int,
+    origin: tuple[Scalar, ...],
+    barrier: Any,
+    rank: Scalar = 0,
+    cluster: int = 1,
+    skipped: int = 0,
 ) -> None:
-    share = buffer.extents[0] // cluster
+    share = (buffer.extents[0] - skipped) // cluster
     multicast = {"mcast_mask": Int16((1 << cluster) - 1)} if cluster > 1 else {}
     for place, box in boxes(buffer, copier, rows, origin, rank * share, share):
         cute.copy(copier[0], box, place, tma_bar_ptr=barrier, **multicast)

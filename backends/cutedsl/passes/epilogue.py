@@ -82,7 +82,7 @@ def _staged(op: Write, ring: Ring, piece_bytes: int, context: Context) -> Block:
     width = _piece_width(layout, dim, panel, piece_bytes)
     buffer = Buffer(access.tensor.name, op.value.dtype, (layout.extents[1 - dim], width), panel, ring)
     dims = (0, 1) if dim else (1, 0)
-    copier = tensor_map(access, View(buffer, dims), "write")
+    copier = tensor_map(access, View(buffer, dims), "write", buffer.extents[0])
     column, *others = origin_of(access, copier, builder, context)
     clips = _clips_rightly(access, dim, builder, context)
     for first in range(0, layout.extents[dim], width):

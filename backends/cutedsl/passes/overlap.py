@@ -80,6 +80,9 @@ class _Scheduler:
         self.shallow = {pipeline.ring for pipeline in pipelines if not pipeline.deepens}
         self.use_counts = Counter(value for op in walk(body) for value in uses(op))
         self.may_lag = may_lag
+        sums = {op.result for op in walk(body) if isinstance(op, Mma)}
+        loops = [op for op in walk(body) if isinstance(op, For) and not (may_lag and self.only_accumulates(op))]
+        self.carried = {old for op in loops for old, new in zip(op.carried, op.yields, strict=True) if new in sums}
 
     def block(self, block: Block) -> Block:
         running: list[Mma] = []
@@ -95,6 +98,9 @@ class _Scheduler:
             nested = not isinstance(op, Mma) and any(isinstance(each, (Mma, For)) for each in walk([op]))
             if count := max((n + 1 for n, mma in enumerate(running) if nested or mma.result in needed), default=0):
                 ops.append(_finish(running, count))
+            elif running and needed & self.carried and not any(isinstance(each, MmaWait) for each in ops):
+                # It waits for nothing. Without it ptxas takes the last turn's sums for unfinished, and drains the pipe.
+                ops.append(MmaWait(len(running)))
             if isinstance(op, Mma):
                 running.append(op)
             ops += self.loop(op) if isinstance(op, For) else [map_blocks(op, self.block)]

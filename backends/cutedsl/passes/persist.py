@@ -65,7 +65,8 @@ def distribute(grid: Grid, body: Block, placement: Placement, options: GridSched
         wanted = inner.map("add", inner.map("mul", places[along], cluster), rank)
         places[along] = inner.map("minimum", wanted, inner.map("sub", counts[along], 1))
         body = _stores_only_if(inner.map("lt", wanted, counts[along], name="active"), body)
-    for each, place in zip(grid.ranges, places, strict=True):
+    for each, place, count in zip(grid.ranges, places, counts, strict=True):
+        place = inner.map("sub", inner.map("sub", count, 1), place) if each.reverse else place
         distance = inner.cast(place, each.index.dtype)
         distance = inner.map("mul", distance, each.axis.capacity) if each.axis else distance
         inner.emit(Map(each.index, "add", (each.start, distance), location=grid.location))

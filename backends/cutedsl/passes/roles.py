@@ -13,6 +13,7 @@ are left to `overlap`.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from tilec.backends.cutedsl.context import Context
@@ -104,57 +105,83 @@ class _Splitter:
         self.bulk: dict[Op, _Handover] = {}
         self.vectors: dict[Op, _Handover] = {}
         self.pipelines: list[Pipeline] = []
+        # An innermost loop has released its slots when it ends, so the next one with like loads takes its rings.
+        self.spare: dict[Hashable, list[Buffer]] = {}
+        self.held: dict[Hashable, list[Buffer]] = {}
 
-    def find_bulk(self, block: Block, in_loop: bool) -> None:
+    def find_bulk(self, block: Block, in_loop: bool, loop_body: bool = False) -> None:
         """Loads share a ring unless a nested block lies between them, whose own loads could deadlock with it."""
         innermost = in_loop and not any(isinstance(op, For) and any(map(self.is_bulk, walk([op]))) for op in block)
         for nested, run in itertools.groupby(block, key=lambda op: bool(blocks(op))):
             ops = list(run)
             for op in ops if nested else ():
                 for inner in blocks(op):
-                    self.find_bulk(inner, in_loop or isinstance(op, For))
+                    self.find_bulk(inner, in_loop or isinstance(op, For), isinstance(op, For))
             reads = [op for op in ops if isinstance(op, Read) and self.is_bulk(op)]
             operands = [read for read in reads if read.result in self.placement.operands]
             others = [read for read in reads if read not in operands]
             for group in filter(None, (operands, others)):
                 deepens = innermost and (group is operands or not operands)
-                self.hand_over_bulk(group, deepens, most=DEEPEST if innermost else 2 if in_loop else 1)
+                most = DEEPEST if innermost else 2 if in_loop else 1
+                self.hand_over_bulk(group, self.buffers(group, deepens, most, reuses=innermost and loop_body))
+        if innermost and loop_body:
+            self.spare, self.held = self.spare | self.held, {}
 
     def is_bulk(self, op: Op) -> bool:
         return isinstance(op, Read) and op.result in self.placement.bulk
 
-    def hand_over_bulk(self, reads: list[Read], deepens: bool, most: int) -> None:
+    def buffers(self, reads: list[Read], deepens: bool, most: int, reuses: bool) -> list[Buffer]:
         everywhere = any(read.result in self.launch.multicast for read in reads)
         name = "_".join(dict.fromkeys(read.access.tensor.name for read in reads))
         ring = Ring(name, 1, self.context.geometry.warps * (self.cluster if everywhere else 1))
-        self.pipelines.append(Pipeline(ring, 1, most, deepens, everywhere))
+        buffers = [self.buffer(read, ring) for read in reads]
+        kind = (deepens, everywhere, *((buffer.dtype, buffer.extents, buffer.panel) for buffer in buffers))
+        if reuses and kind in self.spare:
+            buffers = self.spare.pop(kind)
+        else:
+            self.pipelines.append(Pipeline(ring, 1, most, deepens, everywhere))
+        if reuses:
+            self.held[kind] = buffers
+        return buffers
+
+    def hand_over_bulk(self, reads: list[Read], buffers: list[Buffer]) -> None:
+        ring = buffers[0].ring
+        assert ring
         step = advance(ring)
         slot, phase = step.results
-        views = {read: self.view(read, ring, slot) for read in reads}
-        total = sum(view.buffer.bytes for view in views.values())
+        views = {read: View(buffer, self.dims(read), slot) for read, buffer in zip(reads, buffers, strict=True)}
+        rows = {read: self.rows_to_move(read, view) for read, view in views.items()}
+        total = sum(view.buffer.bytes // view.buffer.extents[0] * rows[read] for read, view in views.items())
         for read, view in views.items():
             producer, consumer = Builder(read.location), Builder(read.location)
             if read is reads[0]:
                 producer.ops += [step, Wait(ring, "empty", slot, phase), Arrive(ring, "full", slot, total)]
                 consumer.emit(step)
             shared = read.result in self.launch.multicast
-            copier = tensor_map(read.access, view, "multicast" if shared else "read", self.cluster if shared else 1)
+            sharers = self.cluster if shared else 1
+            copier = tensor_map(read.access, view, "multicast" if shared else "read", rows[read] // sharers)
             origin = origin_of(read.access, copier, producer, self.context)
             rank = self.launch.rank if shared else None
-            producer.emit(BulkRead(view.buffer, slot, copier, origin, rank, location=read.location))
+            skipped = view.buffer.extents[0] - rows[read]
+            producer.emit(BulkRead(view.buffer, slot, copier, origin, rank, skipped, location=read.location))
             self.clear_tails(read, view, consumer)
             consumer.emit(ReadShared(read.result, view, location=read.location))
             self.bulk[read] = _Handover(producer.finish(), consumer.finish())
 
-    def view(self, read: Read, ring: Ring, slot: Value) -> View:
-        dims = (0, 1) if self.context.contiguous(read.access) else (1, 0)
-        stored, geometry, dtype = (
-            tuple(read.result.shape[dim] for dim in dims),
-            self.context.geometry,
-            read.result.dtype,
-        )
-        name = read.result.name or read.access.tensor.name
-        return View(Buffer(name, dtype, geometry.extents(stored), geometry.panel(dtype, stored), ring), dims, slot)
+    def rows_to_move(self, read: Read, view: View) -> int:
+        """Rows that only pad a tile to the tensor cores' height are left alone, unless they are summed."""
+        dim, grain = view.dims.index(0), 8 * (self.cluster if read.result in self.launch.multicast else 1)
+        if (read.result, dim) in self.placement.summed:
+            return view.buffer.extents[0]
+        return -(-max(read.result.shape[dim].capacity, 1) // grain) * grain
+
+    def dims(self, read: Read) -> tuple[int, int]:
+        return (0, 1) if self.context.contiguous(read.access) else (1, 0)
+
+    def buffer(self, read: Read, ring: Ring) -> Buffer:
+        stored = tuple(read.result.shape[dim] for dim in self.dims(read))
+        name, dtype, geometry = read.result.name or read.access.tensor.name, read.result.dtype, self.context.geometry
+        return Buffer(name, dtype, geometry.extents(stored), geometry.panel(dtype, stored), ring)
 
     def clear_tails(self, read: Read, view: View, builder: Builder) -> None:
         """The copy engine zeroes only what is beyond the tensor, and a loop may stop before that."""

@@ -14,10 +14,10 @@ LONGEST_BOX = 256
 FAR = NARROW_LIMIT + 2**20  # outside every tensor, with room for a tile on either side
 
 
-def tensor_map(access: Access, view: View, kind: Literal["read", "multicast", "write"], sharers: int = 1) -> TensorMap:
+def tensor_map(access: Access, view: View, kind: Literal["read", "multicast", "write"], share: int) -> TensorMap:
+    """`share` is how many rows one block moves."""
     rows, columns = (access.tiled[view.dims.index(stored)] for stored in (0, 1))
     others = [dim for dim in range(len(access.indices)) if dim not in (rows, columns)]
-    share = view.buffer.extents[0] // sharers
     box_rows = next(n for n in range(min(share, LONGEST_BOX), 0, -8) if share % n == 0)
     assert view.buffer.panel
     return TensorMap(access.tensor, (columns, rows, *others), view.buffer.panel, box_rows, kind)
