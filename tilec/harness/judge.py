@@ -10,7 +10,7 @@ import torch
 
 from tilec.harness.compare import compare, index_of_most, tile_of
 from tilec.harness.memory import Arena
-from tilec.harness.problems import Problem
+from tilec.harness.problems import LARGE, Problem
 from tilec.interpreter import Sample, interpret
 from tilec.ir import Program, Tensor
 from tilec.ir.walk import written
@@ -20,7 +20,6 @@ from tilec.runtime.launchers import interpreter_tiles
 
 RUNS = {"cuda": 3}  # which must give the same bits; one on other devices
 # The interpreter would take minutes over a large problem, so it runs some iterations, on large tiles.
-LARGE = 2**22  # elements of arguments
 SAMPLED_ITERATIONS = 64
 _LARGE_TILE = 256
 
@@ -67,7 +66,8 @@ def _observe(problem: Problem, run: Callable[..., Any], device: torch.device) ->
     arena = Arena(device)
     arguments = problem.arguments(arena)
     returned = run(*arguments, empty=arena.empty)
-    return _by_name(problem.program, arguments, returned), arena.trespass() or ""
+    results = _by_name(problem.program, arguments, returned)
+    return {name: result.to(problem.home(device)) for name, result in results.items()}, arena.trespass() or ""
 
 
 def _by_name(program: Program, arguments: list[Any], returned: Any) -> dict[str, torch.Tensor]:
@@ -80,13 +80,14 @@ def _returns(program: Program) -> tuple[Tensor, ...]:
 
 
 def _reference(problem: Problem, device: torch.device, sampled: bool) -> _Reference:
-    key = (problem.identity, device, sampled)
+    device = problem.home(device)
+    key = (problem.identity, frozenset(problem.tiles.items()), device, sampled)
     if key in _last:
         return _last[key]
     _last.clear()
     program = problem.program
     large = {tiling.name: _LARGE_TILE for tiling in tilings(program) if problem.elements > LARGE}
-    tiles = interpreter_tiles(program, large)
+    tiles = interpreter_tiles(program, problem.tiles or large)
     stored = written(program.body)
     outputs = {each.name for each in (*stored, *_returns(program))}
 

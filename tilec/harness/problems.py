@@ -25,6 +25,7 @@ _ALIGNED = (296, 168, 136, 72)  # rows of these stay 16-byte aligned, so the fas
 _ODD = (131, 67, 149, 37)
 _FEW = (2, 3, 4, 6, 1, 8)  # for a dimension that is not tiled
 _MOST_TRIALS = 200
+LARGE = 2**22  # elements of arguments
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Problem:
     sizes: Mapping[str, int]
     specs: tuple[TensorSpec | int | float, ...]  # of the program's parameters
     identity: uuid.UUID = field(default_factory=uuid.uuid4)  # by which a child knows that it has seen it
+    tiles: Mapping[str, int] = field(default_factory=dict)  # for the reference, if the result depends on them
 
     @staticmethod
     def of(label: str, call: Call, tensors: Mapping[str, TensorSpec]) -> Problem:
@@ -46,11 +48,15 @@ class Problem:
     def elements(self) -> int:
         return sum(spec.extent for spec in self.specs if isinstance(spec, TensorSpec))
 
+    def home(self, device: torch.device) -> torch.device:
+        """Where its values are drawn and its reference is computed. Small tiles are quicker on the CPU."""
+        return device if self.elements > LARGE else torch.device("cpu")
+
     def meta_arguments(self) -> list[Any]:
         return [spec.meta() if isinstance(spec, TensorSpec) else spec for spec in self.specs]
 
     def arguments(self, arena: Arena, seed: int = 0) -> list[Any]:
-        generator = torch.Generator(arena.device).manual_seed(seed)
+        generator = torch.Generator(self.home(arena.device)).manual_seed(seed)
         return [arena.argument(spec, generator) if isinstance(spec, TensorSpec) else spec for spec in self.specs]
 
 

@@ -1,0 +1,1 @@
+"""Random well-typed kernels, and what runs them through the backends."""

@@ -1,0 +1,112 @@
+"""One generated program on one backend, under a random schedule."""
+
+import re
+import time
+import traceback
+from dataclasses import dataclass, replace
+from random import Random
+
+import torch
+
+from tests.generated.programs import write_program
+from tilec.errors import ScheduleError, TilecError
+from tilec.harness.judge import judge
+from tilec.harness.problems import example_call
+from tilec.interpreter import interpret
+from tilec.ir import Grid
+from tilec.language import load_text
+from tilec.passes import lower, tilings
+from tilec.runtime.devices import backend_module, default_device, target_named
+from tilec.schedule import GridSchedule, Schedule, format_schedule, parse_schedule
+from tilec.variant import describe
+
+TILES = (64, 64, 64, 128, 128, 32, 32, 16, 48, 96)
+SHARED = {"warps": (4, 4, 8), "stages": (2, 3, 4, 1, 0), "persistent": (True,), "group": (2, 3), "split": (2, 3)}
+PLANNED = SHARED | {"blocks": (1, 2), "cluster": (2,), "pingpong": (True,), "overlap_launch": (False,)}
+OPTIONS = {"interpreter": {"split": (2, 3)}, "triton": SHARED, "cutedsl": PLANNED, "simulator": PLANNED}
+PINNED_ATTEMPTS = 3
+
+
+@dataclass
+class Result:
+    kind: str = ""  # of fault, in words that are the same for faults of one cause; empty if there is none
+    detail: str = ""
+    schedule: str = ""
+    compared: bool = False
+    refusals: int = 0  # of random schedules, which is no fault
+    seconds: float = 0.0
+
+
+def numbered(seed, number):
+    return write_program(Random(f"{seed}/{number}"))
+
+
+def random_schedule(random, program, backend):
+    free = [tiling.name for tiling in tilings(program) if tiling.fixed is None]
+    tiles = {name: random.choice(TILES) for name in free if backend == "interpreter" or random.random() < 0.8}
+    grids = [
+        {name: random.choice(values) for name, values in OPTIONS[backend].items() if random.random() < 0.3}
+        for op in program.body
+        if isinstance(op, Grid)
+    ]
+    return Schedule(tiles, tuple(GridSchedule(**options) for options in grids))
+
+
+def try_program(source, backend, *, compile_only=False, arch=None, pinned=None):
+    """The random choices follow from the source. A pinned schedule may be refused, but not the cost model's."""
+    random, result, started = Random(source), Result(), time.monotonic()
+    try:
+        definition = load_text(source, "generated.tile")["kernel"]
+        call, problem = example_call(definition, definition.examples[0], {})
+        # With few multiprocessors, small problems get large tiles and persistent blocks take many turns.
+        target = target_named(arch)
+        target = replace(target, multiprocessors=random.choice((4, 4, 8, target.multiprocessors)))
+        variant = describe(call.program, call.arguments, target)
+        attempts = PINNED_ATTEMPTS if backend == "interpreter" or random.random() < 0.65 else 0
+        schedules = [random_schedule(random, call.program, backend) for _ in range(attempts)]
+        if backend == "interpreter":
+            schedules.append(Schedule(schedules[0].tiles))
+        else:
+            schedules.append(Schedule())
+        if pinned is not None:
+            schedules = [parse_schedule(pinned, sum(isinstance(op, Grid) for op in call.program.body))]
+        for schedule in schedules:
+            try:
+                _run(problem, variant, schedule, backend, compile_only, result)
+                break
+            except ScheduleError:
+                if schedule is schedules[-1]:
+                    raise
+                result.refusals += 1
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        message = error.message if isinstance(error, TilecError) else str(error).strip().rpartition("\n")[2]
+        result.kind = f"{type(error).__name__} in {place.name}: {re.sub(r'[0-9]+', '#', message)[:120]}"
+        result.detail = "".join(traceback.format_exception(error))[-3000:]
+    result.seconds = round(time.monotonic() - started, 2)
+    return result
+
+
+def _run(problem, variant, schedule, backend, compile_only, result):
+    module = None if backend == "interpreter" else backend_module(backend)
+    result.schedule = format_schedule(schedule)
+    if module:
+        schedule = module.choose_schedule(variant, problem.sizes, schedule)
+        result.schedule = format_schedule(schedule)
+    if module and compile_only:
+        module.binaries(variant, schedule)
+        return
+    if module:
+        run = module.load(variant, schedule)
+    else:
+        lowered = lower(variant, schedule)  # so that the shared passes are on trial
+
+        def run(*arguments, empty):
+            return interpret(lowered, arguments, {}, empty=empty)
+
+    device = default_device() if backend in ("triton", "cutedsl") else torch.device("cpu")
+    verdict = judge(replace(problem, tiles=schedule.tiles), run, schedule.tiles, device)
+    result.compared, result.detail = verdict.compared, verdict.fault
+    if verdict.fault:
+        kinds = ("never written", "two runs differ", "wrote outside", "only reads")
+        result.kind = next((kind for kind in kinds if kind in verdict.fault), "wrong values")
