@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from tilec.backends.cutedsl.flow import Flow
 from tilec.backends.cutedsl.passes.roles import Pipeline, advance
-from tilec.backends.cutedsl.plan import Advance, Arrive, Identity, Ring, Role, Wait
+from tilec.backends.cutedsl.plan import Advance, Arrive, Identity, Ring, Role, Sync, Wait
 from tilec.ir import I32, For, If, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import walk
@@ -27,7 +27,8 @@ def take_turns(role: Role) -> tuple[Role, list[Pipeline]]:
     waits = [n for n, op in enumerate(work.body) if any(isinstance(each, Wait) for each in walk([op]))]
     first, last = waits[0], waits[-1] + 1
     take, give = Wait(baton, "empty", *step.results), Arrive(baton, "empty", step.results[0])
-    mine = (*work.body[:first], take, *work.body[first:last], give, *work.body[last:])
+    # Until all of this copy's warps have passed the baton on, it looks as it will when it has come back.
+    mine = (*work.body[:first], Sync(), take, *work.body[first:last], give, *work.body[last:])
     theirs = Flow(work.body).slice(lambda op: isinstance(op, Advance) and bool(op.ring.fillers))
 
     builder = Builder(work.location)
