@@ -63,13 +63,11 @@ def _in_tensor_order(tile: torch.Tensor, copier: p.TensorMap) -> torch.Tensor:
     return tile.T if copier.dims[0] < copier.dims[1] else tile
 
 
-def start_read(
-    team: Team, op: p.BulkRead, rows: range, first_row: int, targets: list[tuple[ThreadBlock, Barrier]]
-) -> None:
+def start_read(team: Team, op: p.BulkRead, rows: range, targets: list[tuple[ThreadBlock, Barrier]]) -> None:
     """Fills `rows` of the slot in each target's block, and counts the bytes on its barrier."""
     require(team.role.warps == 1, ILLEGAL, "every warp of the role would start this copy")
     memory, clock, (column, row, *others) = team.cluster.memory, Clock(team.clock), map(team.get, op.origin)
-    region = memory.box(op.map, (column, row + first_row, *others), (len(rows), op.buffer.extents[1]))
+    region = memory.box(op.map, (column, row + rows.start, *others), (len(rows), op.buffer.extents[1]))
     if region:
         memory.record(region, team.block, team.touch(op, writes=False, asynchronous=True), clock, None)
 
@@ -77,22 +75,25 @@ def start_read(
         yield Pause()
         memory.read(region, _in_tensor_order(part, op.map))
         touch.done.append(barrier.ending)
-        barrier.land(touch.stop - touch.start, clock)
+        barrier.land(part.numel() * part.itemsize, clock)
 
+    # Whoever moves the last rows also poisons the skipped ones.
+    height = op.buffer.extents[0]
+    spoiled = range(rows.start, height if rows.stop + op.skipped == height else rows.stop)
     for block, barrier in targets:
         touch = team.touch(op, writes=True, asynchronous=True)
-        part = team.shared(touch, op.buffer, op.slot, block, rows)[rows.start : rows.stop]
-        part.view(torch.uint8).fill_(POISON)
-        team.start(op, land(touch, part, barrier))
+        tile = team.shared(touch, op.buffer, op.slot, block, spoiled)
+        tile[spoiled.start : spoiled.stop].view(torch.uint8).fill_(POISON)
+        team.start(op, land(touch, tile[rows.start : rows.stop], barrier))
 
 
 @executes(p.BulkRead)
 def _bulk_read(team: Team, op: p.BulkRead) -> None:
     blocks = team.cluster.blocks if op.rank else [team.block]
-    share = op.buffer.extents[0] // len(blocks)
+    share = (op.buffer.extents[0] - op.skipped) // len(blocks)
     first = team.get(op.rank) * share if op.rank else 0
     targets = [(block, barrier_of(team, op.buffer.ring, "full", op.slot, block)) for block in blocks]
-    start_read(team, op, range(first, first + share), first, targets)
+    start_read(team, op, range(first, first + share), targets)
 
 
 @executes(p.BulkWrite)
