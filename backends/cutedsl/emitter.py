@@ -25,9 +25,11 @@ def emit_module(variant: Variant, schedule: Schedule, program: Program, plans: l
     stems = [f"{host.entry}_{position}" if len(plans) > 1 else host.entry for position in range(len(plans))]
     titles = [[host.names.fresh(f"{stem}_{part}") for part in ("kernel", "host", "launch")] for stem in stems]
     taken = (*reserved_names(), *LOCALS, *RESERVED, *(title for each in titles for title in each))
-    kernels = [_Kernel(plan, variant, program, Names(taken), *each) for plan, each in zip(plans, titles, strict=True)]
-    for kernel in kernels:
-        out.line(kernel.text() + "\n")
+    kernels: list[_Kernel] = []
+    for plan, each in zip(plans, titles, strict=True):
+        earlier = [name for kernel in kernels for name in kernel.globals]
+        kernels.append(_Kernel(plan, variant, program, Names((*taken, *earlier)), *each))
+        out.line(kernels[-1].text() + "\n")
     out.line(f"LAUNCHES = {tuple_of(kernel.launch for kernel in kernels)}\n\n")
 
     def launch(position: int, grid: Grid) -> None:
@@ -46,6 +48,7 @@ class _Kernel:
     def __init__(self, plan: p.Plan, variant: Variant, program: Program, names: Names, *titles: str) -> None:
         self.plan, self.variant, self.names = plan, variant, names
         self.kernel, self.host, self.launch = titles
+        self.globals: list[str] = []  # that `text` has defined
         body = tuple(op for role in plan.roles for op in role.body)
         ops = list(walk(body))
         numbers = constants(program) | constants(Program("", (), (), (), plan.setup, None))
@@ -81,6 +84,7 @@ class _Kernel:
         out.line(f"\n\n{self.launch} = {call('Launch', self.host, repr(self.variant.target.arch), *kinds)}")
         for layout, name in statements.layouts.items():
             head.line(f"{name} = {tuple(tuple(map(tuple, axis)) for axis in layout.axes)}")
+            self.globals.append(name)
         return f"{head.text()}\n\n{out.text()}".lstrip()
 
     def arguments(self) -> list[str]:

@@ -144,12 +144,13 @@ class Draft:
         allocated = [tensor for tensor in self.tensors if tensor.allocated]
         dims = [dim for dim in self.sizes if any(dim in text for tensor in arguments for text in tensor.dims)]
         draws = {t.name: ", ".join(filter(None, [f"tc.{t.dtype}", t.settings, *self.storage(t)])) for t in arguments}
+        sizes = ", ".join(f"{dim}={self.sizes[dim]}" for dim in dims)
         return "\n".join([
             "import tilec as tc",
             f'{", ".join(self.sizes)} = tc.dims("{" ".join(self.sizes)}")',
             "@tc.kernel",
             "@tc.example(",
-            f"    {', '.join(f'{dim}={self.sizes[dim]}' for dim in dims)}, gain=0.75, count={self.random.randint(0, 3)},",
+            f"    {sizes}, gain=0.75, count={self.random.randint(0, 3)},",
             *(f"    {name}=tc.draw({settings})," for name, settings in draws.items()),
             ")",
             "def kernel(",

@@ -54,7 +54,9 @@ def main():
     with open(options.out, "w", buffering=1) as out:
         for number, backend, result in results(options, [(n, backend) for n in numbers for backend in backends]):
             print(json.dumps({"seed": options.seed, "number": number, "backend": backend, **asdict(result)}), file=out)
-            totals[backend].update(run=1, failed=bool(result.kind), compared=result.compared, seconds=result.seconds)
+            totals[backend] += Counter(
+                run=1, failed=bool(result.kind), compared=result.compared, seconds=result.seconds
+            )
             if result.kind:
                 faults[backend, result.kind][number] = result
     for (backend, kind), found in sorted(faults.items()):
