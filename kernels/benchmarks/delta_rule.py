@@ -43,7 +43,8 @@ def _inputs(batch: int, option: str, device: torch.device) -> Inputs:
     """q, k and v are views of one projection, as in the model."""
     steps = 4 if option == "4 drafts" else 1
     normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
-    q, k, v = normal(batch, steps, 2 * H * K + HV * V).split([H * K, H * K, HV * V], dim=-1)
+    # SGLang takes the second stride for the token's even when T = 1, and `unflatten` would not keep it.
+    q, k, v = normal(batch, steps, 2 * H + HV, K).split([H, H, HV], dim=2)
     pool = normal(batch, HV, V, K, dtype=torch.bfloat16 if option == "bf16 pool" else torch.float32)
     inputs: Inputs = {
         "A_log": torch.rand(HV, device=device) * 3 - 2,
@@ -51,9 +52,9 @@ def _inputs(batch: int, option: str, device: torch.device) -> Inputs:
         "dt_bias": normal(HV),
         "softplus_beta": 1.0,
         "softplus_threshold": 20.0,
-        "q": q.unflatten(-1, (H, K)),
-        "k": k.unflatten(-1, (H, K)),
-        "v": v.unflatten(-1, (HV, V)),
+        "q": q,
+        "k": k,
+        "v": v,
         "b": normal(batch * steps, HV),
         "initial_state_source": pool.mT if option == "transposed pool" else pool,
         "initial_state_indices": torch.randperm(batch, device=device).int(),

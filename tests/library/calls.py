@@ -50,6 +50,11 @@ def sequence_ids(bounds, device):
     return torch.arange(len(lengths)).repeat_interleave(lengths)[None].to(device, torch.int32)
 
 
+def by_head(tokens, width):
+    """SGLang takes the second stride for the token's even when T = 1, and `unflatten` would not keep it."""
+    return tokens.as_strided((*tokens.shape[:2], tokens.shape[2] // width, width), (*tokens.stride()[:2], width, 1))
+
+
 def decode_arguments(device, batch=3, steps=1, heads=2, value_heads=4, keys=32, values=48, slots=5, **options):
     normal = partial(torch.randn, device=device, dtype=torch.bfloat16)
     sizes = [heads * keys, heads * keys, value_heads * values]
@@ -61,9 +66,9 @@ def decode_arguments(device, batch=3, steps=1, heads=2, value_heads=4, keys=32, 
         "dt_bias": normal(value_heads),
         "softplus_beta": 1.0,
         "softplus_threshold": 20.0,
-        "q": q.unflatten(-1, (heads, keys)),
-        "k": k.unflatten(-1, (heads, keys)),
-        "v": v.unflatten(-1, (value_heads, values)),
+        "q": by_head(q, keys),
+        "k": by_head(k, keys),
+        "v": by_head(v, values),
         "b": b,
         "initial_state_source": torch.randn(slots, value_heads, values, keys, device=device),
         "initial_state_indices": torch.randperm(slots, device=device)[:batch].int(),
