@@ -7,27 +7,9 @@ import pytest
 import torch
 
 import tilec as tc
+from tests.runtime.samples import M, add_into, affine
 from tilec.runtime import kernel as kernel_module
 from tilec.runtime import launchers
-
-M, N = tc.dims("M N")
-
-
-@tc.kernel
-def affine(x: tc.Tensor[M, N], bias: tc.Tensor[N] | None = None, scale: float = 2.0, *, shift: int = 0):
-    out = tc.empty([M, N], x.dtype)
-    for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
-        value = x[m, n] * scale + shift
-        if bias is not None:
-            value += bias[n]
-        out[m, n] = value
-    return out
-
-
-@tc.kernel
-def add_into(target: tc.Tensor[M, N], source: tc.Tensor[M, N]):
-    for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
-        target[m, n] = target[m, n] + source[m, n]
 
 
 @tc.kernel
@@ -212,11 +194,6 @@ def test_loading_files(tmp_path):
         kernels.clean(x)
     with pytest.raises(tc.CompileError, match="there is no file"):
         tc.load(tmp_path / "b.tile")
-
-
-def test_inside_torch_compile():
-    compiled = torch.compile(lambda x: affine(x + 1) + 1, backend="eager")
-    assert compiled(torch.ones(2, 3)).unique().tolist() == [5]
 
 
 @pytest.mark.gpu

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,9 +18,9 @@ from tilec.harness.memory import Arena, saved
 from tilec.harness.problems import Problem
 from tilec.harness.workers import Failure, Workers
 from tilec.runtime import stored
-from tilec.runtime.arguments import Call, bind
+from tilec.runtime.arguments import Call
 from tilec.runtime.devices import automatic_backend, backend_module, target_of, why_unavailable
-from tilec.runtime.kernel import Kernel, forget_choices
+from tilec.runtime.kernel import Kernel, bound, forget_choices
 from tilec.runtime.launchers import on_device, plan
 from tilec.runtime.selection import named_backend
 from tilec.schedule import Schedule, format_schedule
@@ -53,9 +52,7 @@ class _Search:
 
 def tune(kernel: Kernel, /, *arguments: Any, **keywords: Any) -> Tuning:
     """Tunes `kernel` for calls like this one, on the backend that would run it. It works on copies of the tensors."""
-    signature = inspect.signature(kernel._call).bind(*arguments, **keywords)
-    signature.apply_defaults()
-    call = bind(kernel.definition, signature.arguments)
+    call = bound(kernel, arguments, keywords)
     backend = named_backend() or automatic_backend(call.device)
     require_gpu(backend, call.device)
     with tempfile.TemporaryDirectory(prefix="tilec-") as folder, Workers(None, 120) as workers:

@@ -66,8 +66,8 @@ def bind_sizes(definition: Definition, shapes: Mapping[str, tuple[int, ...]]) ->
     sizes = {}
     for name, reading in read.items():
         parameter, length = reading.parameter, shapes[reading.parameter.name][reading.dim]
-        sizes[name], remainder = divmod(length - reading.offset, reading.scale)
-        if remainder or sizes[name] < 0:
+        sizes[name] = (length - reading.offset) // reading.scale  # a tracer's symbolic sizes have no divmod
+        if (length - reading.offset) % reading.scale != 0 or sizes[name] < 0:
             raise ArgumentError(
                 f"axis {reading.dim} of `{parameter.name}` has size {length}, "
                 f"which is not `{parameter.sizes[reading.dim]}` for any size `{name}`",

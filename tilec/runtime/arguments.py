@@ -14,10 +14,11 @@ from tilec.errors import ArgumentError
 from tilec.ir import DTYPES, DType, Program
 from tilec.ir.walk import written
 from tilec.language import Definition, Parameter, bind_sizes, check
-from tilec.runtime.overlap import Footprint, overlaps_itself
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.torch_name) for dtype in DTYPES}
 _DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
+# Converting a traced number makes the tracer compile again when it changes.
+_SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 _programs: WeakKeyDictionary[Definition, dict[object, list[Program]]] = WeakKeyDictionary()
 
@@ -48,7 +49,7 @@ class Call:
 
 
 def bind(definition: Definition, named: Mapping[str, Any]) -> Call:
-    """`named` has a value for every parameter. Nothing here depends on an address."""
+    """`named` has a value for every parameter. Nothing here depends on an address, and sizes may be symbolic."""
     named = {each.name: _checked(definition, each, named[each.name]) for each in definition.parameters}
     tensors = _tensors(definition, named)
     device = _one_device(definition, tensors)
@@ -61,13 +62,7 @@ def bind(definition: Definition, named: Mapping[str, Any]) -> Call:
     }
     integers = {each.name: named[each.name] for each in definition.parameters if each.kind == "int"}
     program = _program(definition, dtypes, constants, sizes)
-    call = Call(definition, program, named, sizes | {k: v for k, v in integers.items() if v is not None}, device)
-    for name in call.written:
-        if overlaps_itself(Footprint.of(tensors[name])):
-            layout = f"shape {list(tensors[name].shape)}, strides {list(tensors[name].stride())}"
-            message = f"is written, but some of its elements share memory ({layout})"
-            raise refusal(definition, name, message, hint="pass a tensor that is not expanded")
-    return call
+    return Call(definition, program, named, sizes | {k: v for k, v in integers.items() if v is not None}, device)
 
 
 def refusal(definition: Definition, name: str, message: str, hint: str | None = None) -> ArgumentError:
@@ -94,6 +89,10 @@ def _checked(definition: Definition, parameter: Parameter, value: Any) -> Any:
         if value.dtype not in _DTYPES:
             raise refuse(f"has dtype {value.dtype}", f"the dtypes are {', '.join(map(str, _DTYPES))}")
         return value
+    if isinstance(value, torch.SymInt) and parameter.kind == "int":
+        return value
+    if type(value) in _SYMBOLIC:
+        value = _SYMBOLIC[type(value)](value)
     if parameter.kind == "int":
         if not isinstance(value, numbers.Integral):
             raise refuse(f"must be an integer, not {found}")
@@ -133,6 +132,13 @@ def _program(
     for program in programs:
         if all(sizes[name] == size for name, size in program.whole):
             return program
-    program = check(definition, dtypes, constants, sizes)
+    program = check(definition, dtypes, constants, _FixedWhenRead(sizes))
     programs.append(program)
     return program
+
+
+class _FixedWhenRead(dict[str, int]):
+    """The checker reads only the sizes that it takes whole, so a tracer's other sizes stay symbolic."""
+
+    def __getitem__(self, name: str) -> int:
+        return int(super().__getitem__(name))

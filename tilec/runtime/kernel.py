@@ -2,48 +2,83 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import os
 import runpy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import torch
 
 from tilec.errors import CompileError, Location
+from tilec.ir import Program
 from tilec.language import Definition, from_function, load_file
-from tilec.runtime.arguments import bind
+from tilec.runtime.arguments import Call, bind
 from tilec.runtime.devices import automatic_backend
 from tilec.runtime.dispatch import Run, dispatcher
+from tilec.runtime.gradients import Backward, Gradients, tracked
 from tilec.runtime.guards import guarded
 from tilec.runtime.launchers import launcher
+from tilec.runtime.operators import Operator
 from tilec.runtime.selection import chosen_schedule, known_schedule, named_backend
 from tilec.schedule import Schedule
 
-_kernels: WeakSet[Kernel] = WeakSet()
+KERNELS: WeakValueDictionary[str, Kernel] = WeakValueDictionary()  # by token
+
+_tokens = itertools.count()
+_under_dynamo, _tracers = torch.compiler.is_dynamo_compiling, torch._C._len_torch_dispatch_stack
+_registering = threading.Lock()
 
 
 class Kernel:
     """A kernel. Calling it on torch tensors compiles it if need be, and runs it on their device."""
 
-    def __init__(self, definition: Definition, schedule: Schedule | str | None = None) -> None:
+    def __init__(
+        self, definition: Definition, schedule: Schedule | str | None = None, backward: Backward | None = None
+    ) -> None:
         self.definition = definition
         self.__name__, self.__doc__ = definition.name, definition.doc
-        self._schedule = known_schedule(schedule)
+        self._schedule, self._backward = known_schedule(schedule), backward
         self._known: dict[object, Run] = {}
         self._call = dispatcher(definition, self._prepare, self._known)
-        _kernels.add(self)
+        self._operators: dict[Program, Operator] = {}
+        self._token = f"{definition.name} {next(_tokens)}"
+        KERNELS[self._token] = self
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._call)(*arguments, **keywords)
+        if _under_dynamo():
+            from tilec.runtime.dynamo import call_in_graph
+
+            return call_in_graph(self._token, arguments, keywords)
+        if _tracers():
+            call = bound(self, arguments, keywords)
+            return self._operator(call).apply(call)
         return self._call(*arguments, **keywords)
 
     def with_schedule(self, schedule: Schedule | str | None) -> Kernel:
         """The same kernel, with this schedule pinned."""
-        return Kernel(self.definition, schedule)
+        return Kernel(self.definition, schedule, self._backward)
+
+    def with_backward(self, function: Callable[..., Gradients]) -> Kernel:
+        """The same kernel, made differentiable by `function(grad, ...)`, which returns gradients by argument name.
+
+        After the result's gradient it takes, by name, whichever of the kernel's arguments it needs; only those
+        are saved. It may also take the keyword-only `result`, and `needs`, the names that want a gradient.
+        """
+        return Kernel(self.definition, self._schedule, Backward.of(self.definition, function))
+
+    def as_operator(self, /, *arguments: Any, **keywords: Any) -> tuple[torch._ops.OpOverload, tuple[Any, ...]]:
+        """The `torch.library` operator that stands for this call in a traced graph, and the arguments it takes."""
+        call = bound(self, arguments, keywords)
+        return self._operator(call).overload, tuple(call.arguments)
+
+    def __deepcopy__(self, _: object) -> Kernel:
+        return self  # as a function is, in a copy of the module that holds it
 
     def __repr__(self) -> str:
         return f"<kernel {self.definition.name} at {self.definition.location}>"
@@ -51,7 +86,21 @@ class Kernel:
     def _prepare(self, named: Mapping[str, Any]) -> Run:
         call = bind(self.definition, named)
         backend = named_backend() or automatic_backend(call.device)
-        return guarded(call, launcher(call, backend, self._schedule or chosen_schedule.get()).run)
+        run = launcher(call, backend, self._schedule or chosen_schedule.get()).run
+        return tracked(call, guarded(call, run), self._backward)
+
+    def _operator(self, call: Call) -> Operator:
+        with _registering:
+            if call.program not in self._operators:
+                self._operators[call.program] = Operator(call, self._call, self._backward)
+            return self._operators[call.program]
+
+
+def bound(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
+    """The call `kernel(*arguments, **keywords)`, checked and not run."""
+    given = inspect.signature(kernel._call).bind(*arguments, **keywords)
+    given.apply_defaults()
+    return bind(kernel.definition, given.arguments)
 
 
 class KernelFile:
@@ -110,5 +159,5 @@ def load(path: str | os.PathLike[str]) -> KernelFile:
 
 def forget_choices() -> None:
     """Makes every kernel choose its schedules again, after the stored ones have changed."""
-    for each in list(_kernels):
+    for each in list(KERNELS.values()):
         each._known.clear()
