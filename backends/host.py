@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from tilec.backends.naming import Names, Writer, literal, tuple_of
-from tilec.ir import F32, I32, Const, Empty, Grid, Map, Program, Range, Require, Tensor, Value
+from tilec.ir import I32, Const, Empty, Grid, Map, Program, Range, Require, Tensor, Value
 from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import free_values, uses
 from tilec.passes.bounds import Bounds, range_of
@@ -156,8 +156,9 @@ class Host:
 
     def _cast(self, op: Map) -> str:
         name, source, dtype = self.name(op.operands[0]), op.operands[0].dtype, op.result.dtype
-        if dtype.kind == "float" and dtype != F32:
-            return f"torch.tensor({name}, dtype=float).to(torch.{dtype.torch_name}).item()"
+        if dtype.is_short_float:
+            clamp = f".clamp(-{dtype.saturation}, {dtype.saturation})" if dtype.saturation else ""
+            return f"torch.tensor({name}, dtype=float){clamp}.to(torch.{dtype.torch_name}).item()"
         if (source.kind, dtype.kind) == ("float", "int"):
             return f"int({name}) if math.isfinite({name}) else 0"
         return name if source.kind == dtype.kind else f"{dtype.kind}({name})"

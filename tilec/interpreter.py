@@ -48,7 +48,7 @@ from tilec.ir import (
     Window,
 )
 from tilec.ir.evaluate import evaluate_host, read_arguments
-from tilec.ir.functions import FUNCTIONS, Number, fit, torch_dtype
+from tilec.ir.functions import FUNCTIONS, Number, convert, fit, torch_dtype
 from tilec.ir.walk import accessed, indexed_shape, written
 from tilec.passes.specialise import tile_sizes, tilings
 
@@ -171,11 +171,26 @@ class _Machine:
         values, slots = self.values, [self.slot(item) for item in items]
         return lambda: [values[slot] for slot in slots]
 
-    def dtype(self, dtype: DType) -> torch.dtype:
+    def stored(self, dtype: DType) -> torch.dtype:
         return torch.float64 if self.float64 and dtype.kind == "float" else torch_dtype(dtype)
 
+    def dtype(self, dtype: DType) -> torch.dtype:
+        """Of a tile. Torch can do little with 8-bit floats, so their values are held in f32."""
+        return self.stored(F32 if dtype.saturation else dtype)
+
+    def conversion(self, dtype: DType) -> Callable[[torch.Tensor], torch.Tensor]:
+        held, limit = self.dtype(dtype), dtype.saturation
+        if limit and self.float64:
+            return lambda tile: tile.to(held).clamp(-limit, limit)
+        return (lambda tile: convert(tile, dtype).to(held)) if limit else lambda tile: tile.to(held)
+
     def fitting(self, dtype: DType) -> Callable[[Any], Number]:
-        return float if self.float64 and dtype.kind == "float" else lambda number: fit(number, dtype)
+        if not self.float64 or dtype.kind != "float":
+            return lambda number: fit(number, dtype)
+        limit = dtype.saturation
+        return (
+            (lambda number: math.copysign(limit, number) if abs(number) > limit else float(number)) if limit else float
+        )
 
     def block(self, block: Block) -> Step:
         steps = [self.prepare(op) for op in block]
@@ -229,7 +244,7 @@ class _Machine:
 
     def allocate(self, tensor: Tensor) -> None:
         shape = tuple(self.reader(tensor.sizes)())
-        self.tensors[tensor] = self.empty(shape, dtype=self.dtype(tensor.dtype), device=self.device)
+        self.tensors[tensor] = self.empty(shape, dtype=self.stored(tensor.dtype), device=self.device)
 
     def stepping(self, each: Range) -> tuple[Callable[[], range], Callable[[int], None]]:
         """A function that gives the range's indices, and one that enters the iteration at an index."""
@@ -318,9 +333,9 @@ class _Machine:
         return lambda: torch.full((), values[slot], dtype=dtype, device=self.device)
 
     def tile_map(self, op: Map) -> Callable[[], torch.Tensor]:
-        function, dtype = FUNCTIONS[op.function].tensor, self.dtype(op.result.dtype)
+        function: Callable[..., torch.Tensor] = FUNCTIONS[op.function].tensor
         if op.function == "cast":
-            function = lambda tile: tile.to(dtype)  # noqa: E731
+            function = self.conversion(op.result.dtype)
         if all(operand.shape for operand in op.operands) or (op.function in _TAKE_A_NUMBER and op.operands[0].shape):
             read = self.reader(op.operands)
             return lambda: function(*read())
@@ -431,7 +446,7 @@ class _Machine:
                 dim, indices = gather[0], self.values[gather[1]]
                 nearest = indices.clamp(0, part.shape[dim] - 1)
                 missing = (nearest != indices).view(-1, *[1] * (part.dim() - dim - 1))
-                part = part.index_select(dim, nearest).masked_fill(missing, 0)
+                part = part.index_select(dim, nearest).to(dtype).masked_fill(missing, 0)
             if place.outer is None:
                 return part.to(dtype, copy=copy)
             tile = torch.zeros(shape(), dtype=dtype, device=self.device)

@@ -13,7 +13,7 @@ from tilec.backends.triton.survey import Survey, byte_size, elements
 from tilec.ir import F32, Axis, Dot, For, Load, Map, Range, Reduce, Scan, Span, Store, Tensor, Value
 from tilec.variant import Target, Variant
 
-_MULTIPLY_ADDS = {"16-bit": 1860, "tf32": 700, "f32": 80}  # a cycle
+_MULTIPLY_ADDS = {"8-bit": 3400, "16-bit": 1860, "tf32": 700, "f32": 80}  # a cycle
 _SMALL_DOT_RATE = 0.55  # of that, below the 64 rows that a warpgroup's instruction takes
 _L2_BYTES, _MEMORY_BYTES = 54, 13  # a cycle, for one multiprocessor
 _LINE_BYTES = 128
@@ -90,7 +90,7 @@ class Tiled:
         """The f32 elements that are in registers at once: a loop's carried tiles, and its two largest products."""
         loops = [each.op for each in self.survey.placed if isinstance(each.op, For)]
         carried = max((sum(elements(value, self.size) for value in loop.carried) for loop in loops), default=0)
-        fresh = sorted(elements(dot.result, self.size) for dot, _ in self.dots if dot.accumulator is None)
+        fresh = sorted(elements(dot.result, self.size) for dot, _ in self.dots if _is_fresh(dot))
         return (
             carried + sum(fresh[-2:]) if fresh or carried else max(elements(d.result, self.size) for d, _ in self.dots)
         )
@@ -140,5 +140,10 @@ class Tiled:
         return total
 
 
+def _is_fresh(dot: Dot) -> bool:
+    """Whether the product needs registers of its own. An 8-bit one is summed apart, and then added in f32."""
+    return dot.accumulator is None or dot.a.dtype.itemsize == 1
+
+
 def _kind(dot: Dot) -> str:
-    return "16-bit" if dot.a.dtype != F32 else "tf32" if dot.tf32 else "f32"
+    return f"{8 * dot.a.dtype.itemsize}-bit" if dot.a.dtype != F32 else "tf32" if dot.tf32 else "f32"

@@ -2,7 +2,7 @@
 
 `TRITON_INTERPRET=1` must be set before Triton is imported, and then nothing can be compiled. Instead this
 patches Triton's language for the length of one launch, as the interpreter itself does, and mends where
-the interpreter differs from a GPU: it has no bf16 arithmetic, ignores the declared types of scalars, and
+the interpreter differs from a GPU: it rounds short floats wrongly, ignores the declared types of scalars, and
 runs loops over Python integers. While it runs, no other thread may have Triton compile a kernel.
 """
 
@@ -23,9 +23,13 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from tilec.ir import BF16, E4M3, E5M2
+from tilec.ir.functions import convert, torch_dtype
+
 LANGUAGE_LOCK = threading.RLock()
 
 _SCALARS = {tl.int32: np.int32, tl.int64: np.int64, tl.float32: np.float32}
+_AS_BITS = {tl.bfloat16: BF16, tl.float8e4nv: E4M3, tl.float8e5: E5M2}  # NumPy has no such types
 
 
 def interpreted(module: ModuleType, kernels: Sequence[str]) -> Callable[..., Any]:
@@ -89,15 +93,18 @@ def _reduce(function: Callable[..., Any], tile: tl.tensor, axis: int) -> tl.tens
     return tl.tensor(TensorHandle(np.atleast_1d(data), tile.dtype), kind)
 
 
-def _from_bf16(handle: TensorHandle) -> TensorHandle:
-    if handle.dtype.scalar != tl.bfloat16:
+def _widened(handle: TensorHandle) -> TensorHandle:
+    if not (dtype := _AS_BITS.get(handle.dtype.scalar)):
         return handle
-    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    bits = torch.from_numpy(handle.data.astype(f"i{dtype.itemsize}"))
+    return TensorHandle(bits.view(torch_dtype(dtype)).float().numpy(), tl.float32)
 
 
-def _to_bf16(data: Any) -> TensorHandle:
-    rounded = torch.from_numpy(np.array(data, dtype=np.float32)).to(torch.bfloat16)
-    return TensorHandle(rounded.view(torch.int16).numpy().view(np.uint16), tl.bfloat16)
+def _rounded(data: Any, kind: tl.dtype) -> TensorHandle:
+    dtype = _AS_BITS[kind]
+    rounded = convert(torch.from_numpy(np.array(data, dtype=np.float32)), dtype)
+    bits = rounded.view(torch.int16 if dtype.itemsize == 2 else torch.int8)
+    return TensorHandle(bits.numpy().view(f"u{dtype.itemsize}"), kind)
 
 
 @cache
@@ -115,7 +122,8 @@ def _patched_language() -> Iterator[None]:
         return splat(kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == np.bool_ else scalar)
 
     def exact_cast(source: TensorHandle, kind: Any) -> TensorHandle:
-        return _to_bf16(_from_bf16(source).data) if kind.scalar == tl.bfloat16 else cast(_from_bf16(source), kind)
+        wide = _widened(source)
+        return _rounded(wide.data, kind.scalar) if kind.scalar in _AS_BITS else cast(wide, kind)
 
     # Triton's own functions, such as `tl.sum`, reach the language through `tl.core`.
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
@@ -127,8 +135,9 @@ def _patched_language() -> Iterator[None]:
         scope.set_attr(tl, "range", _range)
         scope.set_attr(builder, "create_splat", exact_splat)
         scope.set_attr(builder, "cast_impl", exact_cast)
-        scope.set_attr(builder, "create_dot", lambda a, b, *rest: dot(_from_bf16(a), _from_bf16(b), *rest))
-        scope.set_attr(builder, "get_bf16", lambda number: _to_bf16([number]))
+        scope.set_attr(builder, "create_fp_to_fp", lambda source, kind, rounding: exact_cast(source, kind))
+        scope.set_attr(builder, "create_dot", lambda a, b, *rest: dot(_widened(a), _widened(b), *rest))
+        scope.set_attr(builder, "get_bf16", lambda number: _rounded([number], tl.bfloat16))
         yield
     finally:
         scope.restore()

@@ -37,6 +37,7 @@ from tilec.ir.functions import FUNCTIONS
 from tilec.ir.walk import written
 
 _LONGEST_INLINED = 70
+_IMPRECISE_TERMS = 128  # 8-bit products that a tensor core may sum before the sum moves to f32, as in cuBLAS
 _ONLY_A_CALL = re.compile(r"[\w.]+\([\w.{}, ]+\)")  # its operands need no brackets
 
 
@@ -191,9 +192,7 @@ class KernelBody:
             case Arrange():
                 return self.arrange(op)
             case Dot():
-                operands = [values.whole(value) for value in (op.a, op.b, op.accumulator) if value]
-                precision = [f'input_precision="{"tf32" if op.tf32 else "ieee"}"'] if op.a.dtype == F32 else []
-                return f"tl.dot({', '.join(operands + precision)})"
+                return self.dot(op)
             case Reduce():
                 return f"{'tl.sum' if op.kind == 'sum' else f'reduce_{op.kind}'}({values.whole(op.operand)}, {op.dim})"
             case Scan():
@@ -205,6 +204,14 @@ class KernelBody:
             case Window():
                 return self.window(op)
         raise TypeError(f"the Triton backend cannot print {type(op).__name__}")
+
+    def dot(self, op: Dot) -> str:
+        arguments = [self.values.whole(value) for value in (op.a, op.b, op.accumulator) if value]
+        if op.a.dtype == F32:
+            arguments.append(f'input_precision="{"tf32" if op.tf32 else "ieee"}"')
+        elif op.a.dtype.itemsize == 1:
+            arguments.append(f"max_num_imprecise_acc={min(self.plan.size(op.a.shape[1]), _IMPRECISE_TERMS)}")
+        return f"tl.dot({', '.join(arguments)})"
 
     def map(self, op: Map) -> str:
         values = self.values

@@ -12,7 +12,7 @@ from tilec.backends.triton.memory import Memory
 from tilec.backends.triton.plan import Descriptor, Plan, plan_launches
 from tilec.backends.triton.prelude import PRELUDE, called_by, words_of
 from tilec.backends.triton.values import TYPES, Values, converted
-from tilec.ir import BF16, BOOL, F16, F32, I32, I64, DType, Grid, Tensor, Value
+from tilec.ir import BF16, BOOL, E4M3, E5M2, F16, F32, I32, I64, DType, Grid, Tensor, Value
 from tilec.schedule import Schedule
 from tilec.variant import ALIGNMENT, Variant
 
@@ -22,7 +22,16 @@ _TRITON_NAMES = (
     *("num_warps", "num_stages", "num_ctas", "maxnreg", "grid", "warmup", "debug", "instrumentation_mode", "self"),
     *("backend", "options", "params", "specialization", "specialize_impl", "JITCallable", "interpreter_semantic"),
 )
-_SIGNATURES = {F32: "fp32", F16: "fp16", BF16: "bf16", I32: "i32", I64: "i64", BOOL: "i1"}
+_SIGNATURES = {
+    F32: "fp32",
+    F16: "fp16",
+    BF16: "bf16",
+    E4M3: "fp8e4nv",
+    E5M2: "fp8e5",
+    I32: "i32",
+    I64: "i64",
+    BOOL: "i1",
+}
 _LINE = 100
 
 

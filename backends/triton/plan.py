@@ -9,15 +9,16 @@ from tilec.backends.host import constants, scalar_inputs
 from tilec.backends.triton.barriers import insert_barriers
 from tilec.backends.triton.cost import lanes_of
 from tilec.backends.triton.survey import Survey, byte_size, elements
-from tilec.errors import ScheduleError
+from tilec.errors import BackendError, ScheduleError
 from tilec.ir import I32, Arrange, Axis, Dot, Grid, Index, Load, Map, Program, Range, Span, Store, Tensor, Value
 from tilec.ir.walk import results, written
 from tilec.passes import lower, options_of
 from tilec.passes.bounds import Bounds
 from tilec.schedule import GridSchedule, Schedule
-from tilec.variant import ALIGNMENT, Variant
+from tilec.variant import ALIGNMENT, Target, Variant
 
 _MOST_ELEMENTS = 2**20  # Triton's limit on a tile
+_FP8 = 89  # the first NVIDIA architecture that converts 8-bit floats
 _TMA_RANK, _TMA_BOX = 5, 256
 _SMALLEST_TMA_BYTES = 8192  # below this, a descriptor costs the host more than it saves the device
 _UNSUPPORTED = {"cluster": "clusters", "pingpong": "ping-pong", "overlap_launch": "overlapped launches"}
@@ -77,6 +78,9 @@ class Plan:
             raise ScheduleError(f"Triton needs a power of two up to {most} for `warps`, not {self.warps}", location)
         for each in self.survey.placed:
             for value in results(each.op):
+                if value.dtype.saturation and (_capability(self.variant.target) or _FP8) < _FP8:
+                    message = f"{value.dtype} needs sm_{_FP8} or later, and this is {self.variant.target.arch}"
+                    raise BackendError(message, each.op.location, "use tc.bf16 or tc.f16")
                 if elements(value, self.size) > _MOST_ELEMENTS:
                     shape = " x ".join(str(self.size(axis)) for axis in value.shape)
                     message = f"a tile of {shape} is more than Triton's {_MOST_ELEMENTS} elements"
@@ -84,19 +88,18 @@ class Plan:
 
     def _descriptor(self, op: Load) -> Descriptor | None:
         """TMA serves an aligned matrix that only dots read, if its zeros outside the tensor are mask enough."""
-        storage, arch = self.variant.storage_of(op.tensor), self.variant.target.arch
+        storage = self.variant.storage_of(op.tensor)
         spans = {dim: index for dim, index in enumerate(op.indices) if isinstance(index, Span)}
         contracted = list(self._contracted_dims(op.result))
         offsets = [index.offset if isinstance(index, Span) else index for index in op.indices]
         suits = (
-            arch.startswith("sm_")
-            and int(arch[3:].rstrip("af")) >= 90
+            (_capability(self.variant.target) or 0) >= 90
             and self.stages > 1
             and not self.variant.wide
             and storage.aligned
             and not storage.broadcast
             and op.tensor not in self.written
-            and op.result.dtype.itemsize == 2
+            and op.result.dtype.is_short_float
             and len(op.indices) <= _TMA_RANK
             and len(spans) == len(op.result.shape) == 2
             and None not in contracted
@@ -105,7 +108,9 @@ class Plan:
             and byte_size(op.result, self.size) >= _SMALLEST_TMA_BYTES
         )
         unit = storage.unit_dim
-        if not suits or unit is None or unit not in spans or self.bounds.multiple(spans[unit].offset) * 2 < ALIGNMENT:
+        if not suits or unit is None or unit not in spans:
+            return None
+        if self.bounds.multiple(spans[unit].offset) * op.result.dtype.itemsize < ALIGNMENT:
             return None
         if not all(
             self._pads_outside(span, op.tensor.sizes[dim])
@@ -163,6 +168,11 @@ class Plan:
                     pending += definition.operands
                 seen.add(value)
         return found
+
+
+def _capability(target: Target) -> int | None:
+    """Of an NVIDIA GPU: 90 for sm_90a."""
+    return int(target.arch[3:].rstrip("af")) if target.arch.startswith("sm_") else None
 
 
 def _indexed(op: Load | Store) -> Iterator[tuple[Index, Value]]:

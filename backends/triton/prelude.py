@@ -68,7 +68,7 @@ def reduce_min(x, axis: tl.constexpr):
 def descriptor(tensor, shape, strides, block):
     """TMA cannot describe an empty tensor. Every load from one gives zeros, as it does from this stand-in."""
     if 0 in shape:
-        tensor, shape, strides = tensor.new_zeros(8), [1] * len(shape), [8] * (len(shape) - 1) + [1]
+        tensor, shape, strides = tensor.new_zeros(16), [1] * len(shape), [16] * (len(shape) - 1) + [1]
     return TensorDescriptor(tensor, shape, strides, block)
 '''
 

@@ -39,6 +39,7 @@ class Survey:
         self.definitions, self.users = definitions(grid.body), users(grid.body)
         self.dots = [each.op for each in self.placed if isinstance(each.op, Dot)]
         self.dot_axes = {axis for dot in self.dots for axis in (*dot.a.shape, *dot.b.shape)}
+        self._byte_depths = {dot.a.shape[1] for dot in self.dots if dot.a.dtype.itemsize == 1}
         self.ranges = [*grid.ranges, *(each.op.range for each in self.placed if isinstance(each.op, For))]
         self.tiles = [value for each in self.placed for value in results(each.op) if value.shape]
         self.operands = {self.source(value) for dot in self.dots for value in (dot.a, dot.b)}
@@ -58,7 +59,8 @@ class Survey:
         return isinstance(each.op, Load) and in_dot_loop and each.op.result in self._feeding
 
     def padded(self, axis: Axis, size: int) -> int:
-        return max(next_power_of_two(size), SMALLEST_DOT_AXIS if axis in self.dot_axes else 1)
+        least = SMALLEST_DOT_AXIS * (2 if axis in self._byte_depths else 1) if axis in self.dot_axes else 1
+        return max(next_power_of_two(size), least)
 
     def shared_bytes(self, size: Sizes, stages: int, persistent: bool = False) -> int:
         """An upper estimate. Triton reuses the memory of one loop for the next, and for what follows them."""

@@ -8,10 +8,19 @@ from collections.abc import Iterable
 
 from tilec.backends.naming import Names, Writer, literal, tuple_of
 from tilec.backends.triton.plan import Plan
-from tilec.ir import BF16, BOOL, F16, F32, I32, I64, Axis, DType, Shape, Value
+from tilec.ir import BF16, BOOL, E4M3, E5M2, F16, F32, I32, I64, Axis, DType, Shape, Value
 from tilec.ir.functions import Number, fit
 
-TYPES = {F32: "tl.float32", F16: "tl.float16", BF16: "tl.bfloat16", I32: "tl.int32", I64: "tl.int64", BOOL: "tl.int1"}
+TYPES = {
+    F32: "tl.float32",
+    F16: "tl.float16",
+    BF16: "tl.bfloat16",
+    E4M3: "tl.float8e4nv",
+    E5M2: "tl.float8e5",
+    I32: "tl.int32",
+    I64: "tl.int64",
+    BOOL: "tl.int1",
+}
 
 _SMALLEST_NORMAL = 2.0**-126
 
@@ -34,7 +43,7 @@ def stretched(text: str, dims: Iterable[int], rank: int) -> str:
 def converted(text: str, source: DType, dtype: DType) -> str:
     if source == dtype:
         return text
-    if F32 not in (source, dtype) and {source, dtype} & {F16, BF16}:
+    if F32 not in (source, dtype) and (source.is_short_float or dtype.is_short_float):
         return converted(converted(text, source, F32), F32, dtype)
     return f"{bracketed(text)} != 0" if dtype == BOOL else f"{bracketed(text)}.to({TYPES[dtype]})"
 
@@ -52,7 +61,8 @@ class Values:
         return tuple_of(str(self.plan.size(axis)) for axis in shape)
 
     def full(self, shape: Shape, number: Number, dtype: DType) -> str:
-        return f"tl.full({self.shape(shape)}, {literal(fit(number, dtype))}, {TYPES[dtype]})"
+        made = F32 if dtype.saturation else dtype  # Triton has no 8-bit constants
+        return converted(f"tl.full({self.shape(shape)}, {literal(fit(number, dtype))}, {TYPES[made]})", made, dtype)
 
     def number(self, number: Number, dtype: DType) -> str:
         """A literal if Triton will give it the type of the value that it meets, else a typed scalar."""

@@ -48,9 +48,9 @@ class Scope:
 
 
 class Draft:
-    def __init__(self, random):
+    def __init__(self, random, dtype=None):
         self.random = random
-        self.half = self.weighted(bf16=6, f16=3, f32=1)  # the dtype of most tensors and dots
+        self.half = dtype or self.weighted(bf16=6, f16=3, f32=1)  # of most tensors and dots
         self.aligned = self.chance(0.75)
         self.sizes = {dim: self.tiled_size() for dim in TILED}
         self.sizes |= {dim: self.whole_size() for dim in WHOLE}
@@ -125,7 +125,8 @@ class Draft:
             order = self.random.sample(order, rank) if self.chance(0.3) else [*order[:-2], *order[:-3:-1]]
             settings.append(f"order={tuple(order)}")
         if self.aligned and self.chance(0.95):
-            pad = -self.sizes.get(tensor.dims[order[-1]], 0) % 8 + 8 * self.chance(0.2)
+            unit = 16 if tensor.dtype in ("e4m3", "e5m2") else 8
+            pad = -self.sizes.get(tensor.dims[order[-1]], 0) % unit + unit * self.chance(0.2)
             return [*settings, f"pad={pad}"] if pad and rank > 1 else settings
         if self.chance(0.2) and not tensor.settings:
             strides, step = [], self.random.choice((1, 2, 3))

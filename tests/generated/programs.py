@@ -20,9 +20,9 @@ BINARY = ("{} + {}", "{} * {}", "{} - {}", "tc.maximum({}, {})", "tc.minimum({},
 LARGEST_RANK_3 = 20  # the whole axis that a third dimension may have
 
 
-def write_program(random):
-    """`random` is a `random.Random`."""
-    writer = Writer(random)
+def write_program(random, dtype=None):
+    """`random` is a `random.Random`. `dtype` names that of the dots, which is otherwise bf16, f16 or f32."""
+    writer = Writer(random, dtype)
     for _ in range(1 + writer.chance(0.15)):
         writer.grid()
     return writer.source()

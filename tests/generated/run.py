@@ -20,6 +20,7 @@ def read_options():
     add("--first", type=int, default=0, help="the number of the first program")
     add("--seed", type=int, default=0)
     add("--only", help="these programs instead, such as 3,17")
+    add("--dtype", help="of every program's dots and most of its tensors, such as e4m3")
     add("--backends", default="interpreter,triton,simulator")
     add("--workers", type=int, help="child processes, by default one a core; 0 runs in this one")
     add("--seconds", type=float, default=float("inf"), help="stop after this long, and report what has run")
@@ -34,7 +35,10 @@ def read_options():
 
 def results(options, cases):
     settings = {"compile_only": options.compile_only, "arch": options.arch, "pinned": options.schedule}
-    tasks = [partial(try_program, numbered(options.seed, number), backend, **settings) for number, backend in cases]
+    tasks = [
+        partial(try_program, numbered(options.seed, number, options.dtype), backend, **settings)
+        for number, backend in cases
+    ]
     deadline = time.monotonic() + options.seconds
     with Workers(options.workers, options.timeout) as workers:
         for position, result in workers.each(tasks):
@@ -49,7 +53,7 @@ def main():
     numbers = [int(each) for each in options.only.split(",")] if options.only else numbers
     backends = options.backends.split(",")
     for number in numbers if options.show else ():
-        print(f"# program {number}\n{numbered(options.seed, number)}", flush=True)
+        print(f"# program {number}\n{numbered(options.seed, number, options.dtype)}", flush=True)
     faults, totals = defaultdict(dict), {backend: Counter() for backend in backends}
     with open(options.out, "w", buffering=1) as out:
         for number, backend, result in results(options, [(n, backend) for n in numbers for backend in backends]):

@@ -37,8 +37,8 @@ class Result:
     seconds: float = 0.0
 
 
-def numbered(seed, number):
-    return write_program(Random(f"{seed}/{number}"))
+def numbered(seed, number, dtype=None):
+    return write_program(Random(f"{seed}/{number}"), dtype)
 
 
 def random_schedule(random, program, backend):

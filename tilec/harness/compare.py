@@ -7,14 +7,21 @@ from dataclasses import dataclass
 
 import torch
 
-from tilec.ir import Program, Span, Store
+from tilec.ir import Dot, Program, Span, Store
 from tilec.ir.walk import walk
 
 NORM_MULTIPLE = 4
 WORST_MULTIPLE = 8
 # The interpreter's relative error is taken to be at least this, since on a few elements it can be lucky.
-# The 16-bit figures are a quarter of the type's spacing; f32 leaves room for a tensor core's truncated sums.
-LEAST_ERROR = {torch.bfloat16: 2.0**-9, torch.float16: 2.0**-12, torch.float32: 2.0**-18}
+# The short floats' figures are a quarter of the type's spacing; f32 leaves room for a tensor core's truncated sums.
+LEAST_ERROR = {
+    torch.float8_e5m2: 2.0**-4,
+    torch.float8_e4m3fn: 2.0**-5,
+    torch.bfloat16: 2.0**-9,
+    torch.float16: 2.0**-12,
+    torch.float32: 2.0**-18,
+}
+EIGHT_BIT_DOT_ERROR = 2.0**-13  # Hopper's tensor cores sum such products with 13 bits of fraction
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,14 @@ class Comparison:
         return self.norm <= NORM_MULTIPLE and self.worst <= WORST_MULTIPLE
 
 
-def compare(result: torch.Tensor, exact: torch.Tensor, rounded: torch.Tensor, known: torch.Tensor) -> Comparison:
+def least_error(program: Program) -> float:
+    """What the hardware adds to the interpreter's relative error, whatever the result's dtype."""
+    return EIGHT_BIT_DOT_ERROR * any(isinstance(op, Dot) and op.a.dtype.itemsize == 1 for op in walk(program.body))
+
+
+def compare(
+    result: torch.Tensor, exact: torch.Tensor, rounded: torch.Tensor, known: torch.Tensor, least: float = 0.0
+) -> Comparison:
     """`exact` and `rounded` are the interpreter's results in float64 and at the kernel's dtypes.
 
     Only the elements where `known` holds count. A value that is not finite must be the same in the interpreter.
@@ -40,13 +54,16 @@ def compare(result: torch.Tensor, exact: torch.Tensor, rounded: torch.Tensor, kn
     if not result.is_floating_point():
         error = ((result != exact) & (result != rounded) & known).to(torch.uint8)
         return Comparison(*[torch.inf if error.any() else 0.0] * 2, index_of_most(error))
+    least, limits = max(least, LEAST_ERROR[result.dtype]), torch.finfo(result.dtype)
+    if result.itemsize == 1:
+        result, rounded = result.float(), rounded.float()
     finite = exact.isfinite() & rounded.isfinite() & known
-    size = torch.where(finite, exact, 0).abs() * LEAST_ERROR[result.dtype]
+    size = torch.where(finite, exact, 0).abs() * least
     own = torch.where(finite, rounded - exact, 0).abs()
     agrees = _same(result, rounded) | _same(result, exact) | ~known
     error = torch.where(agrees & ~finite, 0, (result - exact).abs().nan_to_num(nan=torch.inf, posinf=torch.inf))
     error = torch.where(known, error, 0)
-    tiny = torch.finfo(result.dtype).smallest_normal * torch.finfo(result.dtype).eps
+    tiny = limits.smallest_normal * limits.eps
     norm = float(error.norm()) / max(float(own.norm()), float(size.norm()), tiny)
     worst = float(error.max()) / max(float(own.max()), float(size.max()), tiny)
     return Comparison(norm, worst, index_of_most(error))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilec.harness.compare import compare, index_of_most, tile_of
+from tilec.harness.compare import compare, index_of_most, least_error, tile_of
 from tilec.harness.memory import Arena
 from tilec.harness.problems import LARGE, Problem
 from tilec.interpreter import Sample, interpret
@@ -122,7 +122,7 @@ def _compare_all(
             continue
         exact = reference.exact[name]
         known = reference.known.get(name, torch.ones((), dtype=torch.bool, device=exact.device))
-        found = compare(result, exact, rounded, known)
+        found = compare(result, exact, rounded, known, least_error(program))
         if not found.passed:
             value = result[found.index].item()
             return Verdict(

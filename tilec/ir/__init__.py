@@ -28,12 +28,14 @@ from tilec.ir.ops import (
     TileSize,
     Window,
 )
-from tilec.ir.types import BF16, BOOL, DTYPES, F16, F32, I32, I64, Axis, DType, Shape, Tensor, Tiling, Value
+from tilec.ir.types import BF16, BOOL, DTYPES, E4M3, E5M2, F16, F32, I32, I64, Axis, DType, Shape, Tensor, Tiling, Value
 
 __all__ = [
     "BF16",
     "BOOL",
     "DTYPES",
+    "E4M3",
+    "E5M2",
     "F16",
     "F32",
     "I32",

@@ -62,7 +62,14 @@ def fit(value: Number, dtype: DType) -> Number:
         return (int(value) + half) % (2 * half) - half if value - value == 0 else 0
     if dtype == F32 and abs(value) < 3e38:
         return float(struct.unpack("f", struct.pack("f", value))[0])
-    return torch.tensor(float(value), dtype=torch.float64).to(torch_dtype(dtype)).item()
+    return convert(torch.tensor(float(value), dtype=torch.float64), dtype).item()
+
+
+def convert(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
+    """The meaning of `cast` on torch tensors."""
+    if dtype.saturation:
+        tensor = tensor.float().clamp(-dtype.saturation, dtype.saturation)
+    return tensor.to(torch_dtype(dtype))
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:

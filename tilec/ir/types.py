@@ -12,6 +12,12 @@ class DType:
     kind: Literal["float", "int", "bool"]
     itemsize: int
     torch_name: str
+    saturation: float | None = None  # a conversion gives this for anything larger, infinity included
+
+    @property
+    def is_short_float(self) -> bool:
+        """Such values are stored, selected and multiplied as matrices. All other arithmetic is on f32."""
+        return self.kind == "float" and self.itemsize < 4
 
     def __repr__(self) -> str:
         return self.name
@@ -20,10 +26,12 @@ class DType:
 F32 = DType("f32", "float", 4, "float32")
 F16 = DType("f16", "float", 2, "float16")
 BF16 = DType("bf16", "float", 2, "bfloat16")
+E4M3 = DType("e4m3", "float", 1, "float8_e4m3fn", saturation=448.0)
+E5M2 = DType("e5m2", "float", 1, "float8_e5m2", saturation=57344.0)
 I32 = DType("i32", "int", 4, "int32")
 I64 = DType("i64", "int", 8, "int64")
 BOOL = DType("bool", "bool", 1, "bool")
-DTYPES = (F32, F16, BF16, I32, I64, BOOL)
+DTYPES = (F32, F16, BF16, E4M3, E5M2, I32, I64, BOOL)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Any
 
 from tilec.errors import ArgumentError, CompileError
-from tilec.ir import F32, I64, Axis, DType, Empty, Iota, Print, Require, Tensor
+from tilec.ir import DTYPES, F32, I64, Axis, DType, Empty, Iota, Print, Require, Tensor
 from tilec.language import algebra, limits, sizes, surface, tiling
 from tilec.language.arithmetic import FLOAT_FUNCTIONS, apply, truth, where
 from tilec.language.coercion import as_tile, cast, fit, need_integer, need_numeric, static, whole_axis
@@ -32,7 +32,7 @@ from tilec.language.values import (
 
 def need_dtype(cx: Context, dtype: Any) -> DType:
     if not isinstance(dtype, DType):
-        hint = "use tc.f32, tc.f16, tc.bf16, tc.i32, tc.i64 or a tensor's `.dtype`"
+        hint = "use tc.f32, tc.f16, tc.bf16, tc.e4m3, tc.e5m2, tc.i32, tc.i64 or a tensor's `.dtype`"
         raise cx.error(f"expected a dtype, not {describe(dtype)}", hint)
     return dtype
 
@@ -283,5 +283,6 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
 # What `tc.` reaches. A `.tile` file gets at nothing else of the package.
 PACKAGE: dict[str, Any] = {
     **{name: surface.Builtin(name) for name in (*IMPLEMENTATIONS, "kernel", "example") if "." not in name},
-    **{name: getattr(surface, name) for name in ("Tensor", "Const", "inf", "f32", "f16", "bf16", "i32", "i64")},
+    **{name: getattr(surface, name) for name in ("Tensor", "Const", "inf")},
+    **{dtype.name: dtype for dtype in DTYPES if dtype.kind != "bool"},
 }

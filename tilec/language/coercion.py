@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
 from tilec.errors import ArgumentError, CompileError
-from tilec.ir import BF16, BOOL, F16, F32, I64, Arrange, Axis, Const, DType, Map, Value, Window
+from tilec.ir import BOOL, F32, I64, Arrange, Axis, Const, DType, Map, Value, Window
 from tilec.language.context import Context
 from tilec.language.sizes import Dim, Formula, Size, evaluate, names_in
 from tilec.language.values import (
@@ -108,7 +107,7 @@ def as_tile(cx: Context, item: Any) -> Tile:
 
 
 def common_dtype(items: Sequence[Any]) -> DType:
-    """For values that are chosen between, not computed with: a half float stays one if nothing is rounded."""
+    """For values that are chosen between, not computed with: a short float stays one if nothing is rounded."""
     dtypes = {item.dtype for item in items if isinstance(item, Tile)}
     if len(dtypes) == 1 and all(isinstance(item, Tile) or _is_exact(item, *dtypes) for item in items):
         return dtypes.pop()
@@ -117,15 +116,11 @@ def common_dtype(items: Sequence[Any]) -> DType:
 
 
 def _is_exact(number: Any, dtype: DType) -> bool:
-    if dtype not in (F16, BF16) or isinstance(number, Size):
+    if not dtype.is_short_float or isinstance(number, Size):
         return False
-    code = "<e" if dtype == F16 else "<f"
-    try:
-        packed = struct.pack(code, float(number))
-    except OverflowError:
-        return False
-    kept = packed if dtype == F16 else b"\0\0" + packed[2:]
-    return math.isnan(number) or struct.unpack(code, kept)[0] == number
+    from tilec.ir.functions import fit as rounded  # it brings in torch, which `import tilec` does not
+
+    return math.isnan(number) or rounded(number, dtype) == number
 
 
 def anonymous_axis(size: int) -> Axis:

@@ -39,7 +39,9 @@ def make_example(parameters: Sequence[Parameter], settings: Mapping[str, Any], l
     dtype = convert(settings.get("dtype", F32))
     if not isinstance(dtype, DType):
         raise CompileError(
-            "`dtype` must be one of the language's", location, "use tc.f32, tc.f16, tc.bf16, tc.i32 or tc.i64"
+            "`dtype` must be one of the language's",
+            location,
+            "use tc.f32, tc.f16, tc.bf16, tc.e4m3, tc.e5m2, tc.i32 or tc.i64",
         )
     tensors, scalars, constants = {}, {}, {}
     for parameter in parameters:

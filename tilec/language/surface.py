@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tilec.errors import CompileError
-from tilec.ir import BF16, F16, F32, I32, I64, DType
+from tilec.ir import BF16, E4M3, E5M2, F16, F32, I32, I64, DType
 from tilec.language.definition import Draw
 from tilec.language.sizes import Size
 
 AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
-f32, f16, bf16, i32, i64 = F32, F16, BF16, I32, I64
+f32, f16, bf16, e4m3, e5m2, i32, i64 = F32, F16, BF16, E4M3, E5M2, I32, I64
 inf = math.inf
 
 # Where `example` leaves its arguments on a Python function.

@@ -107,7 +107,7 @@ class _Masker:
         if not isinstance(op, Map) or fill != 0:
             return None
         # A select on packed 16-bit pairs has to take them apart again.
-        rounds = op.function == "cast" and value.dtype.itemsize == 2 and op.operands[0].dtype.kind == "float"
+        rounds = op.function == "cast" and value.dtype.is_short_float and op.operands[0].dtype.kind == "float"
         scales = (
             op.function == "mul" and self.use_counts[value] == 1 and all(self.is_cheap(x, dim) for x in op.operands)
         )

@@ -18,8 +18,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, fields, replace
 
 from tilec.ir import (
-    BF16,
-    F16,
+    DTYPES,
     F32,
     I32,
     I64,
@@ -45,7 +44,7 @@ from tilec.passes.dead_code import remove_dead_code
 from tilec.passes.rebuild import resize_tensors
 
 _HOST, _GRID = 0, 1  # depths
-_EXACT_CASTS = {(F16, F32), (BF16, F32), (I32, I64)}
+_EXACT_CASTS = {(I32, I64), *((dtype, F32) for dtype in DTYPES if dtype.is_short_float)}
 _COMPARISONS = {name for name, function in FUNCTIONS.items() if function.compares}
 # With this as its last operand, a function gives its first.
 _NEUTRAL = {
@@ -202,7 +201,7 @@ class _Simplifier:
             return here
         depth = max((self.depths.get(value, _HOST) for value in uses(op)), default=_HOST)
         # A conversion costs the device less than another argument costs the launch.
-        for_host = isinstance(op, Map) and op.function != "cast" and result.dtype not in (F16, BF16)
+        for_host = isinstance(op, Map) and op.function != "cast" and not result.dtype.is_short_float
         return depth if for_host else max(depth, min(here, _GRID))
 
     def arrange(self, op: Arrange) -> Value:
