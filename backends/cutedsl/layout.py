@@ -10,6 +10,7 @@ from typing import NamedTuple
 WARP = 32
 WARPGROUP = 128
 MMA_ROWS = 64
+MMA_COLUMNS = 256
 SECTOR_LANES = 8  # eight lanes of 16 bytes read one whole cache line
 
 
@@ -96,17 +97,18 @@ class MmaShape:
     columns: int
     row_groups: int
     column_groups: int
+    widest: int = MMA_COLUMNS
 
     @classmethod
-    def divide(cls, rows: int, columns: int, warpgroups: int) -> MmaShape:
+    def divide(cls, rows: int, columns: int, warpgroups: int, widest: int = MMA_COLUMNS) -> MmaShape:
         row_groups = gcd(rows // MMA_ROWS, warpgroups)
-        return cls(rows, columns, row_groups, gcd(columns // 8, warpgroups // row_groups))
+        return cls(rows, columns, row_groups, gcd(columns // 8, warpgroups // row_groups), widest)
 
     @property
     def width(self) -> int:
         """The columns of one instruction."""
         share = self.columns // self.column_groups
-        return next(width for width in range(min(share, 256), 0, -8) if share % width == 0)
+        return next(width for width in range(min(share, self.widest), 0, -8) if share % width == 0)
 
     def accumulator(self) -> Layout:
         share = self.columns // self.column_groups

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.backends.cutedsl.context import Context
-from tilec.backends.cutedsl.passes.allocate import allocate_memory, allocate_registers, registers_of
+from tilec.backends.cutedsl.passes.allocate import allocate_memory, allocate_registers, registers_of, widest_instruction
 from tilec.backends.cutedsl.passes.disjoint import written_once
 from tilec.backends.cutedsl.passes.edges import make_edges_explicit
 from tilec.backends.cutedsl.passes.epilogue import stage_stores
@@ -57,7 +57,8 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
     blocks = options.blocks or 1
 
     transposed = Orientation(grid.body).choose(_capacity, max(1, options.warps // 4))
-    context = Context(variant, bounds, pad(axes_of(grid), dots, transposed, options.warps, _capacity))
+    geometry = pad(axes_of(grid), dots, transposed, options.warps, _capacity, widest_instruction(options))
+    context = Context(variant, bounds, geometry)
     once = written_once(grid.body, bounds)
     body = make_edges_explicit(grid, context)
     placement = place_loads(body, context) if options.stages != 0 else Placement()

@@ -10,7 +10,7 @@ import itertools
 from dataclasses import replace
 from math import prod
 
-from tilec.backends.cutedsl.layout import WARP
+from tilec.backends.cutedsl.layout import MMA_COLUMNS, WARP
 from tilec.backends.cutedsl.passes.roles import DEEPEST, Pipeline
 from tilec.backends.cutedsl.plan import Buffer, Memory, Mma, Ring, Role, buffers_of, layout_of
 from tilec.errors import Location, ScheduleError
@@ -147,6 +147,12 @@ def register_pressure(body: Block) -> int:
 
 def register_limit(warps: int, blocks: int) -> int:
     return min(255, REGISTER_FILE // -(-warps * blocks // 4) // 8 * 8)
+
+
+def widest_instruction(options: GridSchedule) -> int:
+    """ptxas fits each wgmma into the registers that a block starts with, whatever the roles trade later."""
+    warps = (options.warps or 4) * (2 if options.pingpong else 1) + 4
+    return max(8, min(MMA_COLUMNS, 2 * (register_limit(warps, options.blocks or 1) - 32)))
 
 
 def traded_registers(warps: int, blocks: int, producers: int) -> int:

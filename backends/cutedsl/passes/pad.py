@@ -10,14 +10,19 @@ from collections.abc import Callable, Iterable
 from math import gcd
 
 from tilec.backends.cutedsl.context import Geometry
-from tilec.backends.cutedsl.layout import MMA_ROWS, MmaShape
+from tilec.backends.cutedsl.layout import MMA_COLUMNS, MMA_ROWS, MmaShape
 from tilec.ir import Axis, Dot, Value
 
 LARGE = 2048
 
 
 def pad(
-    axes: Iterable[Axis], dots: list[Dot], transposed: frozenset[Value], warps: int, size: Callable[[Axis], int]
+    axes: Iterable[Axis],
+    dots: list[Dot],
+    transposed: frozenset[Value],
+    warps: int,
+    size: Callable[[Axis], int],
+    widest: int = MMA_COLUMNS,
 ) -> Geometry:
     oriented = {dot: dot.result.shape[:: -1 if dot.result in transposed else 1] for dot in dots}
     multiples: dict[Axis, int] = {}
@@ -33,6 +38,6 @@ def pad(
     shapes: dict[Value, MmaShape] = {}
     widths: dict[Axis, int] = {}
     for dot, (rows, columns) in oriented.items():
-        shape = shapes[dot.result] = MmaShape.divide(padded[rows], padded[columns], warps // 4)
+        shape = shapes[dot.result] = MmaShape.divide(padded[rows], padded[columns], warps // 4, widest)
         widths[columns] = gcd(widths.get(columns, 0), shape.width)
     return Geometry(warps, padded, transposed, shapes, widths)
