@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from tilec.backends.naming import literal
 from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.memory import Memory
 from tilec.backends.triton.prelude import called_by
 from tilec.backends.triton.values import Values, bracketed, converted, stretched
+from tilec.backends.triton.window import window
 from tilec.ir import (
     BOOL,
     F32,
@@ -202,7 +202,7 @@ class KernelBody:
             case Pick():
                 return self.pick(op)
             case Window():
-                return self.window(op)
+                return window(values, op)
         raise TypeError(f"the Triton backend cannot print {type(op).__name__}")
 
     def dot(self, op: Dot) -> str:
@@ -255,14 +255,3 @@ class KernelBody:
         tile = converted(values.whole(op.operand), dtype, summed)
         picked = f"tl.where({stretched(chosen, [op.dim], len(op.operand.shape))}, {tile}, {values.number(0, summed)})"
         return converted(f"tl.sum({picked}, {op.dim})", summed, dtype)
-
-    def window(self, op: Window) -> str:
-        values, shape, dtype = self.values, op.result.shape, op.result.dtype
-        # Any element will do outside the operand, so the index wraps.
-        last = self.plan.size(op.operand.shape[op.dim]) - 1
-        index = f"({values.positions(shape[op.dim])} + {literal(op.offset)}) & {last}"
-        index = f"tl.broadcast_to({stretched(index, [op.dim], len(shape))}, {values.shape(shape)})"
-        moved = I32 if dtype == BOOL else dtype
-        return converted(
-            f"tl.gather({converted(values.whole(op.operand), dtype, moved)}, {index}, {op.dim})", moved, dtype
-        )
