@@ -24,7 +24,15 @@ def written_once(body: Block, bounds: Bounds) -> set[Tensor]:
     def moves_with(store: Store, loop: Range) -> bool:
         spans = [index.offset for index in store.indices if isinstance(index, Span) and index.axis == loop.axis]
         starts = spans + [index for index in store.indices if isinstance(index, Value) and not index.shape]
+        starts += [position for start in starts if (position := numbered(start, loop))]
         return any([t for t in _terms(start, defined) if t in varying] == [loop.index] for start in starts)
+
+    def numbered(index: Value, loop: Range) -> Value | None:
+        """What `index` is the quotient of, if it counts in whole tiles of `loop`, as `t.id` does."""
+        op = defined.get(index)
+        if loop.axis and isinstance(op, Map) and op.function in ("udiv", "floordiv"):
+            return op.operands[0] if bounds.constant(op.operands[1]) == loop.axis.capacity else None
+        return None
 
     def apart(first: Store, second: Store) -> bool:
         for pair in zip(first.indices, second.indices, strict=True):
