@@ -63,6 +63,12 @@ def cached_file(key_parts: Iterable[object], suffix: str, build: Callable[[Path]
     return _entry(_spare_folder(os.getpid()) / name, build)
 
 
+def find_file(key_parts: Iterable[object], suffix: str) -> Path | None:
+    """The file that `cached_file` would give, if it needs no building."""
+    path = cache_root() / FORMAT / (digest(key_parts) + suffix)
+    return path if _intact(path) else None
+
+
 def module_from_source(source: str) -> ModuleType:
     """Imports `source` from a file, because Triton and CuTe DSL read their kernels through `inspect`."""
     name = f"tilec_generated_{digest([source])}"
@@ -92,26 +98,29 @@ def clear() -> None:
 
 
 def _entry(path: Path, build: Callable[[Path], object]) -> Path:
-    record = path.with_name(path.name + ".sha256")
-    if _intact(path, record):
+    if _intact(path):
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(path.name + ".lock")):
-        if not _intact(path, record):
+        if not _intact(path):
             with replacing(path) as draft:
                 build(draft)
-            with replacing(record) as draft:
+            with replacing(_record(path)) as draft:
                 draft.write_bytes(_checksum(path))
     return path
+
+
+def _record(path: Path) -> Path:
+    return path.with_name(path.name + ".sha256")
 
 
 def _checksum(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
-def _intact(path: Path, record: Path) -> bool:
+def _intact(path: Path) -> bool:
     with suppress(OSError):
-        return record.read_bytes() == _checksum(path)
+        return _record(path).read_bytes() == _checksum(path)
     return False
 
 

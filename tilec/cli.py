@@ -65,10 +65,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--schedule", **_SHARED["--schedule"])
     add("--small", action="store_true", help="leave out the examples' own sizes on a GPU")
 
-    add = command("tune", "find and store the fastest schedule on this GPU", "file", "--kernel", "--set", *running)
-    add("--example", type=int, metavar="N", help="only this example, from 1 (default: all)")
+    add = command("tune", "find and store the fastest schedules on this GPU", "--kernel", "--set", *running)
+    add("names", nargs="+", metavar="FILE|NAME[:REGEX]", help="a file of kernels, or a workload of `tilec bench`")
+    add("--example", type=int, metavar="N", help="only this example of a file, from 1 (default: all)")
     add("--backend", choices=_COMPILERS, help="default: the one that a call would use")
     add("--candidates", type=_count, default=48, metavar="N", help="the most schedules to try (default: 48)")
+    add("--schedule", action="append", default=[], metavar="TEXT", help="try this one too; repeatable")
+    add("--seconds", type=float, default=0.2, help="of timing for each shape's finalists (default: 0.2)")
+    add("-o", dest="output", type=Path, metavar="FOLDER", help="store the schedules here, not beside the source")
+    add("--json", type=Path, metavar="PATH", help="write every candidate's time")
 
     add = command("bench", "time the library beside its peers on this GPU", *running)
     add("names", nargs="*", metavar="NAME[:REGEX]", help="a workload, or a file of kernels; the pattern picks cases")
@@ -79,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=0.3, help="of timing for each case (default: 0.3)")
     add("--json", type=Path, metavar="PATH")
     add("--plot", type=Path, metavar="PATH")
+    add("--from", dest="read", nargs="+", type=Path, metavar="JSON", help="show earlier results; needs no GPU")
 
     add = command("cache", "show or clear the cache of compiled code")
     add("action", nargs="?", choices=("show", "clear"), default="show")

@@ -12,12 +12,15 @@ import torch
 from rich.console import Console
 
 import tilec
-from tilec.harness import bench, report, timing, tune
+from tilec.cli import main
+from tilec.harness import bench, commands, report, timing, tune
 from tilec.harness.example_cases import example_cases
+from tilec.harness.jobs import problem_job
 from tilec.harness.problems import example_call
-from tilec.harness.workers import Workers
+from tilec.kernels import benchmarks
 from tilec.kernels.benchmarks import gemm
 from tilec.runtime.launchers import plan
+from tilec.schedule import format_schedule
 from tilec.variant import Target
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +35,9 @@ def no_clock(monkeypatch):
     monkeypatch.setattr(timing, "measure_roofline", lambda: timing.Roofline("a card", 1e9, 1e12))
     monkeypatch.setattr(timing, "sets_past_cache", lambda _: 2)
     monkeypatch.setattr(timing, "Replay", lambda thunks: [thunk() for thunk in thunks])
-    monkeypatch.setattr(timing, "device_microseconds", lambda replays, _: [40 / (1 + i) for i in range(len(replays))])
+    monkeypatch.setattr(
+        timing, "device_microseconds", lambda replays, *_, **__: [40 / (1 + i) for i in range(len(replays))]
+    )
 
 
 def missing(inputs):
@@ -56,6 +61,7 @@ def test_a_failing_contender_never_stops_the_rest(no_clock, tmp_path):
     report.write_json(result, tmp_path / "out.json")
     report.write_plot(result, tmp_path / "out.png")
     assert json.loads((tmp_path / "out.json").read_text())["results"][0]["entries"][0]["speedup"] == 0.5
+    assert report.read_json([tmp_path / "out.json"]).results == result.results[:1]
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -73,7 +79,7 @@ def private_matmul(tmp_path, monkeypatch):
     return tilec.load(shutil.copy(ROOT / "kernels/matmul.tile", tmp_path)).matmul
 
 
-def test_the_search_stores_the_fastest_that_is_right(private_matmul, monkeypatch):
+def test_the_search_stores_the_fastest_that_is_right(private_matmul, monkeypatch, no_clock):
     from tilec.backends import triton
 
     definition = private_matmul.definition
@@ -82,24 +88,41 @@ def test_the_search_stores_the_fastest_that_is_right(private_matmul, monkeypatch
     load = triton.load
 
     def loading(variant, schedule):
-        run = load(variant, schedule)
-        return (lambda *arguments, **options: 2 * run(*arguments, **options)) if schedule == wrong else run
+        def run(*arguments, **options):
+            out = load(variant, schedule)(*arguments, **options)
+            out[-1, -1] += 4 * (schedule == wrong)
+            return out if options else {wrong: 1, right: 2}.get(schedule, 3) / (schedule != crashing)
 
-    def measure(context, schedules):
-        return [{wrong: 1, right: 2}.get(each, 3) / (each != crashing) for each in schedules]
+        return run
 
     monkeypatch.setattr(triton, "load", loading)
     monkeypatch.setattr(triton, "candidates", lambda *_: [wrong, crashing, right], raising=False)
-    monkeypatch.setattr(tune, "_measure", measure)
-    tuning = tune.search(call, problem, "triton", CPU, Workers(0, 60))
+    monkeypatch.setattr(timing, "device_microseconds", lambda replays, *_, **__: [each[0] for each in replays])
+    job = problem_job(call, problem, "triton", CPU)
+    ((_, tuning),) = tune.search([job, replace(job)], tune.Settings(processes=0))
     assert (tuning.schedule, tuning.microseconds, len(tuning.rejected)) == (right, 2, 2)
+    assert "out[39, 23]" in tuning.rejected[format_schedule(wrong)]
     assert plan(call, "triton", Target())[1] == right
+
+
+def test_a_workload_is_tuned_into_a_folder(no_clock, monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(benchmarks.WORKLOADS, "small", lambda: [gemm._matmul_case(m, 24, 32) for m in (8, 40)])
+    monkeypatch.setattr(commands, "default_device", lambda: CPU)
+    monkeypatch.setattr(tune, "require_gpu", lambda *_: None)
+    files = ["-o", str(tmp_path), "--json", str(tmp_path / "times.json")]
+    search = ["--backend", "triton", "--jobs", "0", "--candidates", "2", "--schedule", "n=16 k=16"]
+    assert main(["tune", "small", *search, *files]) == 0, capsys.readouterr().out
+    table = json.loads((tmp_path / "matmul.matmul.sm_90a.json").read_text())["schedules"]["triton"]
+    tunings = json.loads((tmp_path / "times.json").read_text())["tunings"]
+    assert [table[each["class"]] for each in tunings] == [each["best"] for each in tunings]
+    assert [each["sizes"]["M"] for each in tunings] == [8, 40] and not tunings[0]["rejected"]
+    assert "k=16" in list(tunings[0]["times"])[1]
 
 
 @pytest.mark.gpu
 def test_tuning_leaves_the_callers_tensors_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(tune, "search", partial(tune.search, most=3))
+    monkeypatch.setattr(tune, "Settings", partial(tune.Settings, candidates=3))
     kernel = tilec.load(shutil.copy(ROOT / "kernels/gdn_decode.tile", tmp_path)).gdn_decode
     q, k, v = torch.randn(3, 4, 1, 2, 128, device="cuda").bfloat16()
     a, b = torch.randn(2, 4, 2, device="cuda")

@@ -40,14 +40,14 @@ def planned(tmp_path, monkeypatch):
     def planned(pinned=None, target=Target(), **sizes):  # noqa: B008
         return plan(call(**sizes), "triton", target, pinned)[1].tiles
 
-    planned.path = stored.store(call(), "triton", plan(call(), "triton", Target())[0], TUNED)
+    planned.path = stored.store(stored.Place.of(call(), "triton", plan(call(), "triton", Target())[0]), TUNED)
     return planned
 
 
-def test_a_stored_schedule_serves_its_shape_class_only(planned):
+def test_a_stored_schedule_serves_its_shape_class_and_slightly_smaller_ones(planned):
     assert planned.path.name == "matmul.matmul.sm_90a.json"
-    assert planned() == planned(M=4000) == TUNED.tiles
-    assert planned(M=3000) != TUNED.tiles
+    assert planned() == planned(M=4000) == planned(M=3200) == planned(M=3700, N=3704) == TUNED.tiles
+    assert TUNED.tiles not in (planned(M=2800), planned(M=4100), planned(M=3200, N=3200), planned(K=4095))
     assert planned(target=Target("sm_80")) != TUNED.tiles
     assert planned("m=64")["m"] == 64
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ Inputs = dict[str, Any]
 Setup = Callable[[Inputs], Callable[[], Any]]
 
 TOLERANCE = 0.02  # of a relative error by norm. It catches a wrong call; `verify` is the strict check.
+WORST_TOLERANCE = 0.1  # of the largest error, over the largest element
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,7 @@ class Result:
 class Report:
     roofline: timing.Roofline
     results: tuple[Result, ...]
+    versions: Mapping[str, str] = field(default_factory=lambda: _versions())
 
 
 def bench(
@@ -121,7 +125,7 @@ def bench(
     seconds: float = 0.3,
     jobs: int | None = None,
     limit: float = 180,
-    on_result: Callable[[Result], None] = lambda _: None,
+    on_progress: Callable[[Report], None] = lambda _: None,
 ) -> Report:
     """Times each case for about `seconds`. `peers` keeps only the peers whose names contain one of these words."""
     if not torch.cuda.is_available():
@@ -138,7 +142,7 @@ def bench(
             entries += [Entry(c.name, bool(c.backend), problem=problems[c.name]) for c in rivals if c.name in problems]
             floor = roofline.floor(case.moved, case.operations) or None
             results.append(Result(case.workload, case.name, floor, tuple(entries)))
-            on_result(results[-1])
+            on_progress(Report(roofline, tuple(results)))
     return Report(roofline, tuple(results))
 
 
@@ -153,23 +157,29 @@ def contenders(case: Case, backends: Sequence[str], peers: Sequence[str] | None 
 
 
 def expected_outputs(case: Case, device: torch.device) -> tuple[torch.Tensor, ...]:
-    return as_tuple(case.expected(_inputs(case, device)))
+    return as_tuple(case.expected(seeded_inputs(case, device)))
 
 
 def check(case: Case, contender: Contender, expected: Sequence[torch.Tensor], device: torch.device) -> Entry:
     """Runs a contender once on the inputs that gave `expected`."""
     with contender.selected(), _choices() as chosen:
-        outputs = as_tuple(contender.setup(_inputs(case, device))())
-    errors = []
-    for output, want in zip(outputs, expected, strict=True):
-        difference = output.reshape(want.shape).to(torch.float32) - want.to(torch.float32)
-        errors.append(float(difference.norm() / want.to(torch.float32).norm().clamp_min(1e-30)))
-    error = float(torch.tensor(errors).max())
-    problem = "" if error <= TOLERANCE else f"wrong: its relative error is {error:.2g}"
+        error, problem = accuracy(contender.setup(seeded_inputs(case, device))(), expected)
     return Entry(contender.name, bool(contender.backend), None, error, "; ".join(chosen), problem)
 
 
-def _inputs(case: Case, device: torch.device) -> Inputs:
+def accuracy(outputs: Any, expected: Sequence[torch.Tensor]) -> tuple[float, str]:
+    """The greatest relative error by norm, and what is wrong with the outputs, if anything."""
+    errors = []
+    for output, want in zip(as_tuple(outputs), expected, strict=True):
+        want = want.detach().float()
+        difference = output.detach().reshape(want.shape).float() - want
+        errors.append(torch.stack([difference.norm(p) / want.norm(p).clamp_min(1e-30) for p in (2, torch.inf)]))
+    error, worst = torch.stack(errors).amax(0).tolist()
+    right = error <= TOLERANCE and worst <= WORST_TOLERANCE
+    return error, "" if right else f"wrong: its relative error is {error:.2g} by norm and {worst:.2g} at worst"
+
+
+def seeded_inputs(case: Case, device: torch.device) -> Inputs:
     torch.manual_seed(0)
     return case.make(device)
 
@@ -227,6 +237,11 @@ def _time(case: Case, rivals: list[Contender], seconds: float) -> list[Entry]:
     for name, microseconds in zip(ready, measure(list(ready.values()), seconds * max(1, len(ready) / 4))):
         entries[name] = replace(entries[name], microseconds=microseconds)
     return list(entries.values())
+
+
+def _versions() -> dict[str, str]:
+    modules = {name: import_module(name) for name in ("torch", "triton", "cutlass") if find_spec(name)}
+    return {name: str(module.__version__) for name, module in modules.items()}
 
 
 def _problem(failure: Failure) -> str:

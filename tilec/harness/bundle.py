@@ -15,7 +15,7 @@ def bundle(sources: Mapping[str, str]) -> str:
     imports: set[str] = set()
     parts = []
     for kernel, source in sources.items():
-        renamed = {}
+        renamed: dict[str, str] = {}
         for name in sorted(defined[kernel] - {kernel}):
             if any(name in names for other, names in defined.items() if other != kernel):
                 new = f"{kernel}_{name}"

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich import box
 from rich.console import Console
 from rich.progress import Progress
@@ -23,12 +24,12 @@ import tilec
 from tilec import cache
 from tilec.errors import ArgumentError, CompileError, TilecError
 from tilec.harness import report, tune, verify
-from tilec.harness.bench import Case, bench
+from tilec.harness.bench import Case, Report, bench
 from tilec.harness.bundle import bundle
 from tilec.harness.compare import NORM_MULTIPLE, WORST_MULTIPLE
 from tilec.harness.example_cases import example_cases
+from tilec.harness.jobs import case_jobs, problem_job
 from tilec.harness.problems import example_call, examples_of
-from tilec.harness.workers import Workers
 from tilec.ir.printer import print_program
 from tilec.language import Definition, Example
 from tilec.passes import lower
@@ -38,6 +39,8 @@ from tilec.runtime.launchers import plan
 from tilec.runtime.selection import named_backend
 from tilec.schedule import Schedule, format_schedule
 from tilec.variant import Backend, Variant
+
+_SOURCES = (".tile", ".py")
 
 
 def run_compile(options: Namespace) -> int:
@@ -102,45 +105,76 @@ def run_verify(options: Namespace) -> int:
 
 
 def run_tune(options: Namespace) -> int:
-    definitions = _definitions([options.file], options.kernel)
-    changes, device = _changes(options.set, definitions), default_device()
+    device = default_device()
     backend = options.backend or named_backend() or automatic_backend(device)
+    files = [Path(name) for name in options.names if name.endswith(_SOURCES)]
+    definitions = _definitions(files, options.kernel) if files else []
+    cases = [case for name in options.names if not name.endswith(_SOURCES) for case in _cases([name])]
+    changes = _changes(options.set, definitions)
     tune.require_gpu(backend, device)
-    with Workers(options.jobs, options.timeout) as workers:
-        for definition in definitions:
-            every = options.example is None
-            for example in examples_of(definition) if every else [_example(definition, options.example)]:
-                call, problem = example_call(definition, example, changes)
-                print(f"{definition.name} {problem.label} on {backend}", flush=True)
-                with _progress("compiling and verifying") as show:
-                    tuning = tune.search(call, problem, backend, device, workers, options.candidates, show)
-                _print_tuning(tuning)
-    return 0
+    jobs = [
+        problem_job(*example_call(each, example, changes), backend, device)
+        for each in definitions
+        for example in (examples_of(each) if options.example is None else [_example(each, options.example)])
+    ]
+    jobs += [
+        job for case in cases for job in case_jobs(case, backend, device) if options.kernel in (None, job.place.kernel)
+    ]
+    torch.cuda.empty_cache()
+    if not jobs:
+        raise TilecError(f"these cases call no kernel{f' named {options.kernel}' if options.kernel else ''}")
+    settings = tune.Settings(
+        options.candidates, tuple(options.schedule), options.seconds, options.output, options.jobs, options.timeout
+    )
+    outcomes = []
+    with _progress("compiling, checking and timing") as show:
+        for job, outcome in tune.search(jobs, settings, show):
+            outcomes.append((job, outcome))
+            print(report.tuning_summary(job, outcome, shown=8 if len(jobs) < 4 else 0), flush=True)
+            if options.json:  # each time, in case the run is cut short
+                report.write_tunings(outcomes, options.json)
+    for path in dict.fromkeys(outcome.path for _, outcome in outcomes if isinstance(outcome, tune.Tuning)):
+        print(f"stored in {path}")
+    return int(not all(isinstance(outcome, tune.Tuning) for _, outcome in outcomes))
 
 
 def run_bench(options: Namespace) -> int:
-    cases = _cases(options.names)
-    if options.schedule:
-        cases = [case.with_schedules([text or None for text in options.schedule]) for case in cases]
-    if options.list:
-        print("\n".join(f"{case.workload}: {case.name}" for case in cases))
-        return 0
-    named = named_backend()
-    result = bench(
-        cases,
-        options.backend or ([named] if named else []),
-        peers=None if options.peers is None else options.peers.split(","),
-        seconds=options.seconds,
-        jobs=options.jobs,
-        limit=options.timeout,
-        on_result=lambda each: print(report.progress_line(each), file=sys.stderr, flush=True),
-    )
+    if options.read:
+        result = report.read_json(options.read)
+    else:
+        cases = _cases(options.names)
+        if options.schedule:
+            cases = [case.with_schedules([text or None for text in options.schedule]) for case in cases]
+        if options.list:
+            print("\n".join(f"{case.workload}: {case.name}" for case in cases))
+            return 0
+        if options.plot:
+            report.require_plotting()
+        result = _measured(cases, options)
     report.print_report(result, _console())
     if options.json:
         report.write_json(result, options.json)
     if options.plot:
         report.write_plot(result, options.plot)
     return int(any(entry.problem for each in result.results for entry in each.entries if entry.ours))
+
+
+def _measured(cases: Sequence[Case], options: Namespace) -> Report:
+    def on_progress(so_far: Report) -> None:
+        print(report.progress_line(so_far.results[-1]), file=sys.stderr, flush=True)
+        if options.json:  # each time, in case the run is cut short
+            report.write_json(so_far, options.json)
+
+    named = named_backend()
+    return bench(
+        cases,
+        options.backend or ([named] if named else []),
+        peers=None if options.peers is None else options.peers.split(","),
+        seconds=options.seconds,
+        jobs=options.jobs,
+        limit=options.timeout,
+        on_progress=on_progress,
+    )
 
 
 def run_cache(options: Namespace) -> int:
@@ -225,7 +259,7 @@ def _cases(names: Sequence[str]) -> list[Case]:
     cases = []
     for entry in names or benchmarks.WORKLOADS:
         name, _, pattern = entry.partition(":")
-        every = example_cases(Path(name)) if name.endswith((".tile", ".py")) else benchmarks.select(name)
+        every = example_cases(Path(name)) if name.endswith(_SOURCES) else benchmarks.select(name)
         try:
             found = [case for case in every if re.search(pattern, case.name)]
         except re.error as error:
@@ -279,13 +313,3 @@ def _print_verification(result: verify.Verification) -> None:
         print(f"not run: {backend}: {reason}")
     failed = sum(bool(outcome.verdict.fault) for outcome in result.outcomes)
     print(f"{len(result.outcomes) - failed} passed, {failed} failed")
-
-
-def _print_tuning(tuning: tune.Tuning) -> None:
-    for text, microseconds in sorted(tuning.times.items(), key=lambda item: item[1])[:8]:
-        print(f"  {microseconds:10.2f} µs  {text}")
-    for text, reason in tuning.rejected.items():
-        print(f"  rejected {text}: {reason.strip().splitlines()[0]}")
-    first = next(iter(tuning.times.values()))
-    print(f"  stored {format_schedule(tuning.schedule)} in {tuning.path}")
-    print(f"  {tuning.microseconds:.2f} µs, from {first:.2f} µs; {len(tuning.times)} timed", flush=True)

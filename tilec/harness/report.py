@@ -1,12 +1,13 @@
-"""A benchmark's results as a table, as JSON and as a plot."""
+"""The results of benchmarks and of tuning: as text, as JSON and as a plot."""
 
 from __future__ import annotations
 
 import json
 import math
 import statistics
-from dataclasses import asdict
-from importlib import metadata
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from importlib.util import find_spec
 from pathlib import Path
 
 from rich import box
@@ -16,9 +17,13 @@ from rich.text import Text
 
 from tilec.errors import TilecError
 from tilec.harness.bench import Entry, Report, Result
+from tilec.harness.jobs import Job
+from tilec.harness.timing import Roofline
+from tilec.harness.tune import Tuning
+from tilec.harness.workers import Failure
+from tilec.schedule import format_schedule
 
 FORMAT = 1
-_PACKAGES = ("torch", "triton", "nvidia-cutlass-dsl")
 
 
 def progress_line(result: Result) -> str:
@@ -41,17 +46,62 @@ def write_json(report: Report, path: Path) -> None:
         return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in found.items()}
 
     results = [asdict(result) | {"entries": [entry(result, e) for e in result.entries]} for result in report.results]
-    content = {"format": FORMAT, "roofline": asdict(report.roofline), "versions": _versions(), "results": results}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    content = {"format": FORMAT, "roofline": asdict(report.roofline), "versions": report.versions, "results": results}
+    _write(path, content)
+
+
+def read_json(paths: Sequence[Path]) -> Report:
+    """Joins the files that `write_json` made. A case that several hold is taken from the last."""
+    results = {}
+    for path in paths:
+        try:
+            content = json.loads(path.read_text(encoding="utf-8"))
+            if content["format"] != FORMAT:
+                raise ValueError(f"it has format {content['format']}, and this tilec reads format {FORMAT}")
+            roofline, versions = Roofline(**content["roofline"]), content["versions"]
+            for each in content["results"]:
+                entries = [{field.name: entry[field.name] for field in fields(Entry)} for entry in each["entries"]]
+                result = Result(**each | {"entries": tuple(Entry(**entry) for entry in entries)})
+                results[result.workload, result.case] = result
+        except (ValueError, LookupError, TypeError) as error:
+            raise TilecError(f"{path} is not what `tilec bench --json` writes: {error!r}") from None
+    return Report(roofline, tuple(results.values()), versions)
+
+
+def tuning_summary(job: Job, outcome: Tuning | Failure, shown: int) -> str:
+    """One line, then the `shown` fastest candidates and each distinct reason for a rejection."""
+    if isinstance(outcome, Failure):
+        return f"FAILED {job.label}: {outcome.trace or outcome.reason}"
+    first = next(iter(outcome.times.values()))
+    counts = f"{len(outcome.times)} timed, {len(outcome.rejected)} rejected"
+    lines = [
+        f"{job.label}: {outcome.microseconds:.2f} µs, from {first:.2f} ({counts}): {format_schedule(outcome.schedule)}"
+    ]
+    lines += [f"  {time:10.2f} µs  {text}" for text, time in sorted(outcome.times.items(), key=lambda x: x[1])[:shown]]
+    reasons = {reason.strip().partition("\n")[0][:200]: text for text, reason in outcome.rejected.items()}
+    return "\n".join(lines + [f"  rejected {text}: {reason}" for reason, text in reasons.items()][:shown])
+
+
+def write_tunings(outcomes: Sequence[tuple[Job, Tuning | Failure]], path: Path) -> None:
+    def record(job: Job, outcome: Tuning | Failure) -> dict[str, object]:
+        known = {"case": job.label, "backend": job.place.backend, "class": job.place.shape_class, "sizes": job.sizes}
+        if isinstance(outcome, Failure):
+            return known | {"problem": outcome.reason}
+        return known | {"best": format_schedule(outcome.schedule), "times": outcome.times, "rejected": outcome.rejected}
+
+    _write(path, {"format": FORMAT, "tunings": [record(*each) for each in outcomes]})
+
+
+def require_plotting() -> None:
+    if find_spec("matplotlib") is None:
+        raise TilecError("a plot needs matplotlib", hint="pip install matplotlib")
 
 
 def write_plot(report: Report, path: Path) -> None:
     """A bar for each time of ours, as a multiple of the fastest peer's speed. Losses are red."""
-    try:
-        from matplotlib.figure import Figure
-    except ModuleNotFoundError:
-        raise TilecError("a plot needs matplotlib", hint="pip install matplotlib") from None
+    require_plotting()
+    from matplotlib.figure import Figure
+
     bars = [
         (f"{result.workload}  {result.case}  ({entry.name})", speedup)
         for result in report.results
@@ -68,6 +118,11 @@ def write_plot(report: Report, path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=120)
+
+
+def _write(path: Path, content: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def _by_workload(report: Report) -> dict[str, list[Result]]:
@@ -122,7 +177,3 @@ def _problems(results: list[Result]) -> list[str]:
         f"{name} has no time in {names[0] if len(names) == 1 else f'{len(names)} cases'}: {problem}"
         for (name, problem), names in cases.items()
     ]
-
-
-def _versions() -> dict[str, str]:
-    return {name: each.version for name in _PACKAGES for each in metadata.distributions(name=name)}

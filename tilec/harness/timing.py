@@ -56,7 +56,7 @@ class Replay:
         self._graph, self.calls = torch.cuda.CUDAGraph(), laps * len(self._thunks)
         # `torch.cuda.graph` would collect garbage and empty the allocator's cache, which takes far longer.
         torch.cuda.synchronize()
-        with torch.cuda.stream(_side_stream()):
+        with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
             self._thunks[0]()  # libraries set up a workspace for each stream, which they cannot do in a capture
             torch.cuda.synchronize()
             self._graph.capture_begin(capture_error_mode="relaxed")
@@ -86,10 +86,10 @@ def sets_past_cache(tensors: Iterable[object]) -> int:
     return min(math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / size), _MOST_SETS)
 
 
-def device_microseconds(replays: Sequence[Replay], seconds: float) -> list[float]:
+def device_microseconds(replays: Sequence[Replay], seconds: float, least_rounds: int = _LEAST_ROUNDS) -> list[float]:
     """The median time of one call in each replay, after about `seconds` in all."""
     lap = sum(_elapsed([replay.run() for replay in replays]))
-    rounds = max(_LEAST_ROUNDS, min(int(seconds * 1e6 / max(lap, 1.0)), 1000))
+    rounds = max(least_rounds, min(int(seconds * 1e6 / max(lap, 1.0)), 1000))
     events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in replays]
     for turn in range(rounds):
         for position in _order(len(replays), turn):
@@ -130,5 +130,5 @@ def _elapsed(pairs: Sequence[tuple[torch.cuda.Event, torch.cuda.Event]]) -> list
 
 
 @cache
-def _side_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,9 +1,17 @@
-"""Searches a backend's candidate schedules on this GPU, and stores the fastest for the call's shape class."""
+"""Searches a backend's candidate schedules on this GPU, and stores the fastest for each shape class.
+
+Jobs go side by side. One pool of children compiles, each distinct piece of code once, while a few others
+take turns on the GPU to check and time what is ready.
+"""
 
 from __future__ import annotations
 
+import queue
 import tempfile
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,23 +20,31 @@ from typing import Any
 import torch
 
 from tilec.errors import BackendError, ScheduleError
-from tilec.harness import timing
-from tilec.harness.judge import judge
-from tilec.harness.memory import Arena, saved
+from tilec.harness import trials
+from tilec.harness.jobs import Job, problem_job
+from tilec.harness.memory import saved
 from tilec.harness.problems import Problem
 from tilec.harness.workers import Failure, Workers
 from tilec.runtime import stored
-from tilec.runtime.arguments import Call
-from tilec.runtime.devices import automatic_backend, backend_module, target_of, why_unavailable
+from tilec.runtime.devices import automatic_backend, why_unavailable
 from tilec.runtime.kernel import Kernel, bound, forget_choices
-from tilec.runtime.launchers import on_device, plan
 from tilec.runtime.selection import named_backend
 from tilec.schedule import Schedule, format_schedule
-from tilec.variant import Variant
 
-CANDIDATES = 48
 _NOISE = 1.01  # a rival must beat the present schedule by this much
 _FINALISTS = 4
+_TIMERS = 3
+_OPEN_JOBS = 24
+
+
+@dataclass(frozen=True)
+class Settings:
+    candidates: int = 48
+    suggested: tuple[str, ...] = ()  # further candidates
+    seconds: float = 0.2  # of timing for the finalists
+    folder: Path | None = None  # for the stored schedules, in place of the usual one
+    processes: int | None = None
+    limit: float = 120  # seconds, for one step in a child
 
 
 @dataclass(frozen=True)
@@ -40,24 +56,17 @@ class Tuning:
     path: Path
 
 
-@dataclass(frozen=True)
-class _Search:
-    """What every child needs."""
-
-    problem: Problem
-    backend: str
-    variant: Variant
-    device: torch.device
-
-
 def tune(kernel: Kernel, /, *arguments: Any, **keywords: Any) -> Tuning:
     """Tunes `kernel` for calls like this one, on the backend that would run it. It works on copies of the tensors."""
     call = bound(kernel, arguments, keywords)
     backend = named_backend() or automatic_backend(call.device)
     require_gpu(backend, call.device)
-    with tempfile.TemporaryDirectory(prefix="tilec-") as folder, Workers(None, 120) as workers:
+    with tempfile.TemporaryDirectory(prefix="tilec-") as folder:
         tensors = {name: saved(name, tensor, Path(folder)) for name, tensor in call.tensors.items()}
-        return search(call, Problem.of("", call, tensors), backend, call.device, workers)
+        ((_, outcome),) = search([problem_job(call, Problem.of("", call, tensors), backend, call.device)], Settings())
+    if isinstance(outcome, Failure):
+        raise ScheduleError(outcome.reason)
+    return outcome
 
 
 def require_gpu(backend: str, device: torch.device) -> None:
@@ -68,64 +77,104 @@ def require_gpu(backend: str, device: torch.device) -> None:
 
 
 def search(
-    call: Call,
-    problem: Problem,
-    backend: str,
-    device: torch.device,
-    workers: Workers,
-    most: int = CANDIDATES,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Tuning:
-    """Compiles and verifies the candidates in parallel, then times those that are right in one process."""
-    variant, present = plan(call, backend, target_of(device))
-    offer = getattr(backend_module(backend), "candidates", lambda variant, sizes: [])
-    candidates = list(dict.fromkeys([present, *offer(variant, call.sizes)]))[: max(most, 1)]
-    context = _Search(problem, backend, variant, device)
-    faults = {}
-    for position, fault in workers.each(partial(_fault_of, context, each) for each in candidates):
-        faults[candidates[position]] = fault.reason if isinstance(fault, Failure) else fault
-        on_progress(len(faults), len(candidates))
-    times = _times(workers, context, [each for each in candidates if not faults[each]], faults)
-    if not times:
-        raise ScheduleError(f"no schedule of {call.definition.name} runs correctly on {backend}: {faults[present]}")
-    finalists = sorted(times, key=times.__getitem__)[:_FINALISTS]
-    final = _times(workers, context, list(dict.fromkeys(finalists + [present] * (present in times))), faults) or times
-    best = min(final, key=lambda each: final[each] * (1 if each == present else _NOISE))
-    path = stored.store(call, backend, variant, best)
-    forget_choices()
-    return Tuning(
-        best,
-        final[best],
-        {format_schedule(each): microseconds for each, microseconds in (times | final).items()},
-        {format_schedule(each): fault for each, fault in faults.items() if fault},
-        path,
-    )
+    jobs: Sequence[Job], settings: Settings, on_progress: Callable[[int, int], None] = lambda done, total: None
+) -> Iterator[tuple[Job, Tuning | Failure]]:
+    """Each job's outcome as it finishes, already stored. Of the jobs of one shape class, only the first is done."""
+    distinct = {job.place: job for job in reversed(jobs)}
+    jobs = [job for job in jobs if distinct[job.place] is job]
+    with ExitStack() as stack:
+        crew = _Crew(stack, settings, min(len(jobs), _TIMERS), on_progress)
+        threads = _threads(stack, _OPEN_JOBS if crew.compilers.jobs else 1)
+        futures = {threads.submit(crew.tune, job): job for job in jobs}
+        for future in as_completed(futures):
+            forget_choices()
+            yield futures[future], future.result()
 
 
-def _fault_of(context: _Search, schedule: Schedule) -> str:
-    with on_device(context.device):
-        run = backend_module(context.backend).load(context.variant, schedule)
-        return judge(context.problem, run, schedule.tiles, context.device).fault
+def _threads(stack: ExitStack, count: int) -> ThreadPoolExecutor:
+    threads = ThreadPoolExecutor(count)
+    stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+    return threads
 
 
-def _times(
-    workers: Workers, context: _Search, schedules: list[Schedule], faults: dict[Schedule, str]
-) -> dict[Schedule, float]:
-    """If timing them together fails, each half is tried, until the culprit is alone and goes into `faults`."""
-    outcome = workers.run(partial(_measure, context, schedules)) if schedules else []
-    if not isinstance(outcome, Failure):
-        return dict(zip(schedules, outcome))
-    if len(schedules) == 1:
-        faults[schedules[0]] = outcome.reason
-        return {}
-    half = len(schedules) // 2
-    return _times(workers, context, schedules[:half], faults) | _times(workers, context, schedules[half:], faults)
+class _Crew:
+    def __init__(self, stack: ExitStack, settings: Settings, timers: int, show: Callable[[int, int], None]) -> None:
+        self.settings, self.show = settings, show
+        self.compilers = stack.enter_context(Workers(settings.processes, settings.limit))
+        self.compiling = _threads(stack, max(self.compilers.jobs, 1))
+        self.builds: dict[object, Future[Failure | None]] = {}
+        self.timers: queue.SimpleQueue[Workers] = queue.SimpleQueue()
+        self.gpu, self.books = threading.Lock(), threading.Lock()
+        self.done = self.total = 0
+        for _ in range(timers):
+            timer = stack.enter_context(Workers(min(self.compilers.jobs, 1), settings.limit))
+            threading.Thread(target=self._start, args=[timer], daemon=True).start()
+
+    def tune(self, job: Job) -> Tuning | Failure:
+        offer = partial(trials.candidates, job, self.settings.suggested, self.settings.candidates)
+        candidates = self.compiling.submit(self.compilers.run, offer).result()
+        if isinstance(candidates, Failure):
+            return candidates
+        self._count(total=2 * len(candidates))
+        faults = {}
+        for schedule, build in [(each, self._build(job, each)) for each in candidates]:
+            if failure := build.result():
+                faults[schedule] = failure.reason
+            self._count(done=2 if failure else 1)
+        timer = self.timers.get()
+        try:
+            timer.run(partial(trials.prepare, job, [each for each in candidates if each not in faults]))
+            with self.gpu:
+                best, times = self._contest(timer, job, candidates, faults)
+                timer.run(trials.release)
+        finally:
+            self.timers.put(timer)
+        if best is None:
+            reason = next(iter(faults.values()), "the backend offers none")
+            return Failure(f"no schedule of {job.place.kernel} runs correctly on {job.place.backend}: {reason}")
+        with self.books:
+            path = stored.store(job.place, best, self.settings.folder)
+        return Tuning(best, times[best], _by_text(times), _by_text(faults), path)
+
+    def _contest(
+        self, timer: Workers, job: Job, candidates: list[Schedule], faults: dict[Schedule, str]
+    ) -> tuple[Schedule | None, dict[Schedule, float]]:
+        """Each candidate is a step of its own, so that a crash or a hang names its culprit."""
+        times, present = {}, candidates[:1]
+        for schedule in [each for each in candidates if each not in faults]:
+            outcome = timer.run(partial(trials.attempt, job, schedule))
+            if isinstance(outcome, Failure):
+                faults[schedule] = outcome.reason
+            else:
+                times[schedule] = outcome
+            self._count(done=1)
+        while times:
+            fastest = sorted(times, key=times.__getitem__)[:_FINALISTS]
+            finalists = [each for each in dict.fromkeys(fastest + present) if each in times]
+            careful = timer.run(partial(trials.final, job, finalists, self.settings.seconds))
+            times |= {} if isinstance(careful, Failure) else dict(zip(finalists, careful))
+            best = min(finalists, key=lambda each: times[each] * (1 if each in present else _NOISE))
+            if not (failure := timer.run(partial(trials.confirm, job, best))):
+                return best, times
+            faults[best] = failure.reason
+            del times[best]
+        return None, times
+
+    def _build(self, job: Job, schedule: Schedule) -> Future[Failure | None]:
+        with self.books:
+            if (key := (job.code, schedule)) not in self.builds:
+                self.builds[key] = self.compiling.submit(self.compilers.run, partial(trials.build, job, schedule))
+            return self.builds[key]
+
+    def _start(self, timer: Workers) -> None:
+        timer.run(trials.release)  # imports take seconds, which can pass while the others compile
+        self.timers.put(timer)
+
+    def _count(self, done: int = 0, total: int = 0) -> None:
+        with self.books:
+            self.done, self.total = self.done + done, self.total + total
+            self.show(self.done, self.total)
 
 
-def _measure(context: _Search, schedules: Sequence[Schedule]) -> list[float]:
-    with on_device(context.device):
-        sets = [context.problem.arguments(Arena(context.device))]
-        sets += [context.problem.arguments(Arena(context.device)) for _ in range(timing.sets_past_cache(sets[0]) - 1)]
-        runs = [backend_module(context.backend).load(context.variant, schedule) for schedule in schedules]
-        replays = [timing.Replay([partial(run, *arguments) for arguments in sets]) for run in runs]
-        return timing.device_microseconds(replays, 0.2 + 0.03 * len(replays))
+def _by_text(found: dict[Schedule, Any]) -> dict[str, Any]:
+    return {format_schedule(schedule): value for schedule, value in found.items()}

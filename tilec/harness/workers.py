@@ -31,6 +31,7 @@ Result = TypeVar("Result")
 
 _START_SECONDS = 300
 _MOST_JOBS = 16  # each holds a CUDA context of its own
+_SPARE_BYTES = 2**30  # of GPU memory that a child may keep between tasks
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         for child in self._children:
+            child.closed = True
             child.kill()
         for child in self._children:
             child.stop()
@@ -97,8 +99,11 @@ class _Child:
     def __init__(self, defaults: Mapping[str, str]) -> None:
         self._defaults = defaults  # of environment variables
         self._process: subprocess.Popen[bytes] | None = None
+        self.closed = False
 
     def run(self, task: Callable[[], Any], seconds: float) -> Any:
+        if self.closed:
+            return Failure("the run was ended")
         message = pickle.dumps(task)
         try:
             if self._process is None:
@@ -166,7 +171,8 @@ def _settle() -> None:
     """Gives memory back to the other children. It raises if a fault has spoilt the CUDA context."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _SPARE_BYTES:
+            torch.cuda.empty_cache()
 
 
 def _dtype_named(name: str) -> DType:

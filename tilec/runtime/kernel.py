@@ -9,6 +9,7 @@ import runpy
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -33,6 +34,7 @@ KERNELS: WeakValueDictionary[str, Kernel] = WeakValueDictionary()  # by token
 _tokens = itertools.count()
 _under_dynamo, _tracers = torch.compiler.is_dynamo_compiling, torch._C._len_torch_dispatch_stack
 _registering = threading.Lock()
+_substitutes: list[Callable[[Call], Run | None]] = []
 
 
 class Kernel:
@@ -85,8 +87,10 @@ class Kernel:
 
     def _prepare(self, named: Mapping[str, Any]) -> Run:
         call = bind(self.definition, named)
-        backend = named_backend() or automatic_backend(call.device)
-        run = launcher(call, backend, self._schedule or chosen_schedule.get()).run
+        run = _substitutes[-1](call) if _substitutes else None
+        if run is None:
+            backend = named_backend() or automatic_backend(call.device)
+            run = launcher(call, backend, self._schedule or chosen_schedule.get()).run
         return tracked(call, guarded(call, run), self._backward)
 
     def _operator(self, call: Call) -> Operator:
@@ -161,3 +165,15 @@ def forget_choices() -> None:
     """Makes every kernel choose its schedules again, after the stored ones have changed."""
     for each in list(KERNELS.values()):
         each._known.clear()
+
+
+@contextmanager
+def substituting(substitute: Callable[[Call], Run | None]) -> Iterator[None]:
+    """For the harness: any kernel that this process calls inside runs what `substitute` gives, unless that is None."""
+    _substitutes.append(substitute)
+    forget_choices()
+    try:
+        yield
+    finally:
+        _substitutes.pop()
+        forget_choices()

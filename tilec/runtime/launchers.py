@@ -17,9 +17,9 @@ from tilec.errors import BackendError, ScheduleError
 from tilec.interpreter import check_host, interpret
 from tilec.ir import Grid, Program
 from tilec.passes import tilings
-from tilec.runtime import stored
+from tilec.runtime import recall, stored
 from tilec.runtime.arguments import Call
-from tilec.runtime.devices import backend_module, target_of, why_unavailable
+from tilec.runtime.devices import target_of, why_unavailable
 from tilec.schedule import Schedule, format_schedule, parse_schedule
 from tilec.variant import Target, Variant, describe
 
@@ -49,7 +49,7 @@ def launcher(call: Call, backend: str, pinned: Schedule | str | None = None) -> 
         log.debug("%s on %s: %s", call.definition.name, backend, format_schedule(schedule))
         key = (backend, call.device, call.program, frozenset(variant.storage.items()), variant.wide, schedule)
         if key not in _loaded:
-            _loaded[key] = backend_module(backend).load(variant, schedule)
+            _loaded[key] = recall.load(backend, variant, schedule)
     run = _loaded[key]
     several = call.device.type == "cuda" and torch.cuda.device_count() > 1
     return Launcher(_switching_to(call.device, run) if several else run, schedule)
@@ -60,7 +60,7 @@ def plan(call: Call, backend: str, target: Target, pinned: Schedule | str | None
     variant = describe(call.program, call.arguments, target)
     schedule = None if pinned else _stored_schedule(call, backend, variant)
     if schedule is None:
-        schedule = backend_module(backend).choose_schedule(variant, call.sizes, read_schedule(call.program, pinned))
+        schedule = recall.choose_schedule(backend, variant, call.sizes, read_schedule(call.program, pinned))
     check_host(call.program, call.arguments, schedule.tiles)
     return variant, schedule
 
@@ -101,9 +101,8 @@ def _stored_schedule(call: Call, backend: str, variant: Variant) -> Schedule | N
     text = stored.lookup(call, backend, variant)
     if text is None:
         return None
-    module = backend_module(backend)
     try:
-        schedule = module.choose_schedule(variant, call.sizes, read_schedule(call.program, text))
+        schedule = recall.choose_schedule(backend, variant, call.sizes, read_schedule(call.program, text))
     except ScheduleError as error:
         warnings.warn(f"ignoring a stored schedule of {call.definition.name}: {error.message}", stacklevel=1)
         return None

@@ -36,14 +36,14 @@ class Operator:
         self._program, self._eager, self._backward = call.program, eager, backward
         self._parameters = [parameter.name for parameter in call.program.parameters]
         self._fixed = {name: value for name, value in call.named.items() if name not in self._parameters}
-        self._results = [each for each in dict.fromkeys(returned(call.program)) if each not in call.program.parameters]
+        self._results = _new_results(call.program)
         self._differentiable = backward is not None and is_functional(call)
         written = [f"a{self._parameters.index(name)}" for name in call.written]
         name = _fresh_name(call.program)
         self._definition = torch.library.custom_op(
             f"tilec::{name}", self._run, mutates_args=written, schema=self._schema(written)
         )
-        self._definition.register_fake(self._allocate)
+        self._definition.register_fake(lambda *arguments: self._new(allocate_results(self._program, arguments)))
         if backward and self._differentiable:
             rule = Rule(call, backward)
             self._definition.register_autograd(rule.gradients, setup_context=rule.save)
@@ -55,10 +55,7 @@ class Operator:
         return run(*call.arguments)
 
     def _call(self, *arguments: Any) -> Any:
-        program = self._program
-        known = dict(zip((*program.parameters, *self._results), (*arguments, *as_tuple(self.overload(*arguments)))))
-        results = tuple(known[each] for each in returned(program))
-        return results if isinstance(program.returns, tuple) else _packed(results)
+        return _assembled(self._program, arguments, as_tuple(self.overload(*arguments)))
 
     def _schema(self, written: Sequence[str]) -> str:
         def declared(name: str, parameter: Tensor | Value) -> str:
@@ -71,36 +68,49 @@ class Operator:
         return f"({parameters}) -> {results if len(self._results) == 1 else f'({results})'}"
 
     def _run(self, *arguments: Any) -> Any:
-        output = self._eager(**self._fixed, **dict(zip(self._parameters, arguments)))
+        return self._new(self._eager(**self._fixed, **dict(zip(self._parameters, arguments))))
+
+    def _new(self, output: Any) -> Any:
+        """The operator's share of what the kernel returned."""
         known = dict(zip(returned(self._program), as_tuple(output)))
         return _packed(tuple(known[each] for each in self._results))
 
-    def _allocate(self, *arguments: Any) -> Any:
-        program = self._program
-        device = next((each.device for each in arguments if isinstance(each, torch.Tensor)), None)
-        values, made = read_arguments(program, arguments), definitions(program.body)
 
-        def size(value: Value) -> Any:
-            if value not in values:
-                op = made[value]
-                if isinstance(op, Map):
-                    function = _SYMBOLIC.get(op.function, FUNCTIONS[op.function].scalar)
-                    result = function(*map(size, op.operands))
-                    values[value] = (
-                        torch.sym_int(result) if op.function == "cast" and value.dtype.kind == "int" else result
-                    )
-                elif isinstance(op, TileSize) and op.tiling.fixed:
-                    values[value] = op.tiling.fixed
-                elif isinstance(op, Const):
-                    values[value] = op.value
-                else:
-                    message = f"the shape of a result of {program.name} depends on a tile size, so it cannot be traced"
-                    raise CompileError(message, op.location, "fix that size with tc.tiles(..., size=)")
+def allocate_results(program: Program, arguments: Sequence[Any]) -> Any:
+    """What the program would return, uninitialised. The arguments' sizes may be symbolic."""
+    device = next((each.device for each in arguments if isinstance(each, torch.Tensor)), None)
+    values, made = read_arguments(program, arguments), definitions(program.body)
+
+    def size(value: Value) -> Any:
+        if value in values:
             return values[value]
+        op = made[value]
+        if isinstance(op, Const):
+            return op.value
+        if isinstance(op, TileSize) and op.tiling.fixed:
+            return op.tiling.fixed
+        if not isinstance(op, Map):
+            message = f"the shape of a result of {program.name} depends on a tile size, so it cannot be traced"
+            raise CompileError(message, op.location, "fix that size with tc.tiles(..., size=)")
+        result = _SYMBOLIC.get(op.function, FUNCTIONS[op.function].scalar)(*map(size, op.operands))
+        values[value] = torch.sym_int(result) if op.function == "cast" and value.dtype.kind == "int" else result
+        return values[value]
 
-        shapes = [[size(each) for each in tensor.sizes] for tensor in self._results]
-        dtypes = [TORCH_DTYPES[tensor.dtype] for tensor in self._results]
-        return _packed(tuple(torch.empty(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, dtypes)))
+    new = [
+        torch.empty([size(each) for each in tensor.sizes], dtype=TORCH_DTYPES[tensor.dtype], device=device)
+        for tensor in _new_results(program)
+    ]
+    return _assembled(program, arguments, tuple(new))
+
+
+def _new_results(program: Program) -> list[Tensor]:
+    return [each for each in dict.fromkeys(returned(program)) if each not in program.parameters]
+
+
+def _assembled(program: Program, arguments: Sequence[Any], new: tuple[torch.Tensor, ...]) -> Any:
+    known = dict(zip((*program.parameters, *_new_results(program)), (*arguments, *new)))
+    results = tuple(known[each] for each in returned(program))
+    return results if isinstance(program.returns, tuple) else _packed(results)
 
 
 def _packed(results: tuple[torch.Tensor, ...]) -> Any:

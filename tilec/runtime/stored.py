@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import os
+import re
 import warnings
 from collections.abc import Iterable
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
 
 from filelock import FileLock
@@ -14,7 +17,6 @@ from filelock import FileLock
 from tilec.cache import cache_root, digest, replacing
 from tilec.ir import Map, Program, Range, Value
 from tilec.ir.walk import definitions, ranges, walk
-from tilec.language import Definition
 from tilec.runtime.arguments import Call
 from tilec.schedule import Schedule, format_schedule
 from tilec.variant import Variant
@@ -23,47 +25,68 @@ FORMAT = 1
 
 Schedules = dict[str, dict[str, str]]  # by backend, then by shape class
 
+# A schedule also serves smaller sizes, up to this ratio of work. Sizes below a tile's differ little, hence the slack.
+_FARTHEST, _SLACK = 4 / 3, 16
+_BOUND = re.compile(r"<=(\d+)")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the schedule of a call is kept."""
+
+    source: Path
+    kernel: str
+    arch: str
+    backend: str
+    shape_class: str
+
+    @staticmethod
+    def of(call: Call, backend: str, variant: Variant) -> Place:
+        source = Path(call.definition.location.file).absolute()
+        return Place(source, call.definition.name, variant.target.arch, backend, _shape_class(call, variant))
+
+    @property
+    def files(self) -> tuple[Path, Path]:
+        """The one in the user's cache folder, and the one beside the kernel's source."""
+        name, folder = f"{self.source.stem}.{self.kernel}.{self.arch}.json", self.source.parent
+        return cache_root() / "schedules" / digest([str(folder)]) / name, folder / "schedules" / name
+
 
 def lookup(call: Call, backend: str, variant: Variant) -> str | None:
-    tables = [table for path in _paths(call.definition, variant.target.arch) if (table := _read(path).get(backend))]
-    name = shape_class(call, variant) if tables else ""
-    return next((table[name] for table in tables if name in table), None)
+    """The schedule of the call's shape class, or else of the nearest that is a little larger."""
+    place = Place.of(call, backend, variant)
+    table = {name: text for path in reversed(place.files) for name, text in _read(path).get(backend, {}).items()}
+    distances = {name: _distance(place.shape_class, name) for name in table}
+    nearest = min(distances, key=distances.__getitem__, default="")
+    return table[nearest] if table and distances[nearest] <= _FARTHEST else None
 
 
-def store(call: Call, backend: str, variant: Variant, schedule: Schedule) -> Path:
-    """Writes beside the kernel's source, or to the user's cache folder if that is read-only."""
-    private, beside = _paths(call.definition, variant.target.arch)
-    folder = beside.parent if beside.parent.exists() else beside.parent.parent
-    writable = Path(call.definition.location.file).is_file() and os.access(folder, os.W_OK)
-    path = beside if writable and not private.exists() else private
+def store(place: Place, schedule: Schedule, folder: Path | None = None) -> Path:
+    """Writes beside the kernel's source, or to the user's cache folder if that is read-only.
+
+    A file in another `folder` starts as a copy of the one beside the source, so that it can replace it.
+    """
+    private, beside = place.files
+    home = beside.parent if beside.parent.exists() else beside.parent.parent
+    writable = place.source.is_file() and os.access(home, os.W_OK)
+    path = folder / beside.name if folder else beside if writable and not private.exists() else private
     private.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(private.with_suffix(".lock")):
         _read.cache_clear()
-        schedules = _read(path)
-        schedules.setdefault(backend, {})[shape_class(call, variant)] = format_schedule(schedule)
-        content = {
-            "format": FORMAT,
-            "kernel": call.definition.name,
-            "arch": variant.target.arch,
-            "schedules": schedules,
-        }
+        schedules = _read(beside if folder and not path.exists() else path)
+        schedules.setdefault(place.backend, {})[place.shape_class] = format_schedule(schedule)
+        content = {"format": FORMAT, "kernel": place.kernel, "arch": place.arch, "schedules": schedules}
         with replacing(path) as draft:
             draft.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        _read.cache_clear()
     return path
 
 
-def shape_class(call: Call, variant: Variant) -> str:
-    """Such as `K<=4096 M<=16 N<=5632 | a:16@1 b:16@0`: the sizes that bound loops, then bits and unit axes."""
-    whole = dict(call.program.whole)
-    bounding = bounding_sizes(call.program, (each for op in walk(call.program.body) for each in ranges(op)))
-    sizes = [f"{name}<={_rounded_up(call.sizes[name])}" for name in sorted(bounding - whole.keys())]
-    sizes += [f"{name}={size}" for name, size in sorted(whole.items())]
-    tensors = []
-    for name, tensor in call.tensors.items():
-        storage = variant.storage[name]
-        marks = "" if storage.aligned else "u", "b" if storage.broadcast else ""
-        tensors.append(f"{name}:{8 * tensor.element_size()}@{storage.unit_dim}{''.join(marks)}")
-    return f"{' '.join(sizes)} | {' '.join(tensors)}"
+@lru_cache(maxsize=256)
+def loop_sizes(program: Program) -> frozenset[str]:
+    """The dimensions and integer parameters that bound any of the program's loops, and are not taken whole."""
+    every = (each for op in walk(program.body) for each in ranges(op))
+    return frozenset(bounding_sizes(program, every) - dict(program.whole).keys())
 
 
 def bounding_sizes(program: Program, loops: Iterable[Range]) -> set[str]:
@@ -80,16 +103,31 @@ def bounding_sizes(program: Program, loops: Iterable[Range]) -> set[str]:
     return {value.name for value in inputs if isinstance(value, Value) and value in seen and value.dtype.kind == "int"}
 
 
-def _rounded_up(size: int) -> int:
+def rounded_up(size: int) -> int:
     """To a power of two up to 64, then in eight steps to each doubling, since waves of tiles are sensitive to size."""
     step = 1 << max((size - 1).bit_length() - (0 if size <= 64 else 4), 0)
     return -(-size // step) * step
 
 
-def _paths(definition: Definition, arch: str) -> tuple[Path, Path]:
-    source = Path(definition.location.file).absolute()
-    name = f"{source.stem}.{definition.name}.{arch}.json"
-    return cache_root() / "schedules" / digest([str(source.parent)]) / name, source.parent / "schedules" / name
+def _shape_class(call: Call, variant: Variant) -> str:
+    """Such as `K<=4096 M<=16 N<=5632 | a:16@1 b:16@0`: the sizes that bound loops, then bits and unit axes."""
+    sizes = [f"{name}<={rounded_up(max(call.sizes[name], 0))}" for name in sorted(loop_sizes(call.program))]
+    sizes += [f"{name}={size}" for name, size in sorted(call.program.whole)]
+    tensors = []
+    for name, tensor in call.tensors.items():
+        storage = variant.storage[name]
+        marks = "" if storage.aligned else "u", "b" if storage.broadcast else ""
+        tensors.append(f"{name}:{8 * tensor.element_size()}@{storage.unit_dim}{''.join(marks)}")
+    return f"{' '.join(sizes)} | {' '.join(tensors)}"
+
+
+def _distance(wanted: str, stored: str) -> float:
+    """How many times more work the stored class has: 1 for the same class, and infinite for one that cannot serve."""
+    ours, theirs = _BOUND.split(wanted), _BOUND.split(stored)
+    if ours[::2] != theirs[::2]:
+        return math.inf
+    ratios = [(int(their) + _SLACK) / (int(our) + _SLACK) for our, their in zip(ours[1::2], theirs[1::2])]
+    return math.prod(ratios) if min(ratios, default=1) >= 1 else math.inf
 
 
 @cache

@@ -1,0 +1,91 @@
+"""Spares a new process the compiler's passes: chosen schedules and emitted modules are kept in the disk cache.
+
+Both are keyed by the whole checked program, in which helpers and constants are already inlined, and by the
+text of tilec itself.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import tilec
+from tilec import backends
+from tilec.cache import cached_file, digest, find_file
+from tilec.ir import Grid, Program
+from tilec.runtime.devices import backend_module
+from tilec.runtime.stored import loop_sizes, rounded_up
+from tilec.schedule import Schedule, format_schedule, parse_schedule
+from tilec.variant import Variant
+
+_STARTED = time.time()
+_WORTH_KEEPING = 0.02  # seconds. A quicker choice is made again, so that every new size does not leave a file.
+_EXACT_BELOW, _EXACT_STEP = 512, 128
+
+_chosen: dict[object, Schedule] = {}
+
+
+def choose_schedule(backend: str, variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> Schedule:
+    """The cost model's choice, which ragged lengths share with their neighbours so that it is seldom asked."""
+    module = backend_module(backend)
+    bounding = {name: _representative(sizes[name]) for name in sorted(loop_sizes(variant.program))}
+    key = ("schedule", backend, fingerprint(variant), tuple(bounding.items()), format_schedule(pinned))
+    if key in _chosen:
+        return _chosen[key]
+    if path := find_file(key, ".schedule"):
+        grids = sum(isinstance(op, Grid) for op in variant.program.body)
+        schedule = parse_schedule(path.read_text(encoding="utf-8"), grids)
+    else:
+        start = time.process_time()
+        schedule = module.choose_schedule(variant, {**sizes, **bounding}, pinned)
+        if time.process_time() - start > _WORTH_KEEPING:
+            cached_file(key, ".schedule", lambda draft: draft.write_bytes(format_schedule(schedule).encode()))
+    return _chosen.setdefault(key, schedule)
+
+
+def source(backend: str, variant: Variant, schedule: Schedule) -> str:
+    """What the backend emits."""
+
+    def write(draft: Path) -> None:
+        draft.write_bytes(backend_module(backend).emit(variant, schedule).encode())
+
+    key = ("source", backend, fingerprint(variant), format_schedule(schedule))
+    return cached_file(key, ".source", write).read_bytes().decode()
+
+
+def load(backend: str, variant: Variant, schedule: Schedule) -> Callable[..., Any]:
+    """The backend's `load`, through its `load_module` if it can run an emitted module as it stands."""
+    module = backend_module(backend)
+    if hasattr(module, "load_module"):
+        return module.load_module(source(backend, variant, schedule))  # type: ignore[no-any-return]
+    return module.load(variant, schedule)
+
+
+def fingerprint(variant: Variant) -> str:
+    parts = (_program_digest(variant.program), sorted(variant.storage.items()), variant.target, variant.wide)
+    return digest((*parts, _compiler_digest()))
+
+
+def _representative(size: int) -> int:
+    return size if size < _EXACT_BELOW or size % _EXACT_STEP == 0 else rounded_up(size)
+
+
+@lru_cache(maxsize=256)
+def _program_digest(program: Program) -> str:
+    return hashlib.sha256(pickle.dumps(program)).hexdigest()
+
+
+@cache
+def _compiler_digest() -> str:
+    """If tilec has been changed under this process, its files may not be the code that runs, and nothing is shared."""
+    folders = [Path(tilec.__file__).with_name(name) for name in ("ir", "passes")] + [Path(backends.__file__).parent]
+    files = [*Path(tilec.__file__).parent.glob("*.py"), *(path for each in folders for path in each.rglob("*.py"))]
+    text = b"".join(path.read_bytes() for path in sorted(files))
+    unchanged = files and all(not _STARTED <= path.stat().st_mtime <= time.time() for path in files)
+    return hashlib.sha256(text).hexdigest() if unchanged else uuid.uuid4().hex
