@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 
 import torch
 
 import tilec as tc
+from tilec.kernels.gemm_gradients import batched_product, gated_product, matrix_product
 
-_products = tc.load(Path(__file__).with_name("matmul.tile"))
-_gated = tc.load(Path(__file__).with_name("dual_gemm.tile"))
 _ACTIVATIONS = {"silu": tc.silu, "gelu": tc.gelu, "gelu_tanh": tc.gelu_tanh}
 
 
@@ -19,7 +17,7 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if a.dtype != b.dtype:
         raise tc.ArgumentError(f"matmul: a is {a.dtype} and b is {b.dtype}; they must have one dtype")
     if a.ndim == 2 == b.ndim:
-        return _products.matmul(a, b)
+        return matrix_product(a, b)
     if a.ndim == 0 or b.ndim == 0:
         raise tc.ArgumentError("matmul: both operands need at least one axis")
     if a.ndim == 1:
@@ -27,7 +25,7 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if b.ndim == 1:
         return matmul(a, b[:, None]).squeeze(-1)
     if b.ndim == 2 and _merges(a, 0, a.ndim - 1):
-        return _products.matmul(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
+        return matrix_product(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
     return _batched(a, b)
 
 
@@ -38,9 +36,9 @@ def dual_gemm(x: torch.Tensor, gate_up_weight: torch.Tensor, activation: str = "
     if x.dtype != gate_up_weight.dtype:
         raise tc.ArgumentError(f"dual_gemm: x is {x.dtype} and the weight is {gate_up_weight.dtype}; they must match")
     if x.ndim in (0, 2):
-        return _gated.dual_gemm(x, gate_up_weight, _ACTIVATIONS[activation])
+        return gated_product(x, gate_up_weight, _ACTIVATIONS[activation])
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    out = _gated.dual_gemm(rows, gate_up_weight, _ACTIVATIONS[activation])
+    out = gated_product(rows, gate_up_weight, _ACTIVATIONS[activation])
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
@@ -60,5 +58,5 @@ def _batched(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     cuts = range(len(batch))
     cut = next((c for c in cuts if all(_merges(t, 0, c) and _merges(t, c, len(batch)) for t in operands)), 0)
     outer, inner = math.prod(batch[:cut]), math.prod(batch[cut:])
-    out = _products.batched_matmul(*(each.reshape(outer, inner, *each.shape[-2:]) for each in operands))
+    out = batched_product(*(each.reshape(outer, inner, *each.shape[-2:]) for each in operands))
     return out.view(*batch, *out.shape[-2:])

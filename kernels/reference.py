@@ -62,9 +62,9 @@ def mamba_chunk_scan_combined(
         if t in ending:
             picked[ending[t]] = state[0]
     if D is not None:
-        y += D.double().reshape(heads, -1) * x
+        y = y + D.double().reshape(heads, -1) * x
     if z is not None:
-        y *= functional.silu(z.double())
+        y = y * functional.silu(z.double())
     states = [state] * return_final_states + [picked] * return_varlen_states
     return (y, *states) if states else y
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from pathlib import Path
 
 import torch
 
 import tilec as tc
-
-_kernels = tc.load(Path(__file__).with_name("mamba2.tile"))
+from tilec.kernels.scan_gradients import differentiable_scan, scan
 
 _GRAIN = 128  # segments are multiples of this, so that only the last has a short chunk
 _RESIDENT = 2  # blocks on one multiprocessor
@@ -38,39 +36,33 @@ def mamba_chunk_scan_combined(
     return_final_states: bool = False,
     return_varlen_states: bool = False,
 ) -> torch.Tensor | tuple[torch.Tensor, ...]:
-    """The forward scan, with mamba-ssm's arguments. `chunk_size` changes nothing: the schedule picks the chunk.
+    """The scan, with mamba-ssm's arguments. `chunk_size` changes nothing: the schedule picks the chunk.
 
     Returns `y`, followed by the final states (f32) and the state at the end of each sequence of
-    `cu_seqlens` (in `C`'s dtype) if they are asked for.
+    `cu_seqlens` (in `C`'s dtype) if they are asked for. With the latter it has no gradients.
     """
     if x.ndim != 4 or B.ndim != 4:
         shapes = f"{list(x.shape)} and {list(B.shape)}"
         raise tc.ArgumentError(f"x must be [batch, length, heads, P] and B [batch, length, groups, N], not {shapes}")
-    batch, length, heads, width = x.shape
-    state = (heads, width, B.shape[3])
-    final = x.new_empty((batch, *state), dtype=torch.float32) if return_final_states else None
-    picked = None
+    batch, length, heads, _ = x.shape
     if not return_varlen_states:
         cu_seqlens = None
     elif cu_seqlens is None or cu_seqlens.numel() == 0:
         raise tc.ArgumentError("return_varlen_states needs cu_seqlens, with at least one entry")
-    else:
-        picked = C.new_empty((cu_seqlens.numel() - 1, *state))
     per_head, per_channel = (D, None) if D is None or D.ndim == 1 else (None, D)
-    span = segment_length(batch * heads, length, x.device)
-    y = _kernels.mamba2(
+    span = (_traced_segment_length if torch.compiler.is_compiling() else segment_length)(
+        batch * heads, length, x.device
+    )
+    return (scan if return_varlen_states else differentiable_scan)(
         x, dt, A, B, C, span, per_head, per_channel, z, dt_bias, initial_states, seq_idx, cu_seqlens,
-        final, picked, bool(dt_softplus), *dt_limit,
+        bool(return_final_states), bool(dt_softplus), *dt_limit,
     )  # fmt: skip
-    states = [each for each in (final, picked) if each is not None]
-    return (y, *states) if states else y
 
 
 @lru_cache(maxsize=4096)
 def segment_length(scans: int, length: int, device: torch.device) -> int:
     """How many tokens one block scans. Cutting fills an idle GPU, at the price of reading x and B twice."""
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-    wave = _RESIDENT * multiprocessors
+    wave = _wave(device)
 
     def cost(span: int) -> float:
         segments = math.ceil(length / span)
@@ -80,3 +72,14 @@ def segment_length(scans: int, length: int, device: torch.device) -> int:
 
     grains = max(math.ceil(length / _GRAIN), 1)
     return min((math.ceil(grains / parts) * _GRAIN for parts in range(1, min(grains, wave) + 1)), key=cost)
+
+
+def _traced_segment_length(scans: int, length: int, device: torch.device) -> int:
+    """A search would tie torch.compile's graph to these sizes, so this only fills one wave."""
+    grains = torch.sym_max((length + _GRAIN - 1) // _GRAIN, 1)
+    parts = torch.sym_max(torch.sym_min(_wave(device) // torch.sym_max(scans, 1), grains // 4), 1)
+    return (grains + parts - 1) // parts * _GRAIN
+
+
+def _wave(device: torch.device) -> int:
+    return _RESIDENT * (torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1)

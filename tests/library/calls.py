@@ -11,14 +11,14 @@ from tilec.kernels import reference
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 2e-5}
 
 
-def assert_close(result, expected, precision=None):
+def assert_close(result, expected, precision=None, label=""):
     """By norm, and by worst element against the largest."""
     assert result.shape == expected.shape
     if expected.numel():
         tolerance = TOLERANCE[precision or result.dtype]
         error = result.double() - expected.double()
-        assert error.norm() <= tolerance * expected.double().norm()
-        assert error.abs().max() <= 2 * tolerance * expected.abs().max()
+        assert error.norm() <= tolerance * expected.double().norm(), label
+        assert error.abs().max() <= 2 * tolerance * expected.abs().max(), label
 
 
 def scan_arguments(device, batch=1, length=150, heads=4, groups=2, width=32, state=16, dtype=torch.bfloat16, **options):

@@ -1,0 +1,56 @@
+"""The backward pass of Mamba-2's scan."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+
+import tilec as tc
+from tilec.kernels.gemm_gradients import unbroadcast
+
+scan = tc.load(Path(__file__).with_name("mamba2.tile")).mamba2
+_kernels = tc.load(Path(__file__).with_name("mamba2_backward.tile"))
+
+
+def _backward(
+    incoming: torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None],
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    span: int,
+    D: torch.Tensor | None,
+    D_channel: torch.Tensor | None,
+    z: torch.Tensor | None,
+    dt_bias: torch.Tensor | None,
+    initial_states: torch.Tensor | None,
+    seq_idx: torch.Tensor | None,
+    softplus: bool,
+    dt_min: float,
+    dt_max: float,
+) -> dict[str, torch.Tensor | None]:
+    dy, dfinal = incoming if isinstance(incoming, tuple) else (incoming, None)
+    dy = x.new_zeros(x.shape) if dy is None else unbroadcast(dy)
+    shared = {"dt_bias": dt_bias, "initial_states": initial_states, "seq_idx": seq_idx}
+    options = shared | {"softplus": softplus, "dt_min": dt_min, "dt_max": dt_max}
+    dz = None
+    if z is not None:
+        dy, dz = _kernels.silu_gate_backward(dy, scan(x, dt, A, B, C, span, D, D_channel, **options), z)
+    skip = D_channel if D is None else D[:, None].expand(x.shape[2:])
+    dx, ddt, dA, dB, dC, dskip, dbias, dinitial = _kernels.mamba2_backward(
+        dy, x, dt, A, B, C, skip, dfinal=dfinal, chunk=_chunk(x, B), **options
+    )
+    return {
+        "x": dx, "dt": ddt, "A": dA, "B": dB, "C": dC, "D": None if D is None else dskip.sum(1), "D_channel": dskip,
+        "z": dz, "dt_bias": dbias, "initial_states": dinitial,
+    }  # fmt: skip
+
+
+def _chunk(x: torch.Tensor, B: torch.Tensor) -> int:
+    """The longer chunk halves the stored states, if its tiles fit in shared memory."""
+    return 128 if x.element_size() == 2 and x.shape[3] <= 64 and B.shape[3] <= 128 else 64
+
+
+differentiable_scan = scan.with_backward(_backward)
