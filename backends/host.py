@@ -11,9 +11,9 @@ import math
 from collections.abc import Callable, Iterable
 
 from tilec.backends.naming import Names, Writer, literal, tuple_of
-from tilec.ir import I32, Const, Empty, Grid, Map, Program, Range, Require, Tensor, Value
+from tilec.ir import I32, Const, Empty, Grid, Load, Map, Program, Range, Require, Store, Tensor, Value
 from tilec.ir.functions import FUNCTIONS, Number
-from tilec.ir.walk import free_values, uses
+from tilec.ir.walk import free_values, uses, walk
 from tilec.passes.bounds import Bounds, range_of
 from tilec.variant import ALIGNMENT, NARROW_LIMIT, Variant
 
@@ -28,6 +28,14 @@ def scalar_inputs(program: Program, grid: Grid) -> list[Value]:
     """The host scalars, constants apart, that a grid's ranges and body name. Sizes of tensors are not counted."""
     known = constants(program)
     return [value for value in free_values((grid,)) if value not in known]
+
+
+def _spent_workspaces(program: Program, grids: list[Grid]) -> dict[Grid, list[Tensor]]:
+    """The workspaces that each grid is the last to use. A later `tc.empty` can have their memory."""
+    last = {op.tensor: grid for grid in grids for op in walk(grid.body) if isinstance(op, (Load, Store))}
+    returned = program.returns if isinstance(program.returns, tuple) else (program.returns,)
+    workspaces = [op.tensor for op in program.body if isinstance(op, Empty) and op.tensor not in returned]
+    return {grid: [tensor for tensor in workspaces if last.get(tensor) is grid] for grid in grids}
 
 
 class Host:
@@ -111,12 +119,16 @@ class Host:
                 if first
                 else 'device = torch.device("cuda" if torch.cuda.is_available() else "cpu")'
             )
-            for op in allocations:
-                out.source(op.location)
-                shape, dtype = tuple_of(map(self.name, op.tensor.sizes)), op.tensor.dtype.torch_name
-                out.line(f"{self.name(op.tensor)} = empty({shape}, dtype=torch.{dtype}, device=device)")
-            for position, grid in enumerate(grids):
-                self._write_grid(position, grid, launch_grid)
+            spent = _spent_workspaces(self.program, grids)
+            for op in body:
+                if isinstance(op, Empty):
+                    out.source(op.location)
+                    shape, dtype = tuple_of(map(self.name, op.tensor.sizes)), op.tensor.dtype.torch_name
+                    out.line(f"{self.name(op.tensor)} = empty({shape}, dtype=torch.{dtype}, device=device)")
+                elif isinstance(op, Grid):
+                    self._write_grid(grids.index(op), op, launch_grid)
+                    if spent[op] and op is not grids[-1]:
+                        out.line(f"del {', '.join(map(self.name, spent[op]))}")
             returns = self.program.returns
             if returns is not None:
                 out.line(
