@@ -16,6 +16,7 @@ from tilec.schedule import Schedule, format_schedule
 from tilec.variant import Variant
 
 LOCALS = ("team", "copy", "warp", "shared", "private", "stream", "LAUNCHES")
+LET_NEXT_START = "cute.arch.griddepcontrol_launch_dependents()"
 MOST_BLOCKS = 2**31 - 2**20
 
 
@@ -130,11 +131,19 @@ class _Kernel:
             out.line("warp = warp_index()")
             self.write_shared_memory(out)
             if plan.options.overlap_launch:
-                out.line("cute.arch.griddepcontrol_launch_dependents()")
-                out.line("cute.arch.griddepcontrol_wait()")
+                self.write_overlap(out, statements)
             self.write_roles(out, statements)
             if plan.cluster > 1:
                 out.line("sync_cluster()  # the other blocks may still arrive on this one's barriers")
+
+    def write_overlap(self, out: Writer, statements: Statements) -> None:
+        compute, *producers = self.plan.roles
+        if self.plan.prefetch:
+            with out.block(f"if warp == {compute.warps * compute.copies}:"):
+                statements.write(self.plan.prefetch)
+        if not producers:
+            out.line(LET_NEXT_START)
+        out.line("cute.arch.griddepcontrol_wait()")
 
     def write_buffers(self, out: Writer, base: str, chosen: Callable[[p.Buffer], bool]) -> None:
         memory = self.plan.memory
@@ -191,6 +200,8 @@ class _Kernel:
         for ring in dict.fromkeys(op.ring for op in walk(role.body) if isinstance(op, p.Advance)):
             out.line(f"{self.names.of((ring, 'cursor'), f'{ring.name}_cursor')} = Cursor({self.names.of(ring)})")
         statements.write(role.body)
+        if self.plan.options.overlap_launch and self.plan.roles[1:2] == (role,):
+            out.line(f"{LET_NEXT_START}  # any sooner, and the L2 would forget what the next kernel prefetches")
 
 
 def _passed_as(scalar: Value) -> str:

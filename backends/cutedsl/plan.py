@@ -231,6 +231,21 @@ class BulkRead(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class BulkPrefetch(Op):
+    """Asks the L2 for what the same `BulkRead` would move. The buffer gives only the tile's shape."""
+
+    buffer: Buffer
+    map: TensorMap
+    origin: tuple[Value, ...]
+    rank: Value | None = None
+    skipped: int = 0
+
+    @property
+    def bytes(self) -> int:
+        return self.buffer.bytes // self.buffer.extents[0] * (self.buffer.extents[0] - self.skipped)
+
+
+@dataclass(frozen=True, eq=False)
 class BulkWrite(Op):
     """Starts to copy a slot out, dropping what is beyond the tensor. No coordinate may be negative."""
 
@@ -395,6 +410,7 @@ class Plan:
     roles: tuple[Role, ...]
     memory: Memory
     notes: tuple[str, ...] = ()  # the reasons, for `tilec explain`
+    prefetch: Block = ()  # what the loader does while the previous kernel finishes
 
     @property
     def warps(self) -> int:

@@ -16,6 +16,7 @@ from tilec.backends.cutedsl.passes.pad import pad
 from tilec.backends.cutedsl.passes.persist import distribute
 from tilec.backends.cutedsl.passes.pingpong import take_turns
 from tilec.backends.cutedsl.passes.place import Placement, place_loads
+from tilec.backends.cutedsl.passes.prefetch import first_tiles
 from tilec.backends.cutedsl.passes.roles import split_roles
 from tilec.backends.cutedsl.passes.synchronise import synchronise
 from tilec.backends.cutedsl.passes.vectorise import vectorise
@@ -83,7 +84,8 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
 
     options = replace(options, stages=max((memory.slots[each.ring] for each in pipelines if each.deepens), default=0))
     notes = tuple(dict.fromkeys(context.notes))
-    return Plan(grid, options, launch.setup, launch.blocks, options.cluster or 1, tuple(roles), memory, notes)
+    early = first_tiles(roles[1].body, blocks) if placement.bulk and options.overlap_launch else ()
+    return Plan(grid, options, launch.setup, launch.blocks, options.cluster or 1, tuple(roles), memory, notes, early)
 
 
 def _capacity(axis: Axis) -> int:

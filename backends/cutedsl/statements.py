@@ -187,6 +187,10 @@ class Statements:
             case p.CopyOut():
                 valid = self.optional(op.access.valid)
                 return call("copy_out", *self.access(op.access), text(op.view), op.shift, "team", valid=valid)
+            case p.BulkPrefetch():
+                tile = [self.names.of(op.buffer), self.names.of(op.map), str(op.map.rows)]
+                sharing = {"rank": self.optional(op.rank), "cluster": op.rank and self.cluster}
+                return call("bulk_prefetch", *tile, tuple_of(map(text, op.origin)), **sharing, skipped=op.skipped)
             case p.BulkRead() | p.BulkWrite():
                 slot = call("view", self.names.of(op.buffer), slot=text(op.slot))
                 tile = [slot, self.names.of(op.map), str(op.map.rows), tuple_of(map(text, op.origin))]

@@ -128,6 +128,14 @@ def bulk_read(
         cute.copy(copier[0], box, place, tma_bar_ptr=barrier, **multicast)
 
 
+def bulk_prefetch(
+    buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], rank: Scalar = 0, cluster: int = 1, skipped: int = 0
+) -> None:
+    share = (buffer.extents[0] - skipped) // cluster
+    for _, box in boxes(buffer, copier, rows, origin, rank * share, share):
+        cute.prefetch(copier[0], box)
+
+
 def bulk_write(buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], team: Team) -> None:
     with when(cute.arch.make_warp_uniform(team.thread >> 5) == 0):
         for place, box in boxes(buffer, copier, rows, origin, 0, buffer.extents[0]):
