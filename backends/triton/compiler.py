@@ -43,7 +43,7 @@ def compile_launch(module: Module, launch: Launch, target: Target) -> Any:
     aligned = {
         (position,): [["tt.divisibility", ALIGNMENT]] for position, p in enumerate(launch.parameters) if p.aligned
     }
-    options = {"num_warps": launch.plan.warps, "num_stages": launch.plan.stages}
+    options = launch.plan.launch_options()
     with LANGUAGE_LOCK:
         return triton.compile(ASTSource(function, signature, constexprs, aligned), _gpu_target(target), options)
 

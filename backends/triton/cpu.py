@@ -37,6 +37,8 @@ def interpreted(module: ModuleType, kernels: Sequence[str]) -> Callable[..., Any
     names = {
         **vars(module),
         "range": _range,
+        "pinned": lambda vector: vector,
+        "overlap_launch": lambda: None,
         "reduce_max": partial(_reduce, np.max),
         "reduce_min": partial(_reduce, np.min),
     }

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.memory import Memory
+from tilec.backends.triton.pins import Pin
 from tilec.backends.triton.prelude import called_by
 from tilec.backends.triton.values import Values, bracketed, converted, stretched
 from tilec.backends.triton.window import window
@@ -17,6 +18,7 @@ from tilec.ir import (
     I64,
     Arrange,
     Block,
+    Const,
     Dot,
     For,
     If,
@@ -50,6 +52,8 @@ class KernelBody:
 
     def write(self) -> None:
         grid, block = self.plan.grid, self.names.fresh("block")
+        if self.plan.overlaps:
+            self.out.line("overlap_launch()")
         self.out.source(grid.location)
         if self.plan.resident is None:
             self.out.line(f"{block} = tl.program_id(0)")
@@ -105,6 +109,8 @@ class KernelBody:
     def block(self, block: Block) -> None:
         own = set(block)
         for op in block:
+            if isinstance(op, Const):
+                continue
             if isinstance(op, (Load, Store, For, If, Barrier)):
                 self.out.source(op.location)
                 self.statement(op)
@@ -199,6 +205,8 @@ class KernelBody:
                 return f"tl.cumsum({values.whole(op.operand)}, {op.dim}{', reverse=True' if op.reverse else ''})"
             case Mask():
                 return self.mask(op)
+            case Pin():
+                return f"pinned({values.whole(op.operand)})"
             case Pick():
                 return self.pick(op)
             case Window():

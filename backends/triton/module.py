@@ -21,6 +21,7 @@ _GLOBALS = ("triton", "tl", "TensorDescriptor", *PRELUDE)
 _TRITON_NAMES = (
     *("num_warps", "num_stages", "num_ctas", "maxnreg", "grid", "warmup", "debug", "instrumentation_mode", "self"),
     *("backend", "options", "params", "specialization", "specialize_impl", "JITCallable", "interpreter_semantic"),
+    "launch_pdl",
 )
 _SIGNATURES = {
     F32: "fp32",
@@ -186,7 +187,6 @@ class _LaunchWriter:
         blocks = blocks if plan.resident is None else f"min({blocks}, {plan.resident})"
         arguments = [
             *(p.argument for p in self.launch.parameters),
-            f"num_warps={plan.warps}",
-            f"num_stages={plan.stages}",
+            *(f"{name}={value}" for name, value in plan.launch_options().items()),
         ]
         _write_call(self.host.writer, f"{self.launch.name}[({blocks},)](", arguments, ")")

@@ -8,20 +8,24 @@ from dataclasses import dataclass, replace
 from tilec.backends.host import constants, scalar_inputs
 from tilec.backends.triton.barriers import insert_barriers
 from tilec.backends.triton.cost import lanes_of
+from tilec.backends.triton.pins import pin_vectors
+from tilec.backends.triton.prefetch import prefetch_vectors
 from tilec.backends.triton.survey import Survey, byte_size, elements
 from tilec.errors import BackendError, ScheduleError
-from tilec.ir import I32, Arrange, Axis, Dot, Grid, Index, Load, Map, Program, Range, Span, Store, Tensor, Value
-from tilec.ir.walk import results, written
+from tilec.ir import I32, Arrange, Axis, Const, Dot, Grid, Index, Load, Map, Program, Range, Span, Store, Tensor, Value
+from tilec.ir.walk import results, walk, written
 from tilec.passes import lower, options_of
 from tilec.passes.bounds import Bounds
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import ALIGNMENT, Target, Variant
 
 _MOST_ELEMENTS = 2**20  # Triton's limit on a tile
+_REGISTERS, _FEWEST_REGISTERS = 65536, 24
+_HOPPER = 90
 _FP8 = 89  # the first NVIDIA architecture that converts 8-bit floats
 _TMA_RANK, _TMA_BOX = 5, 256
 _SMALLEST_TMA_BYTES = 8192  # below this, a descriptor costs the host more than it saves the device
-_UNSUPPORTED = {"cluster": "clusters", "pingpong": "ping-pong", "overlap_launch": "overlapped launches"}
+_UNSUPPORTED = {"cluster": "clusters", "pingpong": "ping-pong"}
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,19 @@ def plan_launches(variant: Variant, schedule: Schedule) -> tuple[Program, list[P
 
 class Plan:
     def __init__(self, variant: Variant, program: Program, bounds: Bounds, grid: Grid, options: GridSchedule) -> None:
-        self.variant, self.bounds, self.constants = variant, bounds, constants(program)
-        self.grid = replace(grid, body=insert_barriers(grid.body))
-        self.survey = Survey(self.grid)
+        self.variant, self.bounds = variant, bounds
         self.warps, self.stages = options.warps or 4, max(options.stages or 1, 1)
+        body = pin_vectors(grid.body)
+        self.grid = replace(grid, body=insert_barriers(prefetch_vectors(body) if self.stages > 1 else body))
+        self.constants = constants(program) | {op.result: op.value for op in walk([self.grid]) if isinstance(op, Const)}
+        self.survey = Survey(self.grid)
+        capability = _capability(variant.target)
+        can_overlap = (capability or 0) >= _HOPPER
+        self.overlaps = can_overlap if options.overlap_launch is None else options.overlap_launch
+        if self.overlaps and not can_overlap:
+            raise ScheduleError(f"{variant.target.arch} has no overlapped launches", grid.location)
+        share = _REGISTERS // (self.warps * 32 * (options.blocks or 1)) // 8 * 8
+        self.registers = max(share, _FEWEST_REGISTERS) if capability and options.blocks and share < 255 else None
         self.group = (options.group or 1) if len(grid.ranges) > 1 else 1
         self.resident = variant.target.multiprocessors * (options.blocks or 1) if options.persistent else None
         self._check(options)
@@ -59,6 +72,12 @@ class Plan:
         checked = [size for op in by_pointer for index, size in _indexed(op) if not bounds.inside(index, size)[1]]
         self.scalars = [v for v in dict.fromkeys([*scalar_inputs(program, grid), *checked]) if v not in self.constants]
         self.vectors = self._vector_scalars(by_pointer)
+
+    def launch_options(self) -> dict[str, int]:
+        """In Triton's words."""
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        optional = {"maxnreg": self.registers, "launch_pdl": self.overlaps}
+        return options | {name: value for name, value in optional.items() if value}
 
     def size(self, axis: Axis) -> int:
         """Triton's axes are powers of two."""
@@ -93,7 +112,7 @@ class Plan:
         contracted = list(self._contracted_dims(op.result))
         offsets = [index.offset if isinstance(index, Span) else index for index in op.indices]
         suits = (
-            (_capability(self.variant.target) or 0) >= 90
+            (_capability(self.variant.target) or 0) >= _HOPPER
             and self.stages > 1
             and not self.variant.wide
             and storage.aligned

@@ -65,6 +65,24 @@ def reduce_min(x, axis: tl.constexpr):
     return tl.reduce(x, axis, smaller)
 
 
+@triton.jit
+def latter(a, b):
+    return b
+
+
+@triton.jit
+def pinned(x):
+    """`x` itself. Triton keeps a scan in its own layout, so it computes `x` once and then converts it."""
+    return tl.associative_scan(x, 0, latter)
+
+
+@triton.jit
+def overlap_launch():
+    """Lets the next kernel start up, and waits until the one before has finished."""
+    tl.extra.cuda.gdc_launch_dependents()
+    tl.extra.cuda.gdc_wait()
+
+
 def descriptor(tensor, shape, strides, block):
     """TMA cannot describe an empty tensor. Every load from one gives zeros, as it does from this stand-in."""
     if 0 in shape:

@@ -1,0 +1,85 @@
+"""Loads a loop's vectors one turn ahead. Triton prefetches only what it can copy in runs of four bytes or more.
+
+    for %t in tiles(0, %L, 64):             %first = load g[0:+64]
+      %g = load g[%t:+t]            ->      for %t in tiles(0, %L, 64) with %ahead = %first:
+      ...                                     %next = load g[%t + 64:+64]
+                                              %g = mask (window %ahead)
+                                              ...
+                                              yield %next
+
+Only loops with a dot are changed: elsewhere many resident blocks hide the latency.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from tilec.ir import Axis, Block, Dot, For, Load, Map, Mask, Op, Span, Tensor, Value, Window
+from tilec.ir.builder import Builder
+from tilec.ir.walk import definitions, expand, substitute, uses, written
+
+
+def prefetch_vectors(body: Block) -> Block:
+    stored = written(body)
+    return expand(body, lambda op: _prefetched(op, stored) if isinstance(op, For) else [op])
+
+
+def _prefetched(loop: For, stored: Collection[Tensor]) -> Iterator[Op]:
+    each, axis = loop.range, loop.range.axis
+    addresses = _addresses(loop)
+    loads = [
+        op
+        for op in loop.body
+        if isinstance(op, Load) and op.result.shape == (axis,) and op.tensor not in stored and op in addresses
+    ]
+    if axis is None or not loads or not any(isinstance(op, Dot) for op in loop.body):
+        yield loop
+        return
+    whole, step = Axis(f"{axis.name}_ahead", axis.capacity), axis.capacity
+
+    def load_at(build: Builder, index: Value, op: Load) -> Value:
+        moved = {each.index: index}
+        for arithmetic in addresses[op]:
+            result = replace(arithmetic.result)
+            moved[arithmetic.result] = build.define(replace(substitute(arithmetic, moved), result=result))
+        indices = tuple(Span(i.offset, whole) if isinstance(i, Span) else i for i in substitute(op, moved).indices)
+        ahead = Value(op.result.dtype, (whole,), f"{op.tensor.name}_ahead")
+        return build.define(replace(op, result=ahead, indices=indices))
+
+    before, inside = Builder(loop.location), Builder(loop.location)
+    first = each.start
+    if each.reverse:
+        last_turn = before.map("floordiv", before.map("sub", before.map("sub", each.stop, first), 1), step)
+        first = before.map("add", first, before.map("mul", last_turn, step))
+    initial = [load_at(before, first, op) for op in loads]
+    following = inside.map("add", each.index, -step if each.reverse else step)
+    yields = [load_at(inside, following, op) for op in loads]
+    carried = [replace(value) for value in initial]
+    for op, value in zip(loads, carried, strict=True):
+        tile = inside.define(Window(replace(op.result), value, 0, 0, location=op.location))
+        inside.emit(Mask(op.result, tile, 0, 0, location=op.location))
+    yield from before.finish()
+    yield replace(
+        loop,
+        results=(*loop.results, *(replace(value) for value in initial)),
+        initial=(*loop.initial, *initial),
+        carried=(*loop.carried, *carried),
+        body=(*inside.finish(), *(op for op in loop.body if op not in loads)),
+        yields=(*loop.yields, *yields),
+    )
+
+
+def _addresses(loop: For) -> dict[Op, tuple[Map, ...]]:
+    """For each load whose place follows from the loop's index by scalar arithmetic alone, that arithmetic."""
+    own = definitions((loop,))
+    steps: dict[Value, tuple[Map, ...]] = {loop.range.index: ()}
+    found = {}
+    for op in loop.body:
+        if isinstance(op, (Map, Load)) and all(not v.shape and (v in steps or v not in own) for v in uses(op)):
+            needed = tuple(dict.fromkeys(step for value in uses(op) for step in steps.get(value, ())))
+            if isinstance(op, Map):
+                steps[op.result] = (*needed, op)
+            else:
+                found[op] = needed
+    return found  # type: ignore[return-value]
