@@ -7,7 +7,7 @@ import torch
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.simulator.team import Team, executes
 from tilec.ir import Arrange, Const, Iota, Map, Reduce, Scan, Value
-from tilec.ir.functions import FUNCTIONS, fit, torch_dtype
+from tilec.ir.functions import FUNCTIONS, convert, fit, torch_dtype
 
 
 def poisoned(value: Value) -> torch.Tensor:
@@ -27,7 +27,7 @@ def _map(team: Team, op: Map) -> None:
         team.values[result] = fit(function.scalar(*map(team.get, op.operands)), result.dtype)
         return
     tile = function.tensor(*map(team.tensor, op.operands))
-    team.values[result] = tile.to(torch_dtype(result.dtype)).expand(p.layout_of(result).extents)
+    team.values[result] = convert(tile, result.dtype).expand(p.layout_of(result).extents)
 
 
 @executes(Iota)
