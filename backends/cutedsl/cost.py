@@ -32,6 +32,7 @@ PROBE_TILE = 64
 SMALL_SIZE = 512  # sizes below this are rounded up to a power of two, so that a changing batch has few schedules
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
 TRIES = 6
+GROWN_TILINGS = 8  # in a grid with no dots; any more take a middling size
 SPARE_REGISTERS = 16
 
 
@@ -204,8 +205,10 @@ def _largest_tile(work: Workload, tiles: Mapping[str, int]) -> int:
 
 def _plain(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int, scale: float = 1) -> _Choice:
     """With no dots, tiles double while threads have room and the grid has many blocks for each multiprocessor."""
-    sizes = {**tiles, **dict.fromkeys(free := _free(work, tiles), 1)}
+    free = _free(work, tiles)
     contiguous = [name for name in map(free_tiling, work.contiguous_axes()) if name in free]
+    rest = {name: min(32, largest) if name in contiguous else 1 for name in free[GROWN_TILINGS:]}
+    sizes = {**tiles, **dict.fromkeys(free, 1), **rest}
     plenty = 16 * work.variant.target.multiprocessors
 
     def grows(name: str) -> bool:
@@ -217,7 +220,7 @@ def _plain(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, large
             return sizes[name] < 1024 and any(free_tiling(axis) == name for step in work.steps for axis in step.shape)
         return elements <= 1024 or (elements <= 4096 and work.items(doubled) >= min(plenty, work.items(sizes)))
 
-    while growing := list(filter(grows, free)):
+    while growing := list(filter(grows, free[:GROWN_TILINGS])):
         sizes[min(growing, key=lambda name: sizes[name] / (32 if name in contiguous else 1))] *= 2
     elements = _largest_tile(work, sizes)
     warps = 1 if elements <= 128 else 4 if elements <= 4096 else min(32, 1 << (elements // 1024 - 1).bit_length())

@@ -22,7 +22,8 @@ from tilec.variant import Variant
 _USUAL_TILE = 64
 _UNKNOWN_TILED_LENGTH, _UNKNOWN_LENGTH = 1024, 4  # of a range whose bounds are loaded
 _DOT_TILES, _OTHER_TILES = (16, 32, 64, 128, 256), (1, 8, 64)
-_SEARCHED_TILINGS = 4  # in one grid; any more take a middling size
+_SEARCHED_TILINGS, _GROWN_TILINGS = 4, 8  # in one grid, with dots and without; any more take a middling size
+_MIDDLING = 32
 _PARTS = (1, 2, 3, 4, 6, 8, 16, 32)
 _STREAMED_TILE, _SMALLEST_STREAMED_TILE = 4096, 1024  # elements
 _GROUP = 8
@@ -132,7 +133,7 @@ class _GridChooser:
         free = sorted((name for name in self.longest if name not in given), key=lambda name: name not in in_dots)
         menus = []
         for position, name in enumerate(free):
-            menu = _DOT_TILES if name in in_dots else _OTHER_TILES
+            menu: tuple[int, ...] = _DOT_TILES if name in in_dots else _OTHER_TILES
             menu = menu if position < _SEARCHED_TILINGS else menu[1:2]
             menus.append([size for size in menu if size <= max(self.longest[name], SMALLEST_DOT_AXIS, menu[0])])
         for sizes in itertools.product(*menus):
@@ -165,9 +166,10 @@ class _GridChooser:
 
     def streaming(self, given: Mapping[str, int], pinned: GridSchedule, budget: int) -> _Choice:
         """Grows tiles along memory first, for as long as there are blocks enough to fill the GPU."""
-        free = [name for name in self.longest if name not in given]
-        tiles = {**given, **dict.fromkeys(free, 1)}
-        along_memory = [name for name in free if name in self.contiguous_tilings()]
+        names, contiguous = [name for name in self.longest if name not in given], self.contiguous_tilings()
+        free, rest = names[:_GROWN_TILINGS], names[_GROWN_TILINGS:]
+        tiles = {**given, **dict.fromkeys(free, 1), **{name: _MIDDLING if name in contiguous else 1 for name in rest}}
+        along_memory = [name for name in free if name in contiguous]
         enough = 4 * self.target.multiprocessors
         self.grow(tiles, along_memory, budget, 0, widest=32)
         self.grow(tiles, along_memory, budget, enough)

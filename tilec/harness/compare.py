@@ -53,7 +53,8 @@ def compare(
         return Comparison()
     if not result.is_floating_point():
         error = ((result != exact) & (result != rounded) & known).to(torch.uint8)
-        return Comparison(*[torch.inf if error.any() else 0.0] * 2, index_of_most(error))
+        multiple = torch.inf if error.any() else 0.0
+        return Comparison(multiple, multiple, index_of_most(error))
     least, limits = max(least, LEAST_ERROR[result.dtype]), torch.finfo(result.dtype)
     if result.itemsize == 1:
         result, rounded = result.float(), rounded.float()

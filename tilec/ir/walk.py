@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
-from functools import cache
 from typing import Any, TypeVar
 
 from tilec.ir.ops import Block, For, Grid, If, Index, Load, Op, Range, Span, Store
@@ -20,9 +19,13 @@ class Operand:
     """Base of a dataclass that is part of an operation and whose fields use values."""
 
 
-@cache
+_USING: dict[type, tuple[str, ...]] = {}
+
+
 def _using_fields(kind: type) -> tuple[str, ...]:
-    return tuple(f.name for f in fields(kind) if f.name not in (*_DEFINING, *_BLOCKS, "location"))
+    if kind not in _USING:
+        _USING[kind] = tuple(f.name for f in fields(kind) if f.name not in (*_DEFINING, *_BLOCKS, "location"))
+    return _USING[kind]
 
 
 def _values_in(item: object) -> Iterator[Value]:

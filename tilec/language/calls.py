@@ -85,7 +85,7 @@ def _call_method(cx: Context, method: Method, arguments: list[Any], keywords: di
 
 def _call_foreign(cx: Context, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     name, module = getattr(function, "__name__", type(function).__name__), getattr(function, "__module__", None) or ""
-    if function is getattr(math, name, None) and not keywords and all(map(is_number, arguments)):
+    if hasattr(math, name) and function is getattr(math, name) and not keywords and all(map(is_number, arguments)):
         try:
             return convert(function(*arguments))
         except (ArithmeticError, ValueError, TypeError) as error:

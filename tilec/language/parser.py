@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import ast
 import keyword
+import sys
 import unicodedata
 import warnings
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
+import lark
 from lark import Lark, Token, v_args
 from lark.exceptions import UnexpectedInput, VisitError
 from lark.lark import PostLex
 from lark.visitors import Transformer_NonRecursive
 
+from tilec.cache import cached_file
 from tilec.errors import CompileError
 from tilec.language import limits
 from tilec.language.grammar import GRAMMAR
@@ -151,7 +155,8 @@ class _ToAst(Transformer_NonRecursive[Token, ast.Module]):
 
     def function(self, meta: Any, items: list[Any]) -> ast.AST:
         *decorators, (place, name, arguments, returns), body = items
-        node = ast.FunctionDef(name, arguments, body, decorators, returns, None, type_params=[])
+        node = ast.FunctionDef(name, arguments, body, decorators, returns, None)
+        vars(node)["type_params"] = []  # a field since Python 3.12
         return self._compound(place, node, body[-1])
 
     def parameter(self, meta: Any, items: list[Any]) -> tuple[ast.arg, ast.expr | None]:
@@ -291,7 +296,16 @@ def _arguments(items: list[Any]) -> ast.arguments:
 
 @cache
 def _lark() -> Lark:
-    return Lark(GRAMMAR, start="module", parser="lalr", lexer="basic", postlex=_Indentation(), propagate_positions=True)
+    """Building the tables takes half a second, and reading them back a twentieth of that."""
+
+    def build(path: Path) -> None:
+        options = {"start": "module", "parser": "lalr", "lexer": "basic", "propagate_positions": True}
+        with path.open("wb") as file:
+            Lark(GRAMMAR, postlex=_Indentation(), **options).save(file)
+
+    key = (GRAMMAR, Path(__file__).read_bytes(), lark.__version__, sys.version)
+    with cached_file(key, ".lark", build).open("rb") as file:
+        return Lark.load(file)
 
 
 def parse(source: Source) -> ast.Module:

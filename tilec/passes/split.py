@@ -231,7 +231,8 @@ def _with_small_tiles(grid: Grid) -> Grid:
 
 def _is_elementwise(grid: Grid, each: Range) -> bool:
     """Whether the grid uses a range only to name elements, so that where its tiles begin cannot matter."""
-    moving, positions = {each.index}, set()  # the tile's first index plus something fixed; its iotas
+    moving = {each.index}  # the tile's first index plus something fixed
+    positions: set[Value] = set()  # its iotas
     for op in walk(grid.body):
         used = uses(op)
         if any(value.shape.count(each.axis) > 1 for value in used):

@@ -51,10 +51,15 @@ class Orientation:
         """The results of the dots to transpose."""
         groups = list(dict.fromkeys(self._root(Side(dot.result)).dot for dot, _ in self.dots))
         turned = dict.fromkeys(groups, False)
+        affected: dict[Value, dict[Dot, int]] = {group: {} for group in groups}  # whose cost it decides
+        for dot, weight in self.dots:
+            for side in filter(None, (Side(dot.result), self._sides.get(dot.a), self._sides.get(dot.b))):
+                affected[self._root(side).dot][dot] = weight
         for start in range(0, len(groups), SEARCHED_TOGETHER):
             some = groups[start : start + SEARCHED_TOGETHER]
+            dots = {dot: weight for group in some for dot, weight in affected[group].items()}.items()
             trials = [turned | dict(zip(some, bits)) for bits in itertools.product((False, True), repeat=len(some))]
-            turned = min(trials, key=lambda t: sum(n * self._cost(dot, t, size, warpgroups) for dot, n in self.dots))
+            turned = min(trials, key=lambda t: sum(n * self._cost(dot, t, size, warpgroups) for dot, n in dots))
         return frozenset(dot.result for dot, _ in self.dots if self._is_turned(Side(dot.result), turned))
 
     def _is_turned(self, side: Side, turned: dict[Value, bool]) -> bool:
