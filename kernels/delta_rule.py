@@ -1,4 +1,4 @@
-"""Gated delta-rule decode."""
+"""The gated delta rule: decode and prefill."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 import tilec as tc
 
 _kernels = tc.load(Path(__file__).with_name("gdn_decode.tile"))
+_prefill = tc.load(Path(__file__).with_name("gdn_prefill.tile")).gdn_prefill
 
 
 def fused_sigmoid_gating_delta_rule_update(
@@ -58,3 +59,58 @@ def fused_sigmoid_gating_delta_rule_update(
     )  # fmt: skip
     # With no sequence at all, no iteration is there to clear the padding tokens.
     return out if initial_state_indices.numel() else out.zero_()
+
+
+def chunk_gated_delta_rule(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    scale: float | None = None,
+    initial_state: torch.Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    cu_seqlens_cpu: torch.Tensor | None = None,
+    chunk_indices: torch.Tensor | None = None,
+    cp_context: object = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    transpose_state_layout: bool = False,
+    head_first: bool = False,
+    **ignored: object,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Prefill, with fla-core's arguments. Returns the output, and the final states in f32 or None.
+
+    States are `[sequences, HV, K, V]`, or `[sequences, HV, V, K]` like decode's pool with `state_v_first`.
+    The arguments that only steer fla-core's own kernels are ignored, and so, as there, are unknown keywords.
+    """
+    if cp_context is not None or return_intermediate_states or head_first:
+        raise NotImplementedError("cp_context, return_intermediate_states and head_first are not supported")
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise tc.ArgumentError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
+    if not use_gate_in_kernel:
+        A_log = dt_bias = None
+    elif A_log is None:
+        raise tc.ArgumentError("use_gate_in_kernel needs A_log")
+    keys_first = not (state_v_first or transpose_state_layout)
+    if initial_state is not None and initial_state.ndim == 4 and not keys_first:
+        initial_state = initial_state.mT
+    if scale is None:
+        scale = max(k.shape[-1], 1) ** -0.5
+    most_beta = (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else None
+    result = _prefill(
+        q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias, most_beta,
+        bool(use_qk_l2norm_in_kernel), bool(output_final_state), keys_first,
+    )  # fmt: skip
+    return result if output_final_state else (result, None)

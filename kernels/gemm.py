@@ -31,15 +31,23 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def dual_gemm(x: torch.Tensor, gate_up_weight: torch.Tensor, activation: str = "silu") -> torch.Tensor:
     """`activation(x @ gate.T) * (x @ up.T)`, for `x` `[..., K]` and a weight `[2 * I, K]`, the gate's rows first."""
-    if activation not in _ACTIVATIONS:
-        raise tc.ArgumentError(f"dual_gemm: activation is {activation!r}, not one of {', '.join(_ACTIVATIONS)}")
     if x.dtype != gate_up_weight.dtype:
         raise tc.ArgumentError(f"dual_gemm: x is {x.dtype} and the weight is {gate_up_weight.dtype}; they must match")
-    if x.ndim in (0, 2):
-        return gated_product(x, gate_up_weight, _ACTIVATIONS[activation])
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    out = gated_product(rows, gate_up_weight, _ACTIVATIONS[activation])
-    return out.view(*x.shape[:-1], out.shape[-1])
+    return with_leading_axes(x, gated_product(as_rows(x), gate_up_weight, find_activation(activation)))
+
+
+def find_activation(name: str) -> object:
+    if name not in _ACTIVATIONS:
+        raise tc.ArgumentError(f"activation is {name!r}, not one of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    return x if x.ndim in (0, 2) else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def with_leading_axes(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return rows if x.ndim == 2 else rows.view(*x.shape[:-1], rows.shape[-1])
 
 
 def _merges(tensor: torch.Tensor, start: int, stop: int) -> bool:

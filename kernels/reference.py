@@ -24,6 +24,28 @@ def dual_gemm(x: torch.Tensor, gate_up_weight: torch.Tensor, activation: str = "
     return ACTIVATIONS[activation](gate) * up  # type: ignore[operator]
 
 
+def scaled_matmul(
+    a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return _dequantised(a, scale_a) @ _dequantised(b.T, scale_b).T + (0 if bias is None else bias.double())
+
+
+def scaled_dual_gemm(
+    x: torch.Tensor,
+    gate_up_weight: torch.Tensor,
+    x_scale: torch.Tensor,
+    weight_scale: torch.Tensor,
+    activation: str = "silu",
+) -> torch.Tensor:
+    return dual_gemm(_dequantised(x, x_scale), _dequantised(gate_up_weight, weight_scale), activation)
+
+
+def _dequantised(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Each scale serves an equal run of the rows."""
+    each = scale.double().flatten().repeat_interleave(math.prod(rows.shape[:-1]) // max(scale.numel(), 1))
+    return rows.double() * each.view(*rows.shape[:-1], 1)
+
+
 def mamba_chunk_scan_combined(
     x: torch.Tensor,
     dt: torch.Tensor,
@@ -89,12 +111,8 @@ def fused_sigmoid_gating_delta_rule_update(
     intermediate_states_buffer: torch.Tensor | None = None,
     intermediate_state_indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    batch, length, heads, _ = v.shape
-    bounds = [i * length for i in range(batch + 1)] if cu_seqlens is None else cu_seqlens.tolist()
-    q, k = (u.double().flatten(0, 1).repeat_interleave(heads // u.shape[2], dim=1) for u in (q, k))
-    if use_qk_l2norm_in_kernel:
-        q, k = (u / torch.sqrt(u.square().sum(-1, keepdim=True) + 1e-6) for u in (q, k))
-    q = q * (k.shape[-1] ** -0.5 if scale is None else scale)
+    heads, bounds = v.shape[2], _bounds(v, cu_seqlens)
+    q, k = _queries_and_keys(q, k, heads, scale, use_qk_l2norm_in_kernel)
     rate = functional.softplus(a.double().reshape(-1, heads) + dt_bias.double(), softplus_beta, softplus_threshold)
     kept = torch.exp(-A_log.double().exp() * rate)
     beta = b.double().reshape(-1, heads).sigmoid()
@@ -106,12 +124,69 @@ def fused_sigmoid_gating_delta_rule_update(
         row = i if intermediate_state_indices is None else int(intermediate_state_indices[i])
         state = initial_state_source[slot].double()
         for t in range(bounds[i], bounds[i + 1]):
-            state = state * kept[t, :, None, None]
-            correction = beta[t, :, None] * (values[t] - (state * k[t, :, None, :]).sum(-1))
-            state = state + correction[..., None] * k[t, :, None, :]
-            out[t] = (state * q[t, :, None, :]).sum(-1)
+            out[t], state = _delta_step(state, q[t], k[t], values[t], kept[t], beta[t])
             if intermediate_states_buffer is not None and row >= 0:
                 intermediate_states_buffer[row, t - bounds[i]] = state
         if not disable_state_update:
             initial_state_source[slot] = state
     return out.view(v.shape)
+
+
+def chunk_gated_delta_rule(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    scale: float | None = None,
+    initial_state: torch.Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    heads, bounds = v.shape[2], _bounds(v, cu_seqlens)
+    q, k = _queries_and_keys(q, k, heads, scale, use_qk_l2norm_in_kernel)
+    values, g, beta = (u.double().flatten(0, 1) for u in (v, g, beta))
+    if use_gate_in_kernel and A_log is not None:
+        g = -A_log.double().exp() * functional.softplus(g if dt_bias is None else g + dt_bias.double())
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
+    states = values.new_zeros(len(bounds) - 1, heads, v.shape[3], k.shape[2])
+    if initial_state is not None:
+        states.copy_(initial_state if state_v_first else initial_state.mT)
+    out = values.new_zeros(values.shape)
+    for i in range(len(states)):
+        for t in range(bounds[i], bounds[i + 1]):
+            out[t], states[i] = _delta_step(states[i], q[t], k[t], values[t], g[t].exp(), beta[t])
+    return out.view(v.shape), (states if state_v_first else states.mT) if output_final_state else None
+
+
+def _bounds(v: torch.Tensor, cu_seqlens: torch.Tensor | None) -> list[int]:
+    return [i * v.shape[1] for i in range(len(v) + 1)] if cu_seqlens is None else cu_seqlens.tolist()
+
+
+def _queries_and_keys(
+    q: torch.Tensor, k: torch.Tensor, heads: int, scale: float | None, normalise: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`[tokens, HV, K]`."""
+    q, k = (u.double().flatten(0, 1).repeat_interleave(heads // u.shape[2], dim=1) for u in (q, k))
+    if normalise:
+        q, k = (u / torch.sqrt(u.square().sum(-1, keepdim=True) + 1e-6) for u in (q, k))
+    return q * (k.shape[-1] ** -0.5 if scale is None else scale), k
+
+
+def _delta_step(
+    state: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kept: torch.Tensor, beta: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One token's output, and the state `[HV, V, K]` after it."""
+    state = state * kept[:, None, None]
+    correction = beta[:, None] * (v - (state * k[:, None, :]).sum(-1))
+    state = state + correction[..., None] * k[:, None, :]
+    return (state * q[:, None, :]).sum(-1), state

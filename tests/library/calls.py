@@ -88,3 +88,29 @@ def check_decode(arguments, oracle=reference.fused_sigmoid_gating_delta_rule_upd
     for name, expected in copies.items():
         assert_close(arguments[name], expected)
     return out
+
+
+def prefill_arguments(device, batch=1, length=150, keys=32, values=48, dtype=torch.bfloat16, sequences=None, **options):
+    """One key head and two value heads."""
+    normal = partial(torch.randn, device=device)
+    q, k, v = normal(batch, length, 2 * keys + 2 * values, dtype=dtype).split([keys, keys, 2 * values], dim=-1)
+    return {
+        "q": by_head(q, keys),
+        "k": by_head(k, keys),
+        "v": by_head(v, values),
+        "g": torch.rand(batch, length, 2, device=device) * -0.05,
+        "beta": torch.rand(batch, length, 2, device=device).to(dtype),
+        "initial_state": normal(sequences or batch, 2, keys, values),
+        "output_final_state": True,
+        "use_qk_l2norm_in_kernel": True,
+        **options,
+    }
+
+
+def check_prefill(arguments):
+    results, expected = (each.chunk_gated_delta_rule(**arguments) for each in (kernels, reference))
+    assert results[0].dtype == arguments["v"].dtype and (results[1] is None) == (expected[1] is None)
+    for result, want in zip(results, expected):
+        if want is not None:
+            assert_close(result, want, arguments["v"].dtype)
+    return results
