@@ -58,6 +58,12 @@ def _parser() -> argparse.ArgumentParser:
     add = command("explain", "show every choice that a backend makes for a kernel; needs no GPU", *building)
     add("--backend", choices=_COMPILERS, help="default: the fastest for the architecture")
 
+    add = command("export", "build a package of compiled kernels; needs no GPU", "--arch", "--kernel", "--set")
+    add("files", nargs="+", type=Path, metavar="FILE")
+    add("--example", type=int, metavar="N", help="only this example, from 1 (default: all)")
+    add("--schedule", **_SHARED["--schedule"])
+    add("-o", dest="output", type=Path, metavar="FOLDER", required=True)
+
     running = ("--jobs", "--timeout")
     add = command("verify", "check each backend against the float64 interpreter", "--kernel", "--set", *running)
     add("files", nargs="+", type=Path, metavar="FILE")

@@ -20,7 +20,7 @@ def _versions() -> tuple[str, ...]:
     return tuple(str(import_module(name).__version__) for name in ("cutlass", "tvm_ffi"))
 
 
-def _artefact(source: str, position: int, suffix: str) -> Path:
+def artefact(source: str, position: int, suffix: str) -> Path:
     """A launch as an object file (".o"), a cubin or PTX. One compilation stores all three."""
 
     def key(kind: str) -> tuple[object, ...]:
@@ -39,7 +39,7 @@ def _artefact(source: str, position: int, suffix: str) -> Path:
                 cached_file(key(other), other, lambda draft, kind=other: shutil.copyfile(made[kind], draft))  # type: ignore[misc]
 
     if suffix != ".o":
-        _artefact(source, position, ".o")
+        artefact(source, position, ".o")
     return cached_file(key(suffix), suffix, build)
 
 
@@ -48,8 +48,8 @@ def compile_launches(source: str) -> list[Binary]:
     return [
         Binary(
             launch.function.__name__.rpartition("_host")[0],
-            _artefact(source, position, ".ptx").read_text().rstrip("\0"),
-            _artefact(source, position, ".cubin").read_bytes(),
+            artefact(source, position, ".ptx").read_text().rstrip("\0"),
+            artefact(source, position, ".cubin").read_bytes(),
         )
         for position, launch in enumerate(launches)
     ]
@@ -66,7 +66,7 @@ def load_module(source: str) -> Callable[..., Any]:
 
 def _on_first_call(launch: Any, source: str, position: int) -> Callable[..., None]:
     def run(*arguments: Any) -> None:
-        path = _artefact(source, position, ".o")
+        path = artefact(source, position, ".o")
         launch.library = import_module("cutlass.runtime").load_module(str(path), enable_tvm_ffi=True)
         launch.run = getattr(launch.library, SYMBOL)
         launch.run(*arguments)

@@ -23,6 +23,7 @@ from rich.text import Text
 import tilec
 from tilec import cache
 from tilec.errors import ArgumentError, CompileError, TilecError
+from tilec.export.writer import export
 from tilec.harness import report, tune, verify
 from tilec.harness.bench import Case, Report, bench
 from tilec.harness.bundle import bundle
@@ -69,6 +70,20 @@ def run_compile(options: Namespace) -> int:
     return 0
 
 
+def run_export(options: Namespace) -> int:
+    definitions = _definitions(options.files, options.kernel)
+    for name, count in Counter(each.name for each in definitions).items():
+        if count > 1:
+            raise TilecError(f"{count} kernels are called {name}", hint="export them to separate folders")
+    changes, target = _changes(options.set, definitions), target_named(options.arch)
+    calls = [example_call(each, example, changes)[0] for each, example in _examples(definitions, options.example)]
+    export(calls, target, options.output, options.schedule)
+    print(
+        f"{options.output}: {len(calls)} variants of {', '.join(each.name for each in definitions)} for {target.arch}"
+    )
+    return 0
+
+
 def run_explain(options: Namespace) -> int:
     backend, plans = _plans(options)
     for name, (variant, schedule) in plans.items():
@@ -112,11 +127,8 @@ def run_tune(options: Namespace) -> int:
     cases = [case for name in options.names if not name.endswith(_SOURCES) for case in _cases([name])]
     changes = _changes(options.set, definitions)
     tune.require_gpu(backend, device)
-    jobs = [
-        problem_job(*example_call(each, example, changes), backend, device)
-        for each in definitions
-        for example in (examples_of(each) if options.example is None else [_example(each, options.example)])
-    ]
+    examples = _examples(definitions, options.example)
+    jobs = [problem_job(*example_call(each, example, changes), backend, device) for each, example in examples]
     jobs += [
         job for case in cases for job in case_jobs(case, backend, device) if options.kernel in (None, job.place.kernel)
     ]
@@ -199,6 +211,8 @@ def _definitions(paths: Sequence[Path], name: str | None) -> list[Definition]:
 
 
 def _load(path: Path) -> list[Definition]:
+    if path.is_dir():
+        raise CompileError(f"{path} is a folder", hint="name a .tile or .py file")
     try:
         definitions = [each.definition for each in load(path)]
     except (TilecError, OSError):
@@ -218,6 +232,13 @@ def _example(definition: Definition, number: int) -> Example:
     if not 1 <= number <= len(examples):
         raise TilecError(f"{definition.name} has no example {number}; it has {len(examples)}, numbered from 1")
     return examples[number - 1]
+
+
+def _examples(definitions: Sequence[Definition], number: int | None) -> list[tuple[Definition, Example]]:
+    """Of each kernel, the example that has this number, or all."""
+    if number is not None:
+        return [(each, _example(each, number)) for each in definitions]
+    return [(each, example) for each in definitions for example in examples_of(each)]
 
 
 def _changes(settings: Sequence[str], definitions: Sequence[Definition]) -> dict[str, Any]:

@@ -11,12 +11,13 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import torch
 
-from tilec.errors import CompileError, Location
+from tilec.errors import BackendError, CompileError, Location
+from tilec.export.loader import MANIFEST, load_kernels
 from tilec.ir import Program
 from tilec.language import Definition, from_function, load_file
 from tilec.runtime.arguments import Call, bind
@@ -141,8 +142,13 @@ def kernel(function: Callable[..., Any]) -> Kernel:
 
 
 def load(path: str | os.PathLike[str]) -> KernelFile:
-    """The kernels of a `.tile` file, which is parsed and never executed, or of a `.py` file, which is run."""
+    """The kernels of a `.tile` file, which is parsed and never executed, or of a `.py` file, which is run.
+
+    A folder that `tilec export` wrote gives plain functions, which run only the variants that it holds.
+    """
     path = Path(path)
+    if (path / MANIFEST).is_file():
+        return KernelFile(path, cast(dict[str, Kernel], load_kernels(path, BackendError)))
     if not path.is_file():
         raise CompileError(f"there is no file {path}")
     if path.suffix != ".py":

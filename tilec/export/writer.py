@@ -1,0 +1,90 @@
+"""Writes an export: for each variant its host code and a shared library a launch, and a manifest of them all."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tilec.cache import digest
+from tilec.errors import TilecError
+from tilec.export import loader
+from tilec.language import Parameter
+from tilec.runtime import recall
+from tilec.runtime.arguments import Call
+from tilec.runtime.devices import backend_module
+from tilec.runtime.launchers import plan
+from tilec.schedule import format_schedule
+from tilec.variant import Target
+
+BACKEND = "cutedsl"
+_PACKAGE = """\
+from pathlib import Path as _Path
+
+from ._loader import load_kernels as _load_kernels
+
+globals().update(_load_kernels(_Path(__file__).parent))
+"""
+
+
+def export(calls: Sequence[Call], target: Target, folder: Path, pinned: str | None = None) -> None:
+    """A variant for each call. Nothing in `folder` changes unless all compile, and then only an earlier export."""
+    backend_module(BACKEND)  # says so if it is not installed
+    from tilec.backends.cutedsl.linking import link_module
+
+    stale = _earlier_files(folder)
+    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.absolute().parent) as name:
+        draft, kernels = Path(name), dict[str, Any]()
+        for call in calls:
+            variant, schedule = plan(call, BACKEND, target, pinned)
+            source = recall.source(BACKEND, variant, schedule)
+            stem = f"variant_{digest([source])[:12]}"
+            host, entry, launches = link_module(source, draft, stem)
+            (draft / f"{stem}.py").write_text(host, encoding="utf-8")
+            arguments = [parameter.name for parameter in call.program.parameters]
+            described = {"parameters": [_described(each) for each in call.definition.parameters], "variants": []}
+            kernels.setdefault(call.definition.name, described)["variants"].append(
+                {
+                    "arguments": arguments,
+                    "constants": {k: loader.spelled(v) for k, v in call.named.items() if k not in arguments},
+                    "shapes": {key: list(tensor.shape) for key, tensor in call.tensors.items()},
+                    "schedule": format_schedule(schedule),
+                    "host": f"{stem}.py",
+                    "entry": entry,
+                    "launches": launches,
+                }
+            )
+        shutil.copyfile(loader.__file__, draft / "_loader.py")
+        (draft / "__init__.py").write_text(_PACKAGE, encoding="utf-8")
+        files = sorted(path.name for path in draft.iterdir())
+        facts = {"format": loader.FORMAT, "arch": target.arch, "host": platform.machine(), "files": files}
+        (draft / loader.MANIFEST).write_text(json.dumps(facts | {"kernels": kernels}, indent=1) + "\n", "utf-8")
+        folder.mkdir(exist_ok=True)
+        for file in (*files, loader.MANIFEST):
+            os.replace(draft / file, folder / file)
+    for file in stale - {*files, loader.MANIFEST}:
+        (folder / file).unlink()
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    present = {path.name for path in folder.iterdir()} - {"__pycache__"} if folder.exists() else set()
+    try:
+        ours = {loader.MANIFEST, *json.loads((folder / loader.MANIFEST).read_text(encoding="utf-8"))["files"]}
+    except (OSError, ValueError, LookupError, TypeError):
+        ours = set()
+    if present - ours:
+        raise TilecError(
+            f"{folder} holds {min(present - ours)}, which is no part of an export", hint="name a new folder"
+        )
+    return present
+
+
+def _described(parameter: Parameter) -> dict[str, object]:
+    default = {"default": loader.spelled(parameter.default)} if parameter.has_default else {}
+    return {"name": parameter.name, "keyword_only": parameter.keyword_only, **default}
