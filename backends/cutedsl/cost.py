@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from math import prod
 
+from tilec.backends.cutedsl.blackwell.estimate import timed_options
+from tilec.backends.cutedsl.blackwell.target import uses_tensor_memory
 from tilec.backends.cutedsl.estimate import cycles, footprint
 from tilec.backends.cutedsl.passes.allocate import register_limit, register_pressure
 from tilec.backends.cutedsl.planner import plan_grid, require_supported
@@ -152,6 +154,8 @@ def _last_resorts(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule
 
 def _ranked(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
     """The schedules of a grid with dots, the fastest by the estimate first."""
+    if uses_tensor_memory(work.variant.target, work.dots):
+        return _ranked_for_blackwell(work, tiles, pinned, largest)
     teams = [GridSchedule(warps=warps, blocks=blocks, pingpong=pingpong) for warps, blocks, pingpong in TEAMS]
     teams = list(dict.fromkeys(_pin(team, pinned) for team in teams if work.accumulates_only or not team.pingpong))
     multiprocessors = work.variant.target.multiprocessors
@@ -174,6 +178,15 @@ def _ranked(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, larg
                 if (time := cycles(work, one, options)) is not None:
                     timed[tuple(free.values()), options] = time, _Choice(free, options)
     return [choice for _, choice in sorted(timed.values(), key=lambda pair: pair[0])]
+
+
+def _ranked_for_blackwell(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
+    timed = [
+        (time, _Choice(free, _pin(replace(options, group=_group(work, {**tiles, **free})), pinned)))
+        for free in _dot_tiles(work, tiles, largest)
+        for time, options in timed_options(work, {**tiles, **free}, pinned)
+    ]
+    return [choice for _, choice in sorted(timed, key=lambda pair: pair[0])]
 
 
 def _group(work: Workload, tiles: Mapping[str, int]) -> int:

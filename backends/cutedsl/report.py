@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.blackwell.report import describe_blackwell, tensor_memory_section
 from tilec.backends.cutedsl.passes.allocate import register_limit, register_pressure, shared_budget
 from tilec.ir import Op, Reduce, Scan, Value
 from tilec.ir.walk import defines, walk
@@ -26,6 +27,7 @@ def explain_plans(name: str, schedule: Schedule, plans: list[p.Plan], target: Ta
             f"shared memory, {plan.memory.bytes} of {shared_budget(target, plan.options.blocks or 1)} bytes": _memory(
                 plan
             ),
+            **tensor_memory_section(plan),
             "notes": iter(plan.notes),
         }
         for title, entries in sections.items():
@@ -45,7 +47,7 @@ def _roles(plan: p.Plan) -> Iterator[str]:
 def _operations(plan: p.Plan) -> Iterator[str]:
     for role in plan.roles:
         for op in walk(role.body):
-            if op.location.line and (text := _describe(op)):
+            if op.location.line and (text := _describe(op) or describe_blackwell(op)):
                 yield f"line {op.location.line}, {role.name}: {text}"
 
 

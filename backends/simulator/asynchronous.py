@@ -52,6 +52,11 @@ def _sync(team: Team, op: p.Sync) -> None:
     team.clock.learn([team.now])
 
 
+@executes(p.Pin)
+def _pin(team: Team, op: p.Pin) -> None:
+    """It matters only to ptxas."""
+
+
 @executes(p.Fence)
 def _fence(team: Team, op: p.Fence) -> None:
     for touch in team.unfenced:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilec.errors import BackendError
+from tilec.errors import BackendError, Location
 from tilec.ir import Op
 
 DEADLOCK = "deadlock"
@@ -24,9 +24,9 @@ class Fault(BackendError):
         return self.message.partition(":")[0]
 
 
-def fault(kind: str, text: str) -> Fault:
-    """The team that is running adds the location."""
-    return Fault(f"{kind}: {text}")
+def fault(kind: str, text: str, location: Location | None = None) -> Fault:
+    """A team that is running adds its own location."""
+    return Fault(f"{kind}: {text}", location)
 
 
 def require(condition: object, kind: str, text: str) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.simulator import movement  # noqa: F401  (for its handlers)
 from tilec.backends.simulator.asynchronous import check_finished
-from tilec.backends.simulator.faults import DEADLOCK, ILLEGAL, UNFINISHED, Fault
+from tilec.backends.simulator.blackwell import check_released
+from tilec.backends.simulator.faults import DEADLOCK, ILLEGAL, UNFINISHED, Fault, fault
 from tilec.backends.simulator.ordering import Clock
 from tilec.backends.simulator.rules import check_plan
 from tilec.backends.simulator.team import Cluster, Steps, Team, ThreadBlock
@@ -94,10 +94,16 @@ def _interleave(cluster: Cluster) -> None:
 
 def _check_exit(cluster: Cluster, teams: list[Team]) -> None:
     """What lands after its block has gone would overwrite another's memory."""
+    known = _knowledge(teams)
+    for block in cluster.blocks:
+        check_released(block, _knowledge([team for team in teams if team.block is block]))
+        for touch in block.shared.log.touches:
+            if not touch.precedes(known):
+                raise fault(UNFINISHED, f"nothing waits for {touch}", touch.op.location)
+
+
+def _knowledge(teams: list[Team]) -> Clock:
     known = Clock()
     for team in teams:
         known.learn([*team.clock.items(), team.now])
-    for block in cluster.blocks:
-        for touch in block.shared.log.touches:
-            if not touch.precedes(known):
-                raise Fault(f"{UNFINISHED}: nothing waits for {touch}", touch.op.location)
+    return known

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from math import prod
 
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.cutedsl.layout import WARP, WARPGROUP, Layout
+from tilec.backends.cutedsl.blackwell import plan as b
+from tilec.backends.cutedsl.blackwell.target import LANES
+from tilec.backends.cutedsl.layout import MMA_COLUMNS, MMA_ROWS, WARP, WARPGROUP, Layout
 from tilec.backends.simulator.faults import ILLEGAL, Fault
 from tilec.ir import Arrange, For, If, Map, Op, Reduce, Scan, Value
 from tilec.ir.walk import defines, walk
@@ -20,6 +22,7 @@ MOST_WARPS = 32
 def check_plan(plan: p.Plan) -> None:
     problems = [(text, plan.grid) for text in _of_launch(plan)]
     problems += [(text, op) for role in plan.roles for op in walk(role.body) for text in _of_op(op, role)]  # type: ignore[misc]
+    problems += [(text, plan.grid) for text in _of_pairs(plan)]
     if problems:
         raise Fault(f"{ILLEGAL}: {problems[0][0]}", problems[0][1].location)
 
@@ -51,6 +54,12 @@ def _of_op(op: Op, role: p.Role) -> Iterator[str]:
         totals = max(digit.size for digit in layout.axes[op.dim] if digit.across_warps)
         if sum(prod(each.extents) for each in p.buffers_of(op)) < totals * prod(layout.without(op.dim).extents):
             yield "a reduction or scan across warps has too little scratch memory"
+    if isinstance(op, b.TensorMma):
+        yield from _of_tensor_dot(op)
+    if isinstance(op, (b.LoadTensor, b.StoreTensor)):
+        view, value = (op.source, op.result) if isinstance(op, b.LoadTensor) else (op.target, op.value)
+        if not _reaches_lanes(view, p.layout_of(value)):
+            yield f"as {p.layout_of(value)}, warps hold rows that lie in other warps' lanes of tensor memory"
     if isinstance(op, p.Mma):
         if op.shape.row_groups * op.shape.column_groups * WARPGROUP > role.warps * WARP or role.warps % 4:
             yield "a dot needs more warpgroups than its role has"
@@ -58,6 +67,40 @@ def _of_op(op: Op, role: p.Role) -> Iterator[str]:
             yield "the second operand of the tensor cores is in registers"
         if not all(buffer.panel for buffer in p.buffers_of(op)):
             yield "an operand of the tensor cores is not in swizzled panels"
+
+
+def _of_pairs(plan: p.Plan) -> Iterator[str]:
+    kinds = (b.AllocateColumns, b.FreeColumns, b.TensorMma, b.Commit)
+    if len({op.paired for role in plan.roles for op in walk(role.body) if isinstance(op, kinds)}) > 1:
+        yield "a launch mixes the instructions of pairs with those of single blocks"
+    for role in plan.roles[1:]:
+        if any(isinstance(op, (b.LoadTensor, b.StoreTensor)) for op in walk(role.body)):
+            yield f"the warps of {role.name} do not reach all lanes of tensor memory"
+
+
+def _of_tensor_dot(op: b.TensorMma) -> Iterator[str]:
+    shape, first = op.shape, op.a.buffer
+    a, second = ([view.buffer.extents[dim] for dim in view.dims] for view in (op.a, op.b))
+    step = 16 if shape.height == LANES else 8
+    if shape.height not in (LANES, *[MMA_ROWS] * (not op.paired)) or shape.width % step or shape.width > MMA_COLUMNS:
+        yield f"the tensor cores have no instruction of {shape.height} x {shape.width}"
+    if (
+        a[1] != second[0]
+        or a[1] * first.dtype.itemsize % 32
+        or op.sums.buffer.extents != (a[0], second[1] << op.paired)
+    ):
+        yield f"a dot of {a} and {second} does not give {list(op.sums.buffer.extents)}"
+    if any(isinstance(each, b.TensorBuffer) and each.height != shape.height for each in (first, op.sums.buffer)):
+        yield "a tile in tensor memory has another height than its dot"
+    if not all(buffer.panel for buffer in p.buffers_of(op)):
+        yield "an operand of the tensor cores is not in swizzled panels"
+
+
+def _reaches_lanes(view: b.TensorView, layout: Layout) -> bool:
+    """Whether each warp holds just rows of its own quarter of the lanes, as 16 x 256-bit accesses arrange them."""
+    rows, columns = layout.select(view.dims).axes
+    starts = rows[:2] == ((8, 4), (view.buffer.height // 32, 0)) and columns[:2] == ((2, 0), (4, 1))
+    return starts and len(rows) > 2 and rows[2].stride == WARP and rows[2].size % 4 == 0
 
 
 def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:

@@ -17,7 +17,7 @@ import torch
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.layout import WARP
 from tilec.backends.simulator.faults import EARLY_READ, describe, fault
-from tilec.backends.simulator.onchip import SharedMemory, Touch
+from tilec.backends.simulator.onchip import Log, SharedMemory, Touch
 from tilec.backends.simulator.ordering import Barrier, Clock, Moment
 from tilec.backends.simulator.tensors import GlobalMemory
 from tilec.errors import Location
@@ -67,6 +67,7 @@ class Cluster:
     unlaunched: list[int]  # the numbers of the clusters that have yet to start
     blocks: list[ThreadBlock] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
+    drained: bool = False  # there is no more work for it to steal
 
     def start(self, name: str, steps: Steps, where: Callable[[], Location]) -> None:
         self.tasks.append(Task(name, steps, 10 ** self.chance.uniform(-1.5, 1.5), where))
@@ -82,6 +83,8 @@ class ThreadBlock:
             for side, count in (("full", ring.fillers), ("empty", ring.drainers))
             for slot in range(memory.slots[ring])
         }
+        self.columns: Log | None = None  # its tensor memory
+        self.commits: dict[Barrier, tuple[Moment, Op]] = {}  # the latest to arrive
 
 
 @dataclass(eq=False)
@@ -104,6 +107,12 @@ class Team:
         self.unfenced: list[Touch] = []
         self.dots: list[Running] = []
         self.stores: dict[Touch, bool] = {}  # the bulk writes that are not yet waited for, and whether each is over
+        # For Blackwell:
+        self.tensor_clock = Clock()  # as at the last "after" fence
+        self.tensor_unfenced: list[Touch] = []
+        self.issued = 0  # dots so far, of which the latest may be `unfinished`
+        self.unfinished: list[Callable[[], None]] = []
+        self.found_columns = self.refused = False
 
     def __str__(self) -> str:
         return f"{self.role.name}{f' {self.copy}' * (self.role.copies > 1)} of block {self.block.number}"

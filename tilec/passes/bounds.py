@@ -138,6 +138,10 @@ class Bounds:
         op = self._definitions.get(value)
         return int(op.value) if isinstance(op, Const) and value.dtype.kind == "int" else None
 
+    def is_zero(self, value: Value) -> bool:
+        op = self._definitions.get(value)
+        return isinstance(op, Const) and op.value == 0
+
     def is_full(self, each: Range) -> bool:
         """Whether every tile of the range holds as many elements as it can."""
         size = each.axis.capacity if each.axis else 1

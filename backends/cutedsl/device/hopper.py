@@ -81,7 +81,7 @@ def swizzled(buffer: Shared, offset: Scalar, layout: Any) -> Any:
     return cute.make_tensor(cute.recast_ptr(pointer, swizzle_of(swizzle_bits(buffer) + 16), buffer.dtype), layout)
 
 
-def tensor_map(tensor: Any, dims: tuple[int, ...], panel: int, rows: int, kind: str) -> tuple[Any, Any]:
+def tensor_map(tensor: Any, dims: tuple[int, ...], panel: int, rows: int, kind: str, **how: Any) -> tuple[Any, Any]:
     """On the host: a copy atom for boxes of `rows` x `panel` elements, and the coordinates that it takes."""
     dtype, align = tensor.element_type, 16 // itemsize(tensor.element_type)
     sizes = [Int32(extreme("max", Int64(tensor.shape[dim]), Int64(1))) for dim in dims]
@@ -94,7 +94,7 @@ def tensor_map(tensor: Any, dims: tuple[int, ...], panel: int, rows: int, kind: 
         "read": cpasync.CopyBulkTensorTileG2SOp,
         "multicast": cpasync.CopyBulkTensorTileG2SMulticastOp,
         "write": cpasync.CopyBulkTensorTileS2GOp,
-    }[kind]()
+    }[kind](**how)
     atom, coordinates = cpasync.make_tiled_tma_atom(operation, cute.make_tensor(pointer, layout), box, (panel, rows))
     return atom, coordinates
 

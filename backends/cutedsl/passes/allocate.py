@@ -155,10 +155,11 @@ def widest_instruction(options: GridSchedule) -> int:
     return max(8, min(MMA_COLUMNS, 2 * (register_limit(warps, options.blocks or 1) - 32)))
 
 
-def traded_registers(warps: int, blocks: int, producers: int) -> int:
-    """What each compute thread can have once a producer warpgroup has given up all but `producers`."""
+def traded_registers(warps: int, blocks: int, producers: int, givers: int = 1) -> int:
+    """What each compute thread can have once `givers` producer warpgroups have given up all but `producers`."""
     groups = warps // 4
-    return min(240, (register_limit(warps + 4, blocks) * (groups + 1) - producers) // groups // 8 * 8)
+    pool = register_limit(warps + 4 * givers, blocks) * (groups + givers)
+    return min(240, (pool - producers * givers) // groups // 8 * 8)
 
 
 def allocate_registers(roles: list[Role], blocks: int, location: Location) -> list[Role]:
@@ -171,7 +172,8 @@ def allocate_registers(roles: list[Role], blocks: int, location: Location) -> li
     kept = 40 if len(producers) > 1 or compute.warps * compute.copies < 12 else 32
     if not producers or register_pressure(compute.body) + ADDRESS_REGISTERS <= share:
         return roles
-    gained = traded_registers(compute.warps * compute.copies, blocks, kept)
+    givers = -(-sum(role.warps * role.copies for role in producers) // 4)
+    gained = traded_registers(compute.warps * compute.copies, blocks, kept, givers)
     if gained <= share:
         return roles
     return [replace(compute, registers=gained), *(replace(role, registers=kept) for role in producers)]

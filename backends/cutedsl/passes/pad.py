@@ -23,6 +23,7 @@ def pad(
     warps: int,
     size: Callable[[Axis], int],
     widest: int = MMA_COLUMNS,
+    kind: type[MmaShape] = MmaShape,
 ) -> Geometry:
     oriented = {dot: dot.result.shape[:: -1 if dot.result in transposed else 1] for dot in dots}
     multiples: dict[Axis, int] = {}
@@ -38,6 +39,6 @@ def pad(
     shapes: dict[Value, MmaShape] = {}
     widths: dict[Axis, int] = {}
     for dot, (rows, columns) in oriented.items():
-        shape = shapes[dot.result] = MmaShape.divide(padded[rows], padded[columns], warps // 4, widest)
+        shape = shapes[dot.result] = kind.divide(padded[rows], padded[columns], warps // 4, widest)
         widths[columns] = gcd(widths.get(columns, 0), shape.width)
     return Geometry(warps, padded, transposed, shapes, widths)

@@ -13,15 +13,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from math import prod
 
+from tilec.backends.cutedsl.blackwell.target import uses_tensor_memory
 from tilec.backends.cutedsl.context import Context
 from tilec.backends.cutedsl.flow import Flow
 from tilec.backends.cutedsl.passes.edges import count_of
-from tilec.backends.cutedsl.passes.place import Placement
+from tilec.backends.cutedsl.passes.place import Placement, untransposed
 from tilec.backends.cutedsl.plan import Cut, Identity, Read, Write
 from tilec.errors import ScheduleError
-from tilec.ir import I32, Block, For, Grid, Map, Op, Range, Value
+from tilec.ir import I32, Block, Dot, For, Grid, Map, Op, Range, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import expand, walk
+from tilec.ir.walk import definitions, expand, walk
 from tilec.schedule import GridSchedule
 
 
@@ -32,9 +33,13 @@ class Launch:
     body: Block
     rank: Value | None  # of the block in its cluster
     multicast: frozenset[Value]  # the loads that a cluster shares
+    item: Value | None = None  # the index of the work loop, if blocks steal their items
 
 
-def distribute(grid: Grid, body: Block, placement: Placement, options: GridSchedule, context: Context) -> Launch:
+def distribute(
+    grid: Grid, body: Block, placement: Placement, options: GridSchedule, context: Context, steals: bool = False
+) -> Launch:
+    """If a persistent grid `steals`, every item is launched, and a later pass says which the loop takes next."""
     cluster = options.cluster or 1
     along, multicast = _shared_axis(grid, body, placement, cluster, context) if cluster > 1 else (-1, frozenset())
     host, head, inner = (Builder(grid.location) for _ in range(3))
@@ -47,7 +52,7 @@ def distribute(grid: Grid, body: Block, placement: Placement, options: GridSched
     for radix in radices:
         items = host.map("mul", items, radix, name="items")
     workers = items
-    if options.persistent:
+    if options.persistent and not steals:
         resident = context.variant.target.multiprocessors * (options.blocks or 1) // cluster
         workers = host.map("minimum", items, resident, name="workers")
     blocks = host.map("mul", workers, cluster, name="blocks")
@@ -59,7 +64,7 @@ def distribute(grid: Grid, body: Block, placement: Placement, options: GridSched
         worker = item = head.map("udiv", worker, cluster, name="worker")
     turn = Value(I32, name="turn")
     if options.persistent:
-        item = inner.map("add", worker, inner.map("mul", turn, workers), name="item")
+        item = Value(I32, name="item") if steals else inner.map("add", worker, inner.map("mul", turn, workers), name="item")
     places = _places(inner, item, radices, max(1, (options.group or 1) // (cluster if along == len(counts) - 2 else 1)))
     if rank:
         wanted = inner.map("add", inner.map("mul", places[along], cluster), rank)
@@ -71,6 +76,9 @@ def distribute(grid: Grid, body: Block, placement: Placement, options: GridSched
         distance = inner.map("mul", distance, each.axis.capacity) if each.axis else distance
         inner.emit(Map(each.index, "add", (each.start, distance), location=grid.location))
     body = inner.finish() + body
+    if options.persistent and steals:
+        work = For((), Range(item, worker, items), (), (), body, (), location=grid.location)
+        return Launch(host.finish(), blocks, (*head.finish(), work), rank, multicast, item)
     if options.persistent:
         left = head.map("add", head.map("sub", items, worker), head.map("sub", workers, 1))
         turns = Range(turn, head.const(0, I32), head.map("udiv", left, workers, name="turns"))
@@ -119,6 +127,10 @@ def _shared_axis(
     flow = Flow(body)
     reads = [op for op in walk(body) if isinstance(op, Read) and op.result in placement.bulk]
     choices = []
+    # On Blackwell a pair of blocks holds a shared second operand only once, which saves as much again.
+    dots, defined = [op for op in walk(body) if isinstance(op, Dot)], definitions(body)
+    seconds = {untransposed(dot.a if dot.result in context.geometry.transposed else dot.b, defined) for dot in dots}
+    halved = seconds if uses_tensor_memory(context.variant.target, dots) else set()
     for position, each in enumerate(grid.ranges):
         differs = flow.dependents([each.index])
         if any(differs.intersection(flow.control[read]) for read in reads):
@@ -128,7 +140,7 @@ def _shared_axis(
             origin = [index.offset if isinstance(index, Cut) else index for index in read.access.indices]
             extents = context.geometry.extents(read.result.shape)
             if not differs.intersection(origin) and extents[context.contiguous(read.access) == 0] % (8 * cluster) == 0:
-                sizes[read.result] = prod(extents) * read.result.dtype.itemsize
+                sizes[read.result] = prod(extents) * read.result.dtype.itemsize * (1 + (read.result in halved))
         choices.append((sum(sizes.values()), position, frozenset(sizes)))
     saved, position, shared = max(choices, default=(0, 0, frozenset()))
     if not saved:

@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from tilec.backends.cutedsl.blackwell.plan import TensorMma
 from tilec.backends.cutedsl.layout import WARP
 from tilec.backends.cutedsl.plan import (
     Arrive,
@@ -62,7 +63,7 @@ class _Synchroniser:
     def __init__(self, body: Block, warps: int, memory: Memory, once: set[Tensor]) -> None:
         self.threads, self.memory = warps * WARP, memory
         self.ordered = {op.access.tensor for op in walk(body) if isinstance(op, Write)} - once
-        self.operands = {buffer for op in walk(body) if isinstance(op, Mma) for buffer in buffers_of(op)}
+        self.operands = {buffer for op in walk(body) if isinstance(op, (Mma, TensorMma)) for buffer in buffers_of(op)}
 
     def touches(self, op: Op) -> set[_Touch]:
         if isinstance(op, (Read, Write)) and op.access.tensor in self.ordered:
@@ -102,7 +103,7 @@ class _Synchroniser:
         while True:
             body, end = self.block(loop.body, since)
             # In the next turn the same indices name other elements.
-            end = replace(end, touches=frozenset(replace(touch, owners=None) for touch in end.touches))
+            end = replace(end, touches=frozenset(replace(touch, owners=None) for touch in end.touches - since.touches))
             if since | end == since:
                 return replace(loop, body=body), since
             since |= end

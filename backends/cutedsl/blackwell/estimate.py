@@ -1,0 +1,120 @@
+"""Ranks the schedules of a grid with dots on Blackwell.
+
+Nothing here was measured. The tensor cores' rate and the memory's are NVIDIA's figures for a B200 at about
+1.9 GHz, and the latencies are Hopper's. The paths from the L2 are taken to be wide enough for the tile that
+CUTLASS's examples use, 256 x 256 on a pair.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from math import prod
+
+from tilec.backends.cutedsl.blackwell.target import LANES, TensorShape, column_budget
+from tilec.backends.cutedsl.estimate import (
+    LAUNCH_CYCLES,
+    LOAD_LATENCY,
+    SPILL_FACTOR,
+    TURN_CYCLES,
+    WAIT_CYCLES,
+    Footprint,
+    footprint,
+)
+from tilec.backends.cutedsl.passes.allocate import ADDRESS_REGISTERS, shared_budget, traded_registers
+from tilec.backends.cutedsl.passes.orient import SHARED_BYTES_PER_CYCLE
+from tilec.backends.cutedsl.passes.pad import pad
+from tilec.backends.cutedsl.workload import Workload, size_of
+from tilec.ir import Dot
+from tilec.schedule import GridSchedule
+
+MACS_PER_CYCLE = 4096  # of 16-bit operands, in one multiprocessor: 2.25 PFLOP/s in all
+MEMORY_BYTES_PER_CYCLE = 4200  # 8 TB/s
+SM_BYTES_PER_CYCLE = 80
+L2_BYTES_PER_CYCLE = 12000
+SPLITS = (1, 2, 4, 8)
+COPIES_OF_SUMS = 1.25  # a dot's result is loaded while what it started from may still be in registers
+
+
+def timed_options(
+    work: Workload, tiles: Mapping[str, int], pinned: GridSchedule
+) -> Iterator[tuple[float, GridSchedule]]:
+    """The options that may fit these tiles, each with its cycles."""
+    multiprocessors, blocks = work.variant.target.multiprocessors, pinned.blocks or 1
+    for warps in [pinned.warps] if pinned.warps else (4, 8):
+        if warps % 4:
+            continue
+        one, dots = footprint(work, tiles, warps), _Dots(work, tiles, warps)
+        if dots.columns > column_budget(blocks):
+            continue
+        few = [n for n in SPLITS if n == 1 or (work.splits and one.items * n <= 2 * multiprocessors and n < one.turns)]
+        for cluster, split in itertools.product(
+            [pinned.cluster] if pinned.cluster else (1, 2), [pinned.split] if pinned.split else few
+        ):
+            loops = work.accumulates_only and one.items * split > multiprocessors * blocks
+            persistent = loops if pinned.persistent is None else pinned.persistent
+            options = GridSchedule(warps, pinned.stages, blocks, persistent, cluster=cluster, split=split)
+            if (time := _cycles(work, one, dots, options)) is not None:
+                yield time, options
+
+
+class _Dots:
+    """One iteration's dots: their cycles on one multiprocessor and on a pair, and what they hold."""
+
+    def __init__(self, work: Workload, tiles: Mapping[str, int], warps: int) -> None:
+        transposed = work.orientation.choose(lambda axis: size_of(axis, tiles), warps // 4)
+        geometry = pad(work.axes, work.dots, transposed, warps, lambda axis: size_of(axis, tiles), kind=TensorShape)
+        self.alone = self.paired = 0.0
+        self.pairs = self.pieces = work.accumulates_only
+        columns, seconds = [], {}
+        for step in work.steps:
+            if isinstance(dot := step.op, Dot):
+                shape, depth = geometry.shapes[dot.result], geometry.padded[dot.a.shape[1]] * dot.a.dtype.itemsize
+                assert isinstance(shape, TensorShape)
+                turns = prod(work.count(each, tiles) for each in step.loops)
+                count = turns * shape.rows // shape.height * shape.columns // shape.width * depth
+                least = LANES * shape.width / 2 / MACS_PER_CYCLE  # half the height takes as long
+                self.alone += count * max(least, (shape.height + shape.width) / SHARED_BYTES_PER_CYCLE)
+                self.paired += count * max(least, (shape.height + shape.width / 2) / SHARED_BYTES_PER_CYCLE)
+                self.pairs &= shape.height == LANES and shape.width == shape.columns
+                self.pieces &= shape.column_groups == 1 and dot.result not in transposed
+                columns.append(shape.rows // shape.height * shape.columns)
+                seconds[dot.a if dot.result in transposed else dot.b] = depth * shape.columns, turns
+        self.columns = sum(columns) if work.accumulates_only else max(columns)
+        self.second_stage = sum(size for size, _ in seconds.values())
+        self.second_loaded = sum(size * turns for size, turns in seconds.values())
+
+
+def _cycles(work: Workload, one: Footprint, dots: _Dots, options: GridSchedule) -> float | None:
+    target, warps = work.variant.target, options.warps or 4
+    blocks, cluster, split = options.blocks or 1, options.cluster or 1, options.split or 1
+    paired = dots.pairs and cluster > 1 and split == 1 and one.shareable == dots.second_loaded
+    stage = max(one.stage - paired * dots.second_stage // 2, 1)
+    stages = min((shared_budget(target, blocks) - one.fixed) // stage, options.stages or 8)
+    if stages < 2 or (cluster > 1 and not (one.shareable and one.neighbours > 1)):
+        return None
+
+    items = round(one.items * split * (1 + -one.neighbours % cluster / one.neighbours))
+    partial = one.sums * (split > 1)
+    loaded = (one.loaded - paired * one.shareable / 2) / split + partial
+    from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split + partial
+    streaming = loaded * max(1 / SM_BYTES_PER_CYCLE, LOAD_LATENCY / (stages * stage))
+    tensor = ((dots.paired if paired else dots.alone) + TURN_CYCLES * one.turns) / split
+    arithmetic = one.arithmetic * (2 if warps == 4 else 1.5)
+    if not work.accumulates_only:
+        alone = max(tensor + arithmetic + 2 * WAIT_CYCLES * one.waits, streaming)
+    elif options.persistent and 2 * dots.columns <= column_budget(blocks):
+        alone = max(tensor, streaming, arithmetic)
+    else:
+        alone = max(tensor, streaming) + arithmetic
+    alone += 0 if options.persistent else LOAD_LATENCY
+
+    def round_of(active: int) -> float:
+        shared = (active * from_l2 / L2_BYTES_PER_CYCLE, active * one.unique / items / MEMORY_BYTES_PER_CYCLE)
+        return float(sum(limit**8 for limit in (alone, *shared)) ** (1 / 8)) if active else 0
+
+    whole, rest = divmod(items, target.multiprocessors)
+    total = whole * round_of(target.multiprocessors) + round_of(rest) + LOAD_LATENCY + arithmetic
+    total += (LAUNCH_CYCLES + items * partial / L2_BYTES_PER_CYCLE) * (split > 1)
+    registers = 0 if dots.pieces else one.registers * (1 if work.accumulates_only else COPIES_OF_SUMS)
+    return total * (SPILL_FACTOR if registers + ADDRESS_REGISTERS > traded_registers(warps, blocks, 40) else 1)

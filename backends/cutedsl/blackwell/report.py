@@ -1,0 +1,35 @@
+"""Blackwell's operations, for `tilec explain`."""
+
+from __future__ import annotations
+
+from tilec.backends.cutedsl.blackwell import plan as b
+from tilec.backends.cutedsl.plan import Plan
+from tilec.ir import Op
+from tilec.ir.walk import walk
+
+
+def describe_blackwell(op: Op) -> str | None:
+    match op:
+        case b.TensorMma():
+            instruction = (
+                f"{op.shape.height * (1 + op.paired)}x{op.shape.width} on {'two SMs' if op.paired else 'one SM'}"
+            )
+            place = "tensor" if isinstance(op.a, b.TensorView) else "shared"
+            return f"dot {op.sums.buffer.name or 'a tile'} by tcgen05 {instruction}, first operand in {place} memory"
+        case b.LoadTensor():
+            return f"take {op.result.name or 'a tile'} from tensor memory"
+        case b.StoreTensor():
+            return f"{op.value.name or 'a tile'} goes to tensor memory"
+        case b.ReadWork():
+            return "take the next item by cluster launch control"
+    return None
+
+
+def tensor_memory_section(plan: Plan) -> dict[str, list[str]]:
+    ops = [op for role in plan.roles for op in walk(role.body)]
+    views = [view for op in ops if isinstance(op, b.TensorMma) for view in (op.sums, op.a)]
+    entries = []
+    for buffer in sorted((view.buffer for view in views if isinstance(view, b.TensorView)), key=lambda b: b.offset):
+        slots = f"{plan.memory.slots[buffer.ring]} slots of " if buffer.ring else ""
+        entries.append(f"at {buffer.offset}: {buffer.name or 'a tile'}, {slots}{buffer.dtype}{list(buffer.extents)}")
+    return {f"tensor memory, {op.columns} columns": entries for op in ops if isinstance(op, b.AllocateColumns)}
