@@ -10,6 +10,7 @@ import itertools
 from dataclasses import replace
 from math import prod
 
+from tilec.backends.cutedsl.blackwell.plan import TensorBuffer
 from tilec.backends.cutedsl.layout import MMA_COLUMNS, WARP
 from tilec.backends.cutedsl.passes.roles import DEEPEST, Pipeline
 from tilec.backends.cutedsl.plan import Buffer, Memory, Mma, Ring, Role, buffers_of, layout_of
@@ -33,6 +34,7 @@ def allocate_memory(
 ) -> Memory:
     budget = shared_budget(target, options.blocks or 1)
     buffers = list(dict.fromkeys(buffer for role in roles for op in walk(role.body) for buffer in buffers_of(op)))
+    buffers = [buffer for buffer in buffers if not isinstance(buffer, TensorBuffer)]
     slots = {each.ring: (options.stages or 2) if each.deepens else each.least for each in pipelines}
     lives = {buffer: (0, 1) for buffer in buffers if not buffer.ring}
 
