@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.blackwell.statements import BlackwellStatements
+from tilec.backends.cutedsl.blackwell.target import BLACKWELL
 from tilec.backends.cutedsl.passes.allocate import RESERVED_BYTES
 from tilec.backends.cutedsl.prelude import IMPORTS, prelude_for, reserved_names
 from tilec.backends.cutedsl.statements import TYPES, Statements, call, constant
@@ -15,7 +17,8 @@ from tilec.ir.walk import definitions, free_values, walk
 from tilec.schedule import Schedule, format_schedule
 from tilec.variant import Variant
 
-LOCALS = ("team", "copy", "warp", "shared", "private", "stream", "LAUNCHES")
+LOCALS = ("team", "copy", "warp", "shared", "private", "tensor_memory", "stream", "LAUNCHES")
+AWAIT_PREVIOUS = "cute.arch.griddepcontrol_wait()"
 LET_NEXT_START = "cute.arch.griddepcontrol_launch_dependents()"
 MOST_BLOCKS = 2**31 - 2**20
 
@@ -74,7 +77,8 @@ class _Kernel:
 
     def text(self) -> str:
         out, head = Writer(), Writer()
-        statements = Statements(out, self.names, self.known, self.plan.cluster)
+        printer = BlackwellStatements if self.variant.target.arch in BLACKWELL else Statements
+        statements = printer(out, self.names, self.known, self.plan.cluster)
         self.write_kernel(out, statements)
         out.line("\n")
         self.write_host(out, statements)
@@ -98,7 +102,8 @@ class _Kernel:
         with out.block(f"def {call(self.host, *typed, 'stream')}:"):
             statements.write(plan.setup)
             for each in self.maps:
-                described = call("tensor_map", name(each.tensor), each.dims, each.panel, each.rows, repr(each.kind))
+                box = (each.dims, each.panel, each.rows, repr(each.kind))
+                described = call("tensor_map", name(each.tensor), *box, cta_group=each.paired and "cta_group_of(True)")
                 out.line(f"{name(each)} = {described}")
             shape = call(
                 "launch",
@@ -141,9 +146,7 @@ class _Kernel:
         if self.plan.prefetch:
             with out.block(f"if warp == {compute.warps * compute.copies}:"):
                 statements.write(self.plan.prefetch)
-        if not producers:
-            out.line(LET_NEXT_START)
-        out.line("cute.arch.griddepcontrol_wait()")
+        out.line(AWAIT_PREVIOUS if producers else LET_NEXT_START)
 
     def write_buffers(self, out: Writer, base: str, chosen: Callable[[p.Buffer], bool]) -> None:
         memory = self.plan.memory
@@ -199,7 +202,8 @@ class _Kernel:
             self.write_buffers(out, "private" if step else "shared", lambda buffer: buffer.private)
         for ring in dict.fromkeys(op.ring for op in walk(role.body) if isinstance(op, p.Advance)):
             out.line(f"{self.names.of((ring, 'cursor'), f'{ring.name}_cursor')} = Cursor({self.names.of(ring)})")
-        statements.write(role.body)
+        alone = self.plan.options.overlap_launch and len(self.plan.roles) == 1
+        statements.write(role.body, before_memory=AWAIT_PREVIOUS if alone else "")
         if self.plan.options.overlap_launch and self.plan.roles[1:2] == (role,):
             out.line(f"{LET_NEXT_START}  # any sooner, and the L2 would forget what the next kernel prefetches")
 

@@ -83,11 +83,12 @@ class Read(Op):
 
 @dataclass(frozen=True, eq=False)
 class Write(Op):
-    """Registers to global memory. Of threads that hold copies, one writes."""
+    """Registers to global memory. Of threads that hold copies, one writes. The L2 evicts `streaming` lines first."""
 
     access: Access
     value: Value
     vector: int = 1
+    streaming: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,6 +212,7 @@ class TensorMap:
     panel: int
     rows: int
     kind: Literal["read", "multicast", "write"]
+    paired: bool = False  # for Blackwell's `PairRead`
 
 
 @dataclass(frozen=True, eq=False)
@@ -303,6 +305,11 @@ class Sync(Op):
 @dataclass(frozen=True, eq=False)
 class Fence(Op):
     """Orders this thread's accesses to shared memory before those of the copy engine and tensor cores."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pin(Op):
+    """Does nothing, but ptxas moves no load below it and no arithmetic above it."""
 
 
 @dataclass(frozen=True, eq=False)

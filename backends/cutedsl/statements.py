@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import takewhile
 
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.layout import Layout
@@ -38,8 +39,14 @@ class Statements:
         self.layouts: dict[Layout, str] = {}
         self._readers: dict[Value, list[Op]] = {}
 
-    def write(self, body: Block) -> None:
+    def write(self, body: Block, before_memory: str = "") -> None:
+        """`before_memory` is a line to put after the arithmetic that the body starts with."""
         self._readers, self.texts = users(body), dict(self.known)
+        if before_memory:
+            head = tuple(takewhile(lambda op: isinstance(op, (Const, Map, p.Identity)), body))
+            self.block(head)
+            self.out.line(before_memory)
+            body = body[len(head) :]
         self.block(body)
 
     def text(self, item: Value | p.View | None) -> str:
@@ -172,6 +179,7 @@ class Statements:
             case p.Read() | p.Write():
                 tile = [self.layout(op.result)] if isinstance(op, p.Read) else [text(op.value), self.layout(op.value)]
                 how = {"valid": self.optional(op.access.valid), "vector": op.vector > 1 and op.vector}
+                how["streaming"] = isinstance(op, p.Write) and op.streaming
                 return call(
                     "read" if isinstance(op, p.Read) else "write", *self.access(op.access), *tile, "team", **how
                 )
@@ -214,7 +222,7 @@ class Statements:
                 return call("mma_wait", op.pending, *map(self.text, op.ready))
             case p.Identity():
                 return "cute.arch.block_idx()[0]" if op.of == "block" else "copy"
-        return {p.Sync: "sync(team)", p.Fence: "fence()", p.BulkWait: "bulk_wait()"}[type(op)]
+        return {p.Sync: "sync(team)", p.Pin: "pin()", p.Fence: "fence()", p.BulkWait: "bulk_wait()"}[type(op)]
 
 
 def _has_operator(expression: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from tilec.ir import Axis, Dimension, Op, Program, Range, Span, Tensor, Value
+from tilec.ir.walk import Operand
 
 Item = TypeVar("Item")
 
@@ -22,7 +23,7 @@ def rebuild(item: Item, rule: Callable[[Any], Any]) -> Item:
             return known[part]
         if isinstance(part, tuple):
             return tuple(map(visit, part))
-        if isinstance(part, (Op, Range, Span, Dimension, Program)):
+        if isinstance(part, (Op, Operand, Range, Span, Dimension, Program)):
             return replace(part, **{field.name: visit(getattr(part, field.name)) for field in fields(part)})
         return part
 

@@ -129,7 +129,13 @@ def bulk_read(
 
 
 def bulk_prefetch(
-    buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], rank: Scalar = 0, cluster: int = 1, skipped: int = 0
+    buffer: Shared,
+    copier: Any,
+    rows: int,
+    origin: tuple[Scalar, ...],
+    rank: Scalar = 0,
+    cluster: int = 1,
+    skipped: int = 0,
 ) -> None:
     share = (buffer.extents[0] - skipped) // cluster
     for _, box in boxes(buffer, copier, rows, origin, rank * share, share):

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass.cute as cute
 import numpy as np
 from cutlass import Int64
 
 from tilec.backends.cutedsl.device.collectives import Team
-from tilec.backends.cutedsl.device.scalars import Scalar, all_of, itemsize, load_vector, store_vector, typed
+from tilec.backends.cutedsl.device.scalars import Scalar, all_of, itemsize, load_vector, ptx, store_vector, typed
 from tilec.backends.cutedsl.device.tiles import (
     Layout,
     Tile,
@@ -98,6 +99,12 @@ def read(
     return from_array(result)
 
 
+def pin() -> None:
+    """Ends a basic block with an exit that is never taken, as a launch has one axis. The barrier holds the loads."""
+    cute.arch.sync_warp()
+    ptx("@$0 exit;", [], cute.arch.grid_dim()[2] > 1)
+
+
 def first_holder(layout: Layout, team: Team) -> Scalar:
     """Whether this is the first of the threads that hold the same elements; None if no two do."""
     digits = [digit for axis in layout for digit in axis if digit[1]]
@@ -107,8 +114,15 @@ def first_holder(layout: Layout, team: Team) -> Scalar:
 
 
 def write(
-    tensor: Global, indices: tuple[Any, ...], x: Any, layout: Layout, team: Team, valid: Scalar = None, vector: int = 1
+    tensor: Global,
+    indices: tuple[Any, ...],
+    x: Any,
+    layout: Layout,
+    team: Team,
+    valid: Scalar = None,
+    vector: int = 1,
+    streaming: bool = False,
 ) -> None:
-    valid = all_of(valid, first_holder(layout, team))
+    valid, space = all_of(valid, first_holder(layout, team)), "global.cs" if streaming else "global"
     for registers, address, guard in addresses(tensor, indices, layout, team.thread, vector):
-        store_vector("global", address, tensor.dtype, list(as_array(x)[registers].flat), all_of(guard, valid))
+        store_vector(space, address, tensor.dtype, list(as_array(x)[registers].flat), all_of(guard, valid))

@@ -138,7 +138,9 @@ def register_pressure(body: Block) -> int:
             inputs, live = set(free_values((op,))), live - set(results(op))
             if blocks(op) or isinstance(op, Mma) or not results(op):
                 across = live | inputs - set(getattr(op, "initial", ())) - {getattr(op, "accumulator", None)}
-                held = sum(registers_of(value) for value in (*across, *results(op)) if value.shape and value not in repeats)
+                held = sum(
+                    registers_of(value) for value in (*across, *results(op)) if value.shape and value not in repeats
+                )
                 yields = set(getattr(op, "yields", ()))
                 most = max(most, held, *(peak(inner, across | yields) for inner in blocks(op)))
             live |= inputs

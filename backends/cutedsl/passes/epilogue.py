@@ -1,6 +1,6 @@
 """Sends large 16-bit results out through shared memory and the copy engine, a piece at a time.
 
-    write out[m, n], acc        for each piece of the columns:
+    write out[m, n], acc        for each piece:
                                     write_shared staging[slot], acc;  fence;  bulk_wait;  sync
                                     bulk_write out, staging[slot]
 
@@ -11,9 +11,11 @@ the threads. An accumulator of 32-bit elements already fills whole sectors, and 
 
 from __future__ import annotations
 
-from math import lcm
+import itertools
+from collections.abc import Iterator
+from math import gcd, lcm, prod
 
-from tilec.backends.cutedsl.context import Context
+from tilec.backends.cutedsl.context import SWIZZLE_BYTES, Context
 from tilec.backends.cutedsl.layout import Layout
 from tilec.backends.cutedsl.passes.layouts import transfer
 from tilec.backends.cutedsl.passes.roles import Pipeline, advance
@@ -39,6 +41,7 @@ from tilec.ir.walk import expand, walk
 from tilec.variant import ALIGNMENT
 
 SMALLEST_STAGED = 4 * 1024
+PANEL = SWIZZLE_BYTES // 2
 
 
 def stage_stores(body: Block, once: set[Tensor], piece_bytes: int, context: Context) -> tuple[Block, list[Pipeline]]:
@@ -65,30 +68,48 @@ def stage_stores(body: Block, once: set[Tensor], piece_bytes: int, context: Cont
     return (*body, BulkWait()), [Pipeline(ring, 2, 2)]
 
 
-def _piece_width(layout: Layout, dim: int, panel: int, piece_bytes: int) -> int:
-    """Every thread must hold the same registers of each piece."""
+def _grain(layout: Layout, dim: int) -> int:
+    """Every thread must hold the same registers of each piece, so only a top digit of registers can be cut."""
     extent, top = layout.extents[dim], layout.axes[dim][-1]
-    step = extent if top.stride else lcm(extent // top.size, panel, 16)
-    widths = [width for width in range(step, extent, step) if extent % width == 0] + [extent]
-    return max((width for width in widths if 2 * width * layout.extents[1 - dim] <= piece_bytes), default=widths[0])
+    return extent if top.stride else lcm(extent // top.size, 16)
+
+
+def _piece_shape(layout: Layout, contiguous: int, piece_bytes: int) -> list[int]:
+    """Rows stay 128 bytes long while the other axis can be cut, and at least 64."""
+    shape = list(layout.extents)
+    for dim, least in ((contiguous, PANEL), (1 - contiguous, 16), (contiguous, PANEL // 2)):
+        grain = _grain(layout, dim)
+        while shape[dim] > max(grain, least) and (
+            2 * prod(shape) > piece_bytes or (dim == contiguous and shape[dim] % least)
+        ):
+            shape[dim] = grain << ((shape[dim] - 1) // grain).bit_length() - 1
+    return shape
+
+
+def _cuts(layout: Layout, dim: int, size: int) -> Iterator[tuple[int, int]]:
+    """The start and size of each piece along an axis. What is left at the end goes in halves."""
+    start, extent = 0, layout.extents[dim]
+    while start < extent:
+        while size > extent - start:
+            size //= 2
+        yield start, size
+        start += size
 
 
 def _staged(op: Write, ring: Ring, piece_bytes: int, context: Context) -> Block:
     builder, layout, access = Builder(op.location), layout_of(op.value), op.access
     dim = context.contiguous(access)
     assert dim is not None
-    panel = context.geometry.panel(op.value.dtype, (op.value.shape[1 - dim], op.value.shape[dim]))
-    assert panel
-    width = _piece_width(layout, dim, panel, piece_bytes)
-    buffer = Buffer(access.tensor.name, op.value.dtype, (layout.extents[1 - dim], width), panel, ring)
-    dims = (0, 1) if dim else (1, 0)
-    copier = tensor_map(access, View(buffer, dims), "write", buffer.extents[0])
-    column, *others = origin_of(access, copier, builder, context)
+    shape, dims = _piece_shape(layout, dim, piece_bytes), (0, 1) if dim else (1, 0)
     clips = _clips_rightly(access, dim, builder, context)
-    for first in range(0, layout.extents[dim], width):
-        step = advance(ring)
-        view, shift = View(buffer, dims, step.results[0]), (0, first) if dim else (first, 0)
-        origin = (builder.map("add", column, first), *others)
+    buffers: dict[tuple[int, int], Buffer] = {}
+    for (top, rows), (left, width) in itertools.product(*(list(_cuts(layout, d, shape[d])) for d in (1 - dim, dim))):
+        buffer = Buffer(access.tensor.name, op.value.dtype, (rows, width), gcd(width, PANEL), ring)
+        buffer, step = buffers.setdefault((rows, width), buffer), advance(ring)
+        view, shift = View(buffer, dims, step.results[0]), (top, left) if dim else (left, top)
+        copier = tensor_map(access, view, "write", rows)
+        column, row, *others = origin_of(access, copier, builder, context)
+        origin = (builder.map("add", column, left), builder.map("add", row, top), *others)
         bulk = BulkWrite(buffer, step.results[0], copier, origin, location=op.location)
         builder.ops += [step, WriteShared(view, op.value, shift, transfer(view, layout), location=op.location)]
         builder.ops += [Fence(), BulkWait(), Sync(), If((), clips, (bulk,), (), (CopyOut(access, view, shift),))]

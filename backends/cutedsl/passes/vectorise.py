@@ -21,6 +21,10 @@ from tilec.variant import ALIGNMENT
 
 def vectorise(body: Block, context: Context) -> Block:
     constants = {op.result: op.value for op in walk(body) if isinstance(op, Const)}
+    # A tile that is updated in place at the grid's end is state, which nothing will read again soon.
+    read = {op.access.tensor for op in walk(body) if isinstance(op, Read)}
+    updates = {op for op in body if isinstance(op, Write) and op.access.tensor in read and len(op.value.shape) > 1}
+    body = tuple(replace(op, streaming=True) if isinstance(op, Write) and op in updates else op for op in body)
 
     def widen(op: Op) -> Block:
         if not isinstance(op, (Read, Write)):
