@@ -200,7 +200,7 @@ class KernelBody:
             case Dot():
                 return self.dot(op)
             case Reduce():
-                return f"{'tl.sum' if op.kind == 'sum' else f'reduce_{op.kind}'}({values.whole(op.operand)}, {op.dim})"
+                return self.reduce(op)
             case Scan():
                 return f"tl.cumsum({values.whole(op.operand)}, {op.dim}{', reverse=True' if op.reverse else ''})"
             case Mask():
@@ -212,6 +212,13 @@ class KernelBody:
             case Window():
                 return window(values, op)
         raise TypeError(f"the Triton backend cannot print {type(op).__name__}")
+
+    def reduce(self, op: Reduce) -> str:
+        """Triton moves the reduction of a load out of its loop without checking that it may, so hide the load."""
+        operand = self.values.whole(op.operand)
+        if op.operand.dtype == F32 and op.result.shape and self.plan.survey.is_loaded(op.operand):
+            operand = f"{bracketed(operand)} + 0.0"
+        return f"{'tl.sum' if op.kind == 'sum' else f'reduce_{op.kind}'}({operand}, {op.dim})"
 
     def dot(self, op: Dot) -> str:
         arguments = [self.values.whole(value) for value in (op.a, op.b, op.accumulator) if value]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tilec.ir import Arrange, Axis, Block, Dot, For, Grid, Load, Op, Range, Store, Value
+from tilec.ir import Arrange, Axis, Block, Dot, For, Grid, Load, Map, Mask, Op, Range, Store, Value, Window
 from tilec.ir.walk import blocks, definitions, results, users, uses
 
 SMALLEST_DOT_AXIS = 16  # Triton's limit on a contraction, and what the other axes cost anyway
@@ -52,6 +52,13 @@ class Survey:
         """`value` before any transposition."""
         op = self.definitions.get(value)
         return self.source(op.operand) if isinstance(op, Arrange) and len(op.dims) == len(value.shape) else value
+
+    def is_loaded(self, value: Value) -> bool:
+        """Whether a tile comes from a load through nothing but selects and changes of shape, which Triton may fold."""
+        op = self.definitions.get(value)
+        while isinstance(op, (Mask, Window, Arrange)) or (isinstance(op, Map) and op.function == "where"):
+            op = self.definitions.get(op.operands[1] if isinstance(op, Map) else op.operand)
+        return isinstance(op, Load)
 
     def is_pipelined(self, each: Placed) -> bool:
         """Triton prefetches the loads that a dot of the same loop depends on."""

@@ -23,7 +23,7 @@ LARGEST_RANK_3 = 20  # the whole axis that a third dimension may have
 def write_program(random, dtype=None):
     """`random` is a `random.Random`. `dtype` names that of the dots, which is otherwise bf16, f16 or f32."""
     writer = Writer(random, dtype)
-    for _ in range(1 + writer.chance(0.15)):
+    for _ in range(1 + writer.chance(0.1)):
         writer.grid()
     return writer.source()
 
@@ -45,7 +45,7 @@ class Writer(Draft):
     def grid(self):
         random = self.random
         self.grids += 1
-        self.with_dots, self.fuel = self.chance(0.8), random.randint(3, 9) - 2 * (self.grids > 1)
+        self.with_dots, self.fuel = self.chance(0.8), random.randint(3, 8) if self.grids == 1 else 2
         scalars = [Axis(self.fresh(dim.lower()), dim, "scalar") for dim in PLAIN if self.chance(0.35)]
         tiles = [self.tile_axis(dim) for dim in TILED[: random.choice((1, 2, 2, 1, 0))]]
         self.own = scalars + tiles or [Axis(self.fresh("b"), "B", "scalar")]
@@ -334,19 +334,26 @@ class Writer(Draft):
                 self.store(self.value(self.stored_axes(), depth))
             for state in states:
                 term = self.term(state.axes, depth, axis)
-                keep = "0.5" if self.chance(0.5) or sums else f"tc.sigmoid({self.smaller(state.axes, 1)})"
-                self.line(f"{state} += {term}" if sums else f"{state} = {state} * {keep} + {term}")
+                self.line(self.update(state, term, sums))
         if len(states) == 1:
             return states[0]
         second = stretched(states[1].name, 0, len(axes)) if shapes[1] != axes else states[1].name
         return self.define(f"{states[0]} + tc.silu({second})", axes, size=states[0].size)
+
+    def update(self, state, term, sums):
+        if self.chance(0.1):
+            return f"{state} = tc.maximum({state}, {term})"
+        if sums:
+            return f"{state} += {term}"
+        keep = "0.5" if self.chance(0.5) else f"tc.sigmoid({self.smaller(state.axes, 1)})"
+        return f"{state} = {state} * {keep} + {term}"
 
     def term(self, axes, depth, axis):
         """What one turn of a loop over `axis` adds to a tile of `axes`."""
         if axis.kind == "tile" and len(axes) == 2 and self.with_dots:
             return self.product(axes, depth, axis)
         if axis.kind == "tile" and len(axes) < 2:
-            return self.tame(self.reduce(axes, depth, axis))
+            return self.reduce(axes, depth if self.chance(0.6) else 0, axis)
         if axis.kind == "tile":
             return f"{self.tame(self.value(axes, depth))} * {self.tame(self.reduce((), 0, axis))}"
         return self.tame(self.value(axes, depth))

@@ -13,7 +13,8 @@ from tilec.errors import ScheduleError, TilecError
 from tilec.harness.judge import judge
 from tilec.harness.problems import example_call
 from tilec.interpreter import interpret
-from tilec.ir import Grid
+from tilec.ir import F32, Dot, Grid
+from tilec.ir.walk import walk
 from tilec.language import load_text
 from tilec.passes import lower, tilings
 from tilec.runtime.devices import backend_module, default_device, target_named
@@ -22,7 +23,8 @@ from tilec.variant import describe
 
 TILES = (64, 64, 64, 128, 128, 32, 32, 16, 48, 96)
 SHARED = {"warps": (4, 4, 8), "stages": (2, 3, 4, 1, 0), "persistent": (True,), "group": (2, 3), "split": (2, 3)}
-PLANNED = SHARED | {"blocks": (1, 2), "cluster": (2,), "pingpong": (True,), "overlap_launch": (False,)}
+SHARED |= {"blocks": (1, 2), "overlap_launch": (False,)}
+PLANNED = SHARED | {"cluster": (2,), "pingpong": (True,)}
 OPTIONS = {"interpreter": {"split": (2, 3)}, "triton": SHARED, "cutedsl": PLANNED, "simulator": PLANNED}
 PINNED_ATTEMPTS = 3
 
@@ -43,13 +45,19 @@ def numbered(seed, number, dtype=None):
 
 def random_schedule(random, program, backend):
     free = [tiling.name for tiling in tilings(program) if tiling.fixed is None]
-    tiles = {name: random.choice(TILES) for name in free if backend == "interpreter" or random.random() < 0.8}
+    # Products of f32 are unrolled, and take seconds to compile on large tiles.
+    sizes = [size for size in TILES if size <= 64] if _has_f32_dots(program) else TILES
+    tiles = {name: random.choice(sizes) for name in free if backend == "interpreter" or random.random() < 0.8}
     grids = [
         {name: random.choice(values) for name, values in OPTIONS[backend].items() if random.random() < 0.3}
         for op in program.body
         if isinstance(op, Grid)
     ]
     return Schedule(tiles, tuple(GridSchedule(**options) for options in grids))
+
+
+def _has_f32_dots(program):
+    return any(isinstance(op, Dot) and op.a.dtype == F32 for op in walk(program.body))
 
 
 def try_program(source, backend, *, compile_only=False, arch=None, pinned=None):

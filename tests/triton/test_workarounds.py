@@ -1,0 +1,26 @@
+"""Valid programs that Triton's compiler gets wrong or aborts on, unless they are spelt with care."""
+
+import pytest
+
+from tests.triton.compiled import compile_text
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("update", ["total + tc.max(x[m, k], axis=1)", "total * 0.5 + tc.sum(x[m, k], axis=1)"])
+def test_a_reduction_stays_in_its_loop(update):
+    body = f"""
+        tc.require(N % 256 == 0)
+        for m in tc.grid(tc.tiles(M)):
+            total = tc.zeros([m])
+            for k in tc.tiles(N):
+                total = {update}
+            out[m] = total
+    """
+    code = compile_text(body, "x: tc.Tensor[M, N], out: tc.Tensor[M]", "m=8 k=256", x=(64, 512), out=(64,))["ttgir"]
+    assert code.count('"tt.reduce"') == 1 and code.index('"tt.reduce"') < code.index("scf.yield")
+
+
+def test_a_slice_of_one_row_compiles():
+    body = "for m in tc.grid(tc.tiles(M)):\n    a = x[:, m]\n    x[:, m] = tc.cat([a[1:], a[:1]])"
+    assert "tt.gather" not in compile_text(body, "x: tc.Tensor[N, M]", "m=32 warps=8", x=(2, 64))["ttgir"]
