@@ -36,6 +36,21 @@ with tilec.use_backend("triton"):
     assert done.stdout.split() == ["6.0", str(site / "tilec/kernels/__init__.py")], done.stderr
 
 
+def test_without_triton_and_cute_dsl_the_rest_works_and_says_what_is_missing():
+    use = """
+import sys
+sys.modules.update(triton=None, cutlass=None, tvm_ffi=None)
+import torch, tilec, tilec.cli
+print(tilec.kernels.matmul(torch.ones(2, 3), torch.ones(3, 1)).sum().item())
+for command in ("compile --backend triton", "compile --backend cutedsl", "export -o build/none", "verify --jobs 0"):
+    print(tilec.cli.main([*command.split(), "examples/quick_start.py"]), flush=True)
+"""
+    done = subprocess.run([sys.executable, "-c", use], cwd=ROOT, capture_output=True, text=True)
+    assert re.findall(r"^[\d.]+$", done.stdout, re.MULTILINE) == ["6.0", "1", "1", "1", "0"], done.stderr
+    assert re.findall(r"needs the package (\S+), which", done.stderr) == ["triton", *["nvidia-cutlass-dsl"] * 2]
+    assert "not run: triton: the triton backend needs the package triton" in done.stdout
+
+
 def test_the_quick_start(capsys):
     runpy.run_path(str(ROOT / "examples/quick_start.py"), run_name="__main__")
     assert "matches torch" in capsys.readouterr().out

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilec.errors import TilecError
 from tilec.harness.bench import Case
-from tilec.kernels.benchmarks import attention, delta_rule, gemm, scan
+from tilec.kernels.benchmarks import attention, delta_rule, gemm, models, scan
 
 WORKLOADS: dict[str, Callable[[], list[Case]]] = {
     "matmul": gemm.gemma_layers,
@@ -22,6 +22,7 @@ WORKLOADS: dict[str, Callable[[], list[Case]]] = {
     "gdn_decode": delta_rule.batches,
     "gdn_decode-options": delta_rule.options,
     "attention": attention.causal,
+    "models": models.cases,
     "overhead": gemm.overhead,
 }
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from rich.console import Console
 
 import tilec
 from tilec.cli import main
-from tilec.harness import bench, commands, report, timing, tune
+from tilec.harness import bench, commands, report, startup, timing, tune
 from tilec.harness.example_cases import example_cases
 from tilec.harness.jobs import problem_job
 from tilec.harness.problems import example_call
@@ -71,6 +72,19 @@ def test_a_files_examples_are_cases(no_clock, tmp_path):
     (result,) = bench.bench(example_cases(tmp_path / "small.tile"), ["triton"], jobs=0).results
     assert (result.case, result.entries[0].microseconds) == ("rms_norm Rows=3 Width=40", 40)
     assert "warps=" in result.entries[0].schedule
+
+
+def test_a_start_is_timed_cold_and_warm_and_a_sweep_is_counted(monkeypatch, tmp_path):
+    for name in ("TILEC_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr(startup, "BATCHES", (500, 502, 504, 512))
+    transposed = partial(gemm._matmul_case, n=24, k=40, order="tn")  # so that the batch decides the alignment
+    (found,) = startup.measure([startup.Sweep("small", transposed, 3)], "triton", 0, 60)
+    assert 0 < found.passes < found.cold and found.warm > 0 and found.variants == 2
+    report.write_json(bench.Report(timing.Roofline("a card", 1, 1), (), startups=(found,)), tmp_path / "out.json")
+    text = io.StringIO()
+    report.print_report(report.read_json([tmp_path / "out.json"]), Console(file=text, width=200))
+    assert re.search(rf"small +triton +{1e3 * found.cold:.0f} .* {found.variants}", text.getvalue())
 
 
 @pytest.fixture

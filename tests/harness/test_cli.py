@@ -109,7 +109,7 @@ def test_verify_in_child_processes():
 
 @pytest.mark.gpu
 def test_bench_writes_its_files(tmp_path):
-    files = ["--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")]
+    files = ["--json", str(tmp_path / "out.json")]
     assert main(["bench", "matmul:^128x5376x4096", "overhead", "--peers", "cublas,torch", "--jobs", "2", *files]) == 0
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [len([e for e in result["entries"] if e["microseconds"] > 0]) for result in results] == [2, 2]

@@ -56,6 +56,7 @@ class Case:
     moved: int = 0  # the bytes that must be read or written
     operations: int = 0
     host: bool = False  # time the host's share of an eager call, and not the GPU's
+    eager: bool = False  # time whole eager calls, host and GPU together, and not replays of a graph
     schedules: Mapping[str, Schedule | str | None] = field(default_factory=lambda: {"": None})  # by label
 
     def with_schedules(self, schedules: Sequence[Schedule | str | None]) -> Case:
@@ -111,10 +112,23 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Startup:
+    """The seconds that a kernel's first call takes, and how many variants a changing batch compiles."""
+
+    name: str
+    backend: str
+    cold: float
+    passes: float  # tilec's own share of that
+    warm: float
+    variants: int
+
+
+@dataclass(frozen=True)
 class Report:
     roofline: timing.Roofline
     results: tuple[Result, ...]
     versions: Mapping[str, str] = field(default_factory=lambda: _versions())
+    startups: tuple[Startup, ...] = ()
 
 
 def bench(
@@ -219,8 +233,8 @@ def _time_contained(workers: Workers, case: Case, rivals: list[Contender], secon
 def _time(case: Case, rivals: list[Contender], seconds: float) -> list[Entry]:
     device = default_device()
     expected = expected_outputs(case, device)
-    sets = [case.make(device)]
-    sets += [case.make(device) for _ in range(0 if case.host else timing.sets_past_cache(sets[0].values()) - 1)]
+    sets, replayed = [case.make(device)], not (case.host or case.eager)
+    sets += [case.make(device) for _ in range(timing.sets_past_cache(sets[0].values()) - 1 if replayed else 0)]
     entries: dict[str, Entry] = {}
     ready: dict[str, Any] = {}
     for each in rivals:
@@ -229,11 +243,11 @@ def _time(case: Case, rivals: list[Contender], seconds: float) -> list[Entry]:
             if not entries[each.name].problem:
                 with each.selected():
                     thunks = [each.setup(inputs) for inputs in sets]
-                    ready[each.name] = timing.Burst(thunks[0]) if case.host else timing.Replay(thunks)
+                    ready[each.name] = timing.Replay(thunks) if replayed else timing.Burst(thunks[0], waits=case.eager)
         except Exception as error:
             torch.cuda.synchronize()  # raises if the context is spoilt, and then nothing more can run here
             entries[each.name] = Entry(each.name, bool(each.backend), problem=_problem(Failure.of(error)))
-    measure: Any = timing.host_microseconds if case.host else timing.device_microseconds
+    measure: Any = timing.device_microseconds if replayed else timing.host_microseconds
     for name, microseconds in zip(ready, measure(list(ready.values()), seconds * max(1, len(ready) / 4))):
         entries[name] = replace(entries[name], microseconds=microseconds)
     return list(entries.values())

@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ import tilec
 from tilec import cache
 from tilec.errors import ArgumentError, CompileError, TilecError
 from tilec.export.writer import export
-from tilec.harness import report, tune, verify
+from tilec.harness import report, startup, tune, verify
 from tilec.harness.bench import Case, Report, bench
 from tilec.harness.bundle import bundle
 from tilec.harness.compare import NORM_MULTIPLE, WORST_MULTIPLE
@@ -42,6 +43,7 @@ from tilec.schedule import Schedule, format_schedule
 from tilec.variant import Backend, Variant
 
 _SOURCES = (".tile", ".py")
+_STARTUP = "startup"  # a workload with a table of its own
 
 
 def run_compile(options: Namespace) -> int:
@@ -154,15 +156,16 @@ def run_bench(options: Namespace) -> int:
     if options.read:
         result = report.read_json(options.read)
     else:
-        cases = _cases(options.names)
+        starts = _STARTUP in options.names or not options.names
+        cases = _cases([name for name in options.names or _workloads() if name != _STARTUP])
         if options.schedule:
             cases = [case.with_schedules([text or None for text in options.schedule]) for case in cases]
         if options.list:
-            print("\n".join(f"{case.workload}: {case.name}" for case in cases))
+            print("\n".join([f"{case.workload}: {case.name}" for case in cases] + [_STARTUP] * starts))
             return 0
         if options.plot:
             report.require_plotting()
-        result = _measured(cases, options)
+        result = _measured(cases, starts, options)
     report.print_report(result, _console())
     if options.json:
         report.write_json(result, options.json)
@@ -171,22 +174,28 @@ def run_bench(options: Namespace) -> int:
     return int(any(entry.problem for each in result.results for entry in each.entries if entry.ours))
 
 
-def _measured(cases: Sequence[Case], options: Namespace) -> Report:
+def _measured(cases: Sequence[Case], starts: bool, options: Namespace) -> Report:
     def on_progress(so_far: Report) -> None:
         print(report.progress_line(so_far.results[-1]), file=sys.stderr, flush=True)
         if options.json:  # each time, in case the run is cut short
             report.write_json(so_far, options.json)
 
-    named = named_backend()
-    return bench(
+    backends = options.backend or [named_backend() or automatic_backend(default_device())]
+    result = bench(
         cases,
-        options.backend or ([named] if named else []),
+        backends,
         peers=None if options.peers is None else options.peers.split(","),
         seconds=options.seconds,
         jobs=options.jobs,
         limit=options.timeout,
         on_progress=on_progress,
     )
+    if not starts:
+        return result
+    from tilec.kernels.benchmarks.startup import sweeps
+
+    found = [startup.measure(sweeps(), backend, options.jobs, options.timeout) for backend in backends]
+    return replace(result, startups=sum(found, ()))
 
 
 def run_cache(options: Namespace) -> int:
@@ -274,11 +283,17 @@ def _plans(options: Namespace) -> tuple[Backend, dict[str, tuple[Variant, Schedu
     return backend_module(backend), plans
 
 
+def _workloads() -> list[str]:
+    from tilec.kernels import benchmarks  # the library is built on tilec, so tilec asks for it only when told to
+
+    return list(benchmarks.WORKLOADS)
+
+
 def _cases(names: Sequence[str]) -> list[Case]:
-    from tilec.kernels import benchmarks  # the library is built on tilec, so tilec asks for it only here
+    from tilec.kernels import benchmarks
 
     cases = []
-    for entry in names or benchmarks.WORKLOADS:
+    for entry in names:
         name, _, pattern = entry.partition(":")
         every = example_cases(Path(name)) if name.endswith(_SOURCES) else benchmarks.select(name)
         try:

@@ -16,8 +16,9 @@ from rich.table import Table
 from rich.text import Text
 
 from tilec.errors import TilecError
-from tilec.harness.bench import Entry, Report, Result
+from tilec.harness.bench import Entry, Report, Result, Startup
 from tilec.harness.jobs import Job
+from tilec.harness.startup import BATCHES
 from tilec.harness.timing import Roofline
 from tilec.harness.tune import Tuning
 from tilec.harness.workers import Failure
@@ -38,6 +39,8 @@ def print_report(report: Report, console: Console) -> None:
         console.print(_table(workload, results))
         for line in (*_summaries(results), *_problems(results)):
             console.print(Text(line), soft_wrap=True)
+    if report.startups:
+        console.print(_startup_table(report.startups))
 
 
 def write_json(report: Report, path: Path) -> None:
@@ -47,25 +50,26 @@ def write_json(report: Report, path: Path) -> None:
 
     results = [asdict(result) | {"entries": [entry(result, e) for e in result.entries]} for result in report.results]
     content = {"format": FORMAT, "roofline": asdict(report.roofline), "versions": report.versions, "results": results}
-    _write(path, content)
+    _write(path, content | {"startups": [asdict(each) for each in report.startups]})
 
 
 def read_json(paths: Sequence[Path]) -> Report:
     """Joins the files that `write_json` made. A case that several hold is taken from the last."""
-    results = {}
+    results, startups = {}, {}
     for path in paths:
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
             if content["format"] != FORMAT:
                 raise ValueError(f"it has format {content['format']}, and this tilec reads format {FORMAT}")
             roofline, versions = Roofline(**content["roofline"]), content["versions"]
+            startups |= {(each["name"], each["backend"]): Startup(**each) for each in content.get("startups", ())}
             for each in content["results"]:
                 entries = [{field.name: entry[field.name] for field in fields(Entry)} for entry in each["entries"]]
                 result = Result(**each | {"entries": tuple(Entry(**entry) for entry in entries)})
                 results[result.workload, result.case] = result
         except (ValueError, LookupError, TypeError) as error:
             raise TilecError(f"{path} is not what `tilec bench --json` writes: {error!r}") from None
-    return Report(roofline, tuple(results.values()), versions)
+    return Report(roofline, tuple(results.values()), versions, tuple(startups.values()))
 
 
 def tuning_summary(job: Job, outcome: Tuning | Failure, shown: int) -> str:
@@ -145,6 +149,16 @@ def _table(workload: str, results: list[Result]) -> Table:
             share = f"{result.floor / entry.microseconds:.0%}" if result.floor and entry.microseconds else "-"
             shown = [_time(times.get(name)) for name in (entry.name, *peers)]
             table.add_row(Text(result.case), Text(entry.name), *shown, ratio, share)
+    return table
+
+
+def _startup_table(startups: Sequence[Startup]) -> Table:
+    table = Table("kernel", "backend", title="startup: a first call, in ms", title_justify="left", box=box.SIMPLE_HEAD)
+    for heading in ("cold", "of which tilec's passes", "warm", f"variants for batches of 1 to {BATCHES[-1]}"):
+        table.add_column(heading, justify="right")
+    for each in startups:
+        times = (f"{1e3 * seconds:.0f}" for seconds in (each.cold, each.passes, each.warm))
+        table.add_row(each.name, each.backend, *times, str(each.variants))
     return table
 
 

@@ -18,7 +18,7 @@ Thunk = Callable[[], object]
 _MOST_SETS = 256
 _REPLAY_MICROSECONDS = 400  # long enough to hide the launch of the graph itself
 _LEAST_ROUNDS = 5
-_BURST = 100
+_BURST, _WAITED_BURST = 100, 4
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,18 @@ class Replay:
 class Burst:
     """Eager calls, too few to fill the launch queue, with the backend and schedule that are selected now."""
 
-    def __init__(self, thunk: Thunk) -> None:
-        self._thunk, self._context = thunk, copy_context()
+    def __init__(self, thunk: Thunk, waits: bool) -> None:
+        self._thunk, self._waits, self._context = thunk, waits, copy_context()
 
     def run(self) -> float:
+        """The microseconds of one call: until it returns, or if it `waits`, until the GPU has finished."""
+        calls = _WAITED_BURST if self._waits else _BURST
         torch.cuda.synchronize()
-        return self._context.run(timeit.timeit, self._thunk, number=_BURST) * 1e6 / _BURST
+        seconds, returned = self._context.run(timeit.timeit, self._thunk, number=calls), time.perf_counter()
+        if self._waits:
+            torch.cuda.synchronize()
+            seconds += time.perf_counter() - returned
+        return seconds * 1e6 / calls
 
 
 def sets_past_cache(tensors: Iterable[object]) -> int:
@@ -98,7 +104,7 @@ def device_microseconds(replays: Sequence[Replay], seconds: float, least_rounds:
 
 
 def host_microseconds(bursts: Sequence[Burst], seconds: float) -> list[float]:
-    """The median time for which one eager call keeps the host."""
+    """The median time of one eager call in each burst."""
     samples: list[list[float]] = [[] for _ in bursts]
     deadline, turn = time.perf_counter() + seconds, 0
     while turn < _LEAST_ROUNDS or time.perf_counter() < deadline:

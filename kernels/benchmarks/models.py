@@ -1,0 +1,74 @@
+"""Four layers of real models' widths, run eagerly by transformers: switched to tilec, and on their usual kernels."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from tilec.harness.bench import Case, Inputs, Peer
+
+_COMMON = {"num_hidden_layers": 4, "vocab_size": 1024}
+_MODELS: dict[str, dict[str, Any]] = {
+    "Mamba2-2.7B": {"model_type": "mamba2", "hidden_size": 2560, "num_heads": 80, "head_dim": 64, "n_groups": 1},
+    # Its defaults are the 80B model's. A dense MLP as wide as the active experts stands in for them.
+    "Qwen3-Next": {"model_type": "qwen3_next", "mlp_only_layers": [0, 1, 2, 3], "intermediate_size": 5632},
+    "Llama-3-8B": {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8},
+}
+# Without these, transformers runs slow reference code, which is no peer.
+_USUAL = {"mamba2": ("mamba-ssm", "mamba_ssm"), "qwen3_next": ("fla", "fla"), "llama": ("cuBLAS", "torch")}
+_PROMPT = 128  # before decoding
+
+
+def cases() -> list[Case]:
+    return [case(name, settings, *step) for name, settings in _MODELS.items() for step in ((2, 4096), (16, 1))]
+
+
+def case(name: str, settings: dict[str, Any], batch: int, length: int) -> Case:
+    label, package = _USUAL[settings["model_type"]]
+    return Case(
+        f"{name} decode b={batch}" if length == 1 else f"{name} prefill b={batch} L={length}",
+        partial(_inputs, settings, batch, length),
+        _switched,
+        (Peer(f"with {label}", partial(_usual, package), compile_parts=1 if package == "torch" else 3),),
+        _expected,
+        eager=True,
+    )
+
+
+def _inputs(settings: dict[str, Any], batch: int, length: int, device: torch.device) -> Inputs:
+    from transformers import AutoConfig, AutoModel
+
+    with device:
+        model = AutoModel.from_config(AutoConfig.for_model(**_COMMON | settings), dtype=torch.bfloat16)
+        draw = partial(torch.randint, model.config.vocab_size)
+        prompt = draw((batch, _PROMPT)) if length == 1 else None
+        return {"model": model.eval().requires_grad_(False), "prompt": prompt, "tokens": draw((batch, length))}
+
+
+def _step(inputs: Inputs) -> Callable[[], Any]:
+    model, past = inputs["model"], {}
+    if inputs["prompt"] is not None:
+        first = model(inputs["prompt"], use_cache=True)
+        past = {name: first[name] for name in ("past_key_values", "cache_params") if name in first}
+    return lambda: model(inputs["tokens"], use_cache=True, **past).last_hidden_state
+
+
+def _expected(inputs: Inputs) -> Any:
+    return _step(inputs)()
+
+
+def _usual(package: str, inputs: Inputs) -> Callable[[], Any]:
+    import_module(package)
+    return _step(inputs)
+
+
+def _switched(inputs: Inputs) -> Callable[[], Any]:
+    from tilec.kernels.transformers import switch
+
+    switch(model := copy.deepcopy(inputs["model"]))
+    return _step(inputs | {"model": model})
