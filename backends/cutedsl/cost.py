@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
@@ -24,7 +25,8 @@ from tilec.passes.specialise import specialise
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Storage, Target, Variant
 
-GRID_TILES = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
+GRID_TILES = (8, 16, 32, 64, 128, 192, 256)
+LONG_AXIS = 1024  # tiles are at least a thirty-second of an axis, or of this
 LOOP_TILES = (32, 64, 128)
 TEAMS = (  # warps, resident blocks, ping-pong
     (4, 1, False), (4, 2, False), (4, 3, False), (4, 1, True), (8, 1, False), (8, 2, False), (12, 1, False),
@@ -34,6 +36,9 @@ PROBE_TILE = 64
 SMALL_SIZE = 512  # sizes below this are rounded up to a power of two, so that a changing batch has few schedules
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
 TRIES = 6
+REFINED = 6
+REPEAT_PENALTY = 12  # places in the ranking
+MOST_REGISTERS = 512
 GROWN_TILINGS = 8  # in a grid with no dots; any more take a middling size
 SPARE_REGISTERS = 16
 
@@ -55,7 +60,7 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
     best = choose_schedule(variant, sizes, Schedule())
     ranked = []
     for position, work in enumerate(_workloads(variant, sizes)):
-        choices = _ranked(work, {}, GridSchedule(), max(GRID_TILES)) if work.dots else _plain_variations(work)
+        choices = _varied(_ranked(work, {}, GridSchedule(), max(GRID_TILES))) if work.dots else _plain_variations(work)
         ranked.append([_with(best, position, choice) for choice in choices])
     mixed = (schedule for some in itertools.zip_longest(*ranked) for schedule in some if schedule)
     return list(dict.fromkeys([best, *mixed]))
@@ -105,8 +110,9 @@ def _complete(variant: Variant, works: list[Workload], pinned: Schedule, largest
     schedule = pinned
     for position, work in sorted(enumerate(works), key=lambda pair: not pair[1].dots):
         fixed = (schedule.tiles, pinned.grid(position))
-        likely = _ranked(work, *fixed, largest)[:TRIES] if work.dots else [_plain(work, *fixed, largest)]
-        choices = [*likely, *_last_resorts(work, *fixed)]
+        ranked = _varied(_ranked(work, *fixed, largest)) if work.dots else [_plain(work, *fixed, largest)]
+        simple = [each for each in ranked[TRIES:] if each.options.cluster == 1 and not each.options.pingpong]
+        choices = [*ranked[:TRIES], *simple[:TRIES], *_last_resorts(work, *fixed)]
         schedule = _first_that_fits(variant, position, (_with(schedule, position, choice) for choice in choices))
     return replace(schedule, tiles=_filled(variant.program, schedule.tiles, PROBE_TILE))
 
@@ -158,29 +164,65 @@ def _ranked(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, larg
         return _ranked_for_blackwell(work, tiles, pinned, largest)
     teams = [GridSchedule(warps=warps, blocks=blocks, pingpong=pingpong) for warps, blocks, pingpong in TEAMS]
     teams = list(dict.fromkeys(_pin(team, pinned) for team in teams if work.accumulates_only or not team.pingpong))
-    multiprocessors = work.variant.target.multiprocessors
-    timed: dict[tuple[tuple[int, ...], GridSchedule], tuple[float, _Choice]] = {}
-    for free in _dot_tiles(work, tiles, largest):
-        sizes = {**tiles, **free}
-        for warps, some in itertools.groupby(teams, key=lambda team: team.warps or 4):
-            if warps % 4:
-                continue
-            one = footprint(work, sizes, warps)
-            if one.registers > 256 and len(timed) > TRIES:
-                continue
-            splits = [
-                n for n in SPLITS if n == 1 or (work.splits and one.items * n <= 4 * multiprocessors and n < one.turns)
-            ]
-            for team, cluster, split in itertools.product(some, (1, 2), splits):
-                loops = work.accumulates_only and one.items * split > multiprocessors * (team.blocks or 1)
-                mine = GridSchedule(persistent=bool(loops or team.pingpong), cluster=cluster, split=split)
-                options = _pin(replace(mine, group=_group(work, sizes)), team)
+    timed = [each for free in _dot_tiles(work, tiles, largest) for each in _timed(work, tiles, free, teams)]
+    timed.sort(key=lambda pair: pair[0])
+    if work.accumulates_only:  # what decides between the best is how evenly they fill the GPU
+        seeds = _varied([choice for _, choice in timed])[:REFINED]
+        for seed, name in itertools.product(seeds, _own_tilings(work, tiles)):
+            team = _pin(replace(seed.options, persistent=None, group=None), pinned)
+            for size in _nearby(work, name, seed.tiles[name], largest):
+                timed += _timed(work, tiles, {**seed.tiles, name: size}, [team])
+        timed.sort(key=lambda pair: pair[0])
+    return list({(tuple(choice.tiles.values()), choice.options): choice for _, choice in timed}.values())
+
+
+def _timed(
+    work: Workload, tiles: Mapping[str, int], free: Mapping[str, int], teams: list[GridSchedule]
+) -> Iterator[tuple[float, _Choice]]:
+    sizes, multiprocessors = {**tiles, **free}, work.variant.target.multiprocessors
+    group, items = _group(work, sizes), work.items(sizes)
+    for warps, some in itertools.groupby(teams, key=lambda team: team.warps or 4):
+        if warps % 4:
+            continue
+        one = footprint(work, sizes, warps)
+        splits = [n for n in SPLITS if n == 1 or (work.splits and items * n <= 2 * multiprocessors and n < one.turns)]
+        for team in some if one.registers < MOST_REGISTERS else ():
+            for cluster, split in itertools.product(_open(team.cluster, [1, 2]), _open(team.split, splits)):
+                loops = work.accumulates_only and items * split > multiprocessors * (team.blocks or 1)
+                persistent = bool(loops or team.pingpong) if team.persistent is None else team.persistent
+                options = replace(team, persistent=persistent, cluster=cluster, split=split, group=team.group or group)
                 if (time := cycles(work, one, options)) is not None:
-                    timed[tuple(free.values()), options] = time, _Choice(free, options)
-    return [choice for _, choice in sorted(timed.values(), key=lambda pair: pair[0])]
+                    yield time, _Choice(free, options)
 
 
-def _ranked_for_blackwell(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
+def _open(pinned: int | None, choices: list[int]) -> list[int]:
+    return [pinned] if pinned else choices
+
+
+def _nearby(work: Workload, name: str, size: int, largest: int) -> set[int]:
+    """The multiples of 8 around `size` that are the smallest to cut an axis into their number of tiles."""
+    length = max(work.longest(name), 1)
+    counts = {-(-length // each) for each in range(size * 5 // 8 // 8 * 8 + 8, min(size * 3 // 2, largest) + 1, 8)}
+    return {-(-length // count // 8) * 8 for count in counts} - {size} if length >= SMALL_SIZE else set()
+
+
+def _varied(choices: list[_Choice]) -> list[_Choice]:
+    """The best of each kind first, so that a short list is not one schedule many times over."""
+    seen: Counter[object] = Counter()
+
+    def repeats(choice: _Choice) -> int:
+        options = choice.options
+        kind = (*list(choice.tiles.values())[:2], options.pingpong, options.blocks, options.split)
+        seen[kind] += 1
+        return seen[kind] - 1
+
+    ranks = [position + REPEAT_PENALTY * repeats(choice) for position, choice in enumerate(choices)]
+    return [choice for _, choice in sorted(zip(ranks, choices, strict=True), key=lambda pair: pair[0])]
+
+
+def _ranked_for_blackwell(
+    work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int
+) -> list[_Choice]:
     timed = [
         (time, _Choice(free, _pin(replace(options, group=_group(work, {**tiles, **free})), pinned)))
         for free in _dot_tiles(work, tiles, largest)
@@ -194,19 +236,22 @@ def _group(work: Workload, tiles: Mapping[str, int]) -> int:
     return max(1, BAND_ELEMENTS // size_of(last[0], tiles)) if len(last) == 2 and last[0] and last[1] else 1
 
 
-def _dot_tiles(work: Workload, tiles: Mapping[str, int], largest: int) -> Iterator[dict[str, int]]:
-    """The grid's first two tilings of a dot vary freely, and its other tilings together."""
-    free = _free(work, tiles)
+def _own_tilings(work: Workload, tiles: Mapping[str, int]) -> list[str]:
+    """The grid's first two tilings of a dot."""
     in_dots = {free_tiling(axis) for dot in work.dots for axis in (*dot.a.shape, *dot.b.shape)}
-    own = list(dict.fromkeys(n for each in work.grid.ranges if (n := free_tiling(each.axis)) in free and n in in_dots))[
-        :2
-    ]
-    others = [name for name in free if name not in own]
+    names = (free_tiling(each.axis) for each in work.grid.ranges)
+    return list(dict.fromkeys(name for name in names if name and name in in_dots and name not in tiles))[:2]
+
+
+def _dot_tiles(work: Workload, tiles: Mapping[str, int], largest: int) -> Iterator[dict[str, int]]:
+    """The grid's own tilings vary freely, and its other tilings together."""
+    own = _own_tilings(work, tiles)
+    others = [name for name in _free(work, tiles) if name not in own]
 
     def sizes(names: list[str], options: tuple[int, ...]) -> list[int]:
         longest = max(map(work.longest, names), default=0)
         enough = next((size for size in options if size >= longest), options[-1])
-        return [size for size in options if size <= min(enough, largest)] or [largest]
+        return [size for size in options if min(longest, LONG_AXIS) // 32 <= size <= min(enough, largest)] or [largest]
 
     for *firsts, rest in itertools.product(*(sizes([name], GRID_TILES) for name in own), sizes(others, LOOP_TILES)):
         yield dict(zip(own, firsts, strict=True)) | dict.fromkeys(others, rest)  # type: ignore[arg-type]

@@ -1,17 +1,22 @@
 """Predicts the cycles that a grid with dots takes under a schedule.
 
 Work is counted for one iteration of the grid. A multiprocessor runs its iterations in rounds of the
-resident ones, and a round lasts as long as its slowest resource: the tensor cores, the other arithmetic,
-the path from the L2, memory, or one block's own chain of waits. The rates are an H100's.
+resident ones, and a round lasts about as long as its slowest resource: the tensor cores, shared memory,
+the other arithmetic, the path from the L2, memory, or one block's own chain of waits.
+
+The rates were fitted to timed schedules of products, scans and attention on an H200, in cycles of the
+1.5 GHz that it holds under such load. An H100 has less memory bandwidth, and the same schedules suit it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import gcd, prod
+from math import prod
 
-from tilec.backends.cutedsl.passes.allocate import ADDRESS_REGISTERS, register_limit, shared_budget, traded_registers
+from tilec.backends.cutedsl.context import SWIZZLE_BYTES, Geometry
+from tilec.backends.cutedsl.layout import MMA_ROWS
+from tilec.backends.cutedsl.passes.allocate import register_limit, shared_budget, traded_registers
 from tilec.backends.cutedsl.passes.orient import MACS_PER_CYCLE
 from tilec.backends.cutedsl.passes.pad import pad
 from tilec.backends.cutedsl.workload import Step, Workload, size_of
@@ -20,131 +25,195 @@ from tilec.schedule import GridSchedule
 
 F32_MACS_PER_CYCLE = 48
 LANES = 128
-MEMORY_BYTES_PER_CYCLE = 1750  # for the whole GPU
-L2_BYTES_PER_CYCLE = 3200
-SM_BYTES_PER_CYCLE = 44  # into one multiprocessor
-LOAD_LATENCY = 1300
-WAIT_CYCLES = 150  # from a dot's last instruction to the first use of its result
-TURN_CYCLES = 20
-LAUNCH_CYCLES = 3000
+MEMORY_BYTES_PER_CYCLE = 3100  # for the whole GPU
+L2_BYTES_PER_CYCLE = 29000
+SM_BYTES_PER_CYCLE = 270  # into one multiprocessor
+SHARED_BYTES_PER_CYCLE = 170
+ROW_BYTES = 10  # what memory loses on each run of consecutive bytes
+LOAD_LATENCY = 1400
+WAIT_CYCLES = 48  # from a dot's last instruction to the first use of its result
+BARRIER_CYCLES = 180
+TURN_CYCLES = 2.5
+LAUNCH_CYCLES = 1500
+BLOCK_CYCLES = 1600  # from the start of a block to its first tile
+CLUSTER_CYCLES = 430
+PARTIAL_BYTES_PER_CYCLE = 1100
+ARITHMETIC_CYCLES = 1.4  # for each instruction of a warp that has a scheduler to itself
+HELD_STAGES = 0.67  # that are being read, and so not in flight
+STREAMING_NORM = 3.2  # how sharply the slowest resource decides, where the dots only accumulate
+CHAINED_NORM = 21  # and elsewhere
+FILL_SHARE = 0.84  # of the bytes that the copy engine writes, what delays reads of shared memory
+REQUESTED_BYTES_PER_CYCLE = 310
+EPILOGUE_CYCLES = 4
+START_CYCLES = 3100
 SPILL_FACTOR = 3
+STAGING_BYTES = 8192
+SPARE_REGISTERS = 24
 
 
-@dataclass(frozen=True)
+@dataclass
 class Footprint:
     """One iteration of the grid at given tile sizes and warps. The `loop_` figures are a part of the others."""
 
-    tensor: float
-    arithmetic: float
-    loop_arithmetic: float
-    turns: int  # of loops with dots
-    waits: int
-    loaded: float  # bytes
-    shareable: float  # of them, the same for neighbours along the best axis
-    neighbours: int  # along that axis
-    unique: float  # bytes that the whole grid moves to or from memory
-    sums: int  # bytes of the carried values
-    stage: int  # bytes of shared memory for one slot
-    fixed: int  # and for all else
-    registers: int
     items: int
+    tensor: float = 0  # cycles
+    arithmetic: float = 0
+    loop_arithmetic: float = 0
+    turns: int = 0  # of loops with dots
+    waits: int = 0
+    barriers: int = 0  # in loops
+    stalls: int = 0  # on loads that no pipeline brings ahead
+    shared: float = 0  # bytes that the tensor cores and threads move in shared memory
+    loaded: float = 0  # bytes, with stores
+    requested: float = 0  # the same, if each row that the copy engine moves filled a line
+    shareable: float = 0  # of `loaded`, the same for neighbours along the best axis
+    neighbours: int = 1  # along that axis
+    unique: float = 0  # bytes that the whole grid moves to or from memory
+    runs: float = 0  # of consecutive bytes, in them
+    sums: int = 0  # bytes of the carried values
+    stage: int = 0  # bytes of shared memory for one slot
+    fixed: int = 0  # bytes for all else
+    registers: int = 0
 
 
 def footprint(work: Workload, tiles: Mapping[str, int], warps: int) -> Footprint:
-    transposed = work.orientation.choose(lambda axis: size_of(axis, tiles), warps // 4)
-    geometry = pad(work.axes, work.dots, transposed, warps, lambda axis: size_of(axis, tiles))
-    counts = [work.count(each, tiles) for each in work.grid.ranges]
-    dot_loops = {step.loops for step in work.steps if isinstance(step.op, Dot)}
-    tensor = arithmetic = loop_arithmetic = loaded = unique = 0.0
-    stage = fixed = waits = 0
-    shareable = [0.0] * len(counts)
+    return _Counter(work, tiles, warps).one
 
-    def trips(step: Step) -> int:
-        return prod(work.count(each, tiles) for each in step.loops)
 
-    for step in work.steps:
-        op, elements, times = step.op, prod(geometry.extents(step.shape)), trips(step)
+class _Counter:
+    def __init__(self, work: Workload, tiles: Mapping[str, int], warps: int) -> None:
+        transposed = work.orientation.choose(lambda axis: size_of(axis, tiles), warps // 4)
+        self.geometry: Geometry = pad(work.axes, work.dots, transposed, warps, lambda axis: size_of(axis, tiles))
+        self.work, self.tiles, self.warps = work, tiles, warps
+        self.counts = [work.count(each, tiles) for each in work.grid.ranges]
+        self.shareable = [0.0] * len(self.counts)
+        self.stages: dict[object, int] = {}  # of each loop: consecutive ones share their slots
+        self.fresh: dict[object, list[int]] = {}  # of each loop: the bytes of products that continue no sum
+        self.passing = 0  # bytes of registers that loads go through
+        self.dot_loops = {step.loops for step in work.steps if isinstance(step.op, Dot)}
+        one = self.one = Footprint(prod(self.counts))
+        for step in work.steps:
+            self.count(step, prod(work.count(each, tiles) for each in step.loops))
+
+        one.stage = max(self.stages.values(), default=0)
+        one.turns = sum(prod(work.count(each, tiles) for each in loops) for loops in self.dot_loops)
+        one.shareable, one.neighbours = max(zip(self.shareable, self.counts), default=(0, 1))
+        one.sums = max((sum(map(self.size, values)) for values in work.carried), default=0)
+        fresh = max((sum(sorted(sizes)[-2:]) for sizes in self.fresh.values()), default=0)
+        live = one.sums + fresh + max(map(self.size, work.computed_operands), default=0) + self.passing
+        one.registers = max(live, *(self.size(dot.result) for dot in work.dots)) // (warps * 32 * 4)
+
+    def size(self, value: Value) -> int:
+        return prod(self.geometry.extents(value.shape)) * value.dtype.itemsize
+
+    def count(self, step: Step, times: int) -> None:
+        op, one = step.op, self.one
         if isinstance(op, Dot):
-            shape, depth = geometry.shapes[op.result], geometry.padded[op.a.shape[1]]
-            repeats = warps // 4 / (shape.row_groups * shape.column_groups)
-            # Narrow instructions wait for their operands, and re-reading operands costs power and so clock.
-            slowdown = max(1 + 16 / shape.width, 0.5 + 32 / shape.width)
-            rate = F32_MACS_PER_CYCLE if op.a.dtype == F32 else MACS_PER_CYCLE / slowdown
-            tensor += times * elements * depth * repeats / rate
-            waits += 0 if work.accumulates_only else times
-            continue
-        cycles = times * elements / LANES * (1 if isinstance(op, Map) else 3)
-        if isinstance(op, (Load, Store)):
-            moved = times * prod(size_of(axis, tiles) for axis in step.shape) * op.tensor.dtype.itemsize
-            varies = [isinstance(op, Store) or op.result in values for values in work.varies_with]
-            unique += moved * prod(count for count, own in zip(counts, varies, strict=True) if own)
-            loaded += moved
-            shareable = [total + moved * (not own) for total, own in zip(shareable, varies, strict=True)]
-        if (
-            isinstance(op, Load)
-            and len(step.shape) == 2
-            and (op.result in work.loaded_operands or step.loops in dot_loops)
-        ):
-            size, cycles = elements * op.tensor.dtype.itemsize, 0
-            stage, fixed = (
-                (stage + size, fixed) if step.loops and op.result in work.loaded_operands else (stage, fixed + size)
-            )
-        arithmetic += cycles
-        loop_arithmetic += cycles if step.loops else 0
+            self.fresh.setdefault(step.loops, []).append(0 if op.accumulator else self.size(op.result))
+            return self.dot(op, times, bool(step.loops))
+        if isinstance(op, (Load, Store)) and self.access(op, step, times):
+            return None
+        cycles = times * prod(self.geometry.extents(step.shape)) / LANES * (1 if isinstance(op, Map) else 3)
+        one.arithmetic += cycles
+        one.loop_arithmetic += cycles if step.loops else 0
+        return None
 
-    def held(values: list[Value]) -> int:
-        return sum(prod(geometry.extents(value.shape)) * value.dtype.itemsize for value in values)
+    def dot(self, dot: Dot, times: int, in_loop: bool) -> None:
+        one, shape, depth = self.one, self.geometry.shapes[dot.result], self.geometry.padded[dot.a.shape[1]]
+        repeats = self.warps // 4 / (shape.row_groups * shape.column_groups)
+        macs, itemsize = times * shape.rows * shape.columns * depth * repeats, dot.a.dtype.itemsize
+        one.tensor += macs / (F32_MACS_PER_CYCLE if dot.a.dtype == F32 else MACS_PER_CYCLE * 2 / itemsize)
+        one.waits += 0 if self.work.accumulates_only else times
+        first, second = (dot.b, dot.a) if dot.result in self.geometry.transposed else (dot.a, dot.b)
+        in_registers = self.work.is_computed(first) and shape.column_groups == 1
+        one.shared += macs * itemsize * (1 / MMA_ROWS + (not in_registers) / shape.width)
+        for operand in (second,) if in_registers else (first, second):
+            if self.work.is_computed(operand):
+                one.shared += times * self.size(operand)
+                one.fixed += self.size(operand)
+                one.barriers += times * in_loop
 
-    stores = [step for step in work.steps if isinstance(step.op, Store) and step.op.tensor.dtype.itemsize == 2]
-    pieces = [(geometry.padded[step.shape[0]], geometry.padded[step.shape[-1]]) for step in stores]
-    staging = max((2 * 2 * rows * gcd(columns, 64) for rows, columns in pieces), default=0)
-    fresh = sorted(held([dot.result]) for dot in work.dots if not dot.accumulator)
-    computed = sorted(held([value]) for value in work.computed_operands)
-    sums = max(map(held, work.carried), default=0)
-    largest = max(held([dot.result]) for dot in work.dots)
-    live = sums + sum(fresh[-2:]) + sum(computed[-1:])
-    turns = sum(prod(work.count(each, tiles) for each in loops) for loops in dot_loops)
-    best = max(range(len(counts)), key=lambda axis: (shareable[axis], axis), default=None)
-    return Footprint(
-        tensor, arithmetic, loop_arithmetic, turns, waits, loaded,
-        0 if best is None else shareable[best], 1 if best is None else counts[best], unique, sums, stage,
-        fixed + staging, max(live, largest) // (warps * 32 * 4), prod(counts),
-    )  # fmt: skip
+    def access(self, op: Load | Store, step: Step, times: int) -> bool:
+        """Whether the copy engine does all of it."""
+        one, itemsize = self.one, op.tensor.dtype.itemsize
+        moved = prod(size_of(axis, self.tiles) for axis in step.shape) * itemsize
+        along = self.work.contiguous_axis(op) or step.shape[-1]
+        varies = [isinstance(op, Store) or op.result in values for values in self.work.varies_with]
+        distinct = times * moved * prod(count for count, own in zip(self.counts, varies, strict=True) if own)
+        one.unique += distinct * self.work.real_share(step.shape, self.tiles)
+        one.runs += distinct / (size_of(along, self.tiles) * itemsize)
+        one.loaded += times * moved
+        if len(step.shape) != 2:
+            return False
+        size = prod(self.geometry.extents(step.shape)) * itemsize
+        if isinstance(op, Store):
+            one.fixed += STAGING_BYTES * (itemsize == 2)
+            one.shared += 2 * times * size
+            one.barriers += times * bool(step.loops)
+            return False
+        if op.result not in self.work.loaded_operands and step.loops not in self.dot_loops:
+            return False
+        storage = self.work.variant.storage_of(op.tensor)
+        if not storage.aligned or storage.broadcast or not self.work.contiguous_axis(op):
+            one.fixed, one.stalls, one.barriers = one.fixed + size, one.stalls + times, one.barriers + times
+            self.passing = max(self.passing, 2 * 4 * size // itemsize)
+            return False
+        self.shareable = [total + times * moved * (not own) for total, own in zip(self.shareable, varies, strict=True)]
+        panel = self.geometry.panel(op.tensor.dtype, (along, along)) or 1
+        one.requested += times * moved * SWIZZLE_BYTES / (panel * itemsize)
+        one.shared += times * size * (op.result not in self.work.loaded_operands)
+        if step.loops and op.result in self.work.loaded_operands:
+            self.stages[step.loops] = self.stages.get(step.loops, 0) + size
+        else:
+            one.fixed += size
+        return True
 
 
 def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | None:
     """None if the schedule plainly does not fit."""
     target = work.variant.target
     blocks, cluster, split = options.blocks or 1, options.cluster or 1, options.split or 1
-    copies = 2 if options.pingpong else 1
-    warps = (options.warps or 4) * copies
+    copies, groups = 2 if options.pingpong else 1, (options.warps or 4) // 4
     room = shared_budget(target, blocks) - one.fixed * copies
     stages = min(room // max(one.stage, 1), options.stages or 8)
-    registers = max(register_limit(warps + 1, blocks), traded_registers(warps, blocks, 32 if warps > 8 else 40))
-    if stages < 2 or (cluster > 1 and not (one.shareable and one.neighbours > 1)):
+    if stages < min(2, options.stages or 2) or (cluster > 1 and not (one.shareable and one.neighbours > 1)):
+        return None
+    if options.pingpong and not one.stage:
         return None
 
-    spare = -one.neighbours % cluster / one.neighbours
-    items = round(one.items * split * (1 + spare))
+    items = round(one.items * split * (1 + -one.neighbours % cluster / one.neighbours))
     partial = one.sums * (split > 1)
-    tensor, turns = one.tensor / split, one.turns / split
-    arithmetic = one.arithmetic - one.loop_arithmetic * (1 - 1 / split)
-    loaded, unique = one.loaded / split + partial, one.unique / items
-    from_l2 = loaded - one.shareable / split * (1 - 1 / cluster)
-    in_flight = (stages - work.accumulates_only * 0.5) * max(one.stage, 1)
-    fill = 0 if options.persistent else LOAD_LATENCY
-    alone = max(tensor + TURN_CYCLES * turns, loaded * LOAD_LATENCY / in_flight) + one.waits / split * WAIT_CYCLES
-    alone += arithmetic * (2 if options.warps == 4 else 1.5) + fill + WAIT_CYCLES
+    tensor = one.tensor / split
+    shared = (one.shared + one.loaded * FILL_SHARE) / split / SHARED_BYTES_PER_CYCLE
+    inner = one.loop_arithmetic / split * ARITHMETIC_CYCLES
+    outer = (one.arithmetic - one.loop_arithmetic) * EPILOGUE_CYCLES
+    from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split
+    unique = (one.unique + one.runs * ROW_BYTES) / items
+    ingest = max(one.loaded / SM_BYTES_PER_CYCLE, one.requested / REQUESTED_BYTES_PER_CYCLE) / split
+    streaming = one.turns / split * LOAD_LATENCY / (stages - HELD_STAGES)
+    dots = max(tensor, shared) + one.turns / split * TURN_CYCLES
+    # Warpgroups that never meet at a barrier drift apart, and fill each other's gaps.
+    chain = (dots + inner) / (1 if work.accumulates_only or one.barriers else groups)
+    chain += (one.waits * WAIT_CYCLES + one.barriers * BARRIER_CYCLES * groups + one.stalls * LOAD_LATENCY) / split
+    norm = STREAMING_NORM if work.accumulates_only else CHAINED_NORM
+    edges = outer + (0 if options.persistent else BLOCK_CYCLES)
 
     def round_of(active: int) -> float:
         each = -(-active // target.multiprocessors)
-        limits = (alone, each * tensor, each * arithmetic, each * loaded / SM_BYTES_PER_CYCLE)
-        shared = (active * from_l2 / L2_BYTES_PER_CYCLE, active * unique / MEMORY_BYTES_PER_CYCLE)
-        return float(sum(limit**8 for limit in (max(limits), *shared)) ** (1 / 8))
+        loading = (streaming * min(each, copies), each * ingest, active * from_l2 / L2_BYTES_PER_CYCLE)
+        computing = (
+            max(each * dots, chain + edges * (each > 1)) if work.accumulates_only else chain + edges * (each > 1)
+        )
+        busy = () if work.accumulates_only else (each * dots, each * inner)
+        limits = (computing, *busy, *loading, active * unique / MEMORY_BYTES_PER_CYCLE)
+        return float(sum(limit**norm for limit in limits) ** (1 / norm)) + edges * (each == 1)
 
     resident = target.multiprocessors * blocks * copies
     total = items // resident * round_of(resident) + (round_of(items % resident) if items % resident else 0)
-    total += LOAD_LATENCY + (one.arithmetic - one.loop_arithmetic) * (blocks * copies > 1)
+    total += START_CYCLES + CLUSTER_CYCLES * (cluster > 1) + BLOCK_CYCLES * bool(options.persistent)
+    total += edges * (blocks * copies > 1 and not 0 < items % resident <= target.multiprocessors)
     if split > 1:
-        total += LAUNCH_CYCLES + items * partial / L2_BYTES_PER_CYCLE
-    return total * (SPILL_FACTOR if one.registers + ADDRESS_REGISTERS * 0.6 > registers else 1)
+        total += LAUNCH_CYCLES + items * partial / PARTIAL_BYTES_PER_CYCLE
+    warps = 4 * groups * copies
+    registers = max(register_limit(warps + 1, blocks), traded_registers(warps, blocks, 32 if warps > 8 else 40))
+    return total * (SPILL_FACTOR if one.registers + SPARE_REGISTERS > registers else 1)

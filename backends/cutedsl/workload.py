@@ -55,7 +55,8 @@ class Workload:
         self.splits = can_split(grid)
         self.lengths = _lengths(grid, host)
         defined, flow = definitions(grid.body), Flow(grid.body)
-        operands = {untransposed(operand, defined) for dot in self.dots for operand in (dot.a, dot.b)}
+        self.sources = {operand: untransposed(operand, defined) for dot in self.dots for operand in (dot.a, dot.b)}
+        operands = set(self.sources.values())
         self.loaded_operands = {value for value in operands if isinstance(defined.get(value), Load)}
         self.computed_operands = operands - self.loaded_operands
         self.carried = [[value for value in op.carried if value.shape] for op in walk(grid.body) if isinstance(op, For)]
@@ -71,16 +72,22 @@ class Workload:
     def longest(self, tiling: str) -> int:
         return max((length for each, length in self.lengths.items() if free_tiling(each.axis) == tiling), default=1)
 
+    def real_share(self, shape: Shape, tiles: Mapping[str, int]) -> float:
+        """How much of the tiles of this shape is inside their ranges."""
+        tiled = [(each, each.axis) for each in self.grid.ranges if each.axis and each.axis in shape]
+        return prod(self.lengths[each] / (self.count(each, tiles) * size_of(axis, tiles)) for each, axis in tiled)
+
+    def is_computed(self, operand: Value) -> bool:
+        return self.sources[operand] in self.computed_operands
+
+    def contiguous_axis(self, op: Load | Store) -> Axis | None:
+        """The axis along which an access has a stride of 1."""
+        dim = self.variant.storage_of(op.tensor).unit_dim
+        return None if dim is None else getattr(op.indices[dim], "axis", None)
+
     def contiguous_axes(self) -> list[Axis]:
-        """The axes along which loads and stores have a stride of 1."""
-        found = []
-        for step in self.steps:
-            if (
-                isinstance(step.op, (Load, Store))
-                and (dim := self.variant.storage_of(step.op.tensor).unit_dim) is not None
-            ):
-                found += [axis] if (axis := getattr(step.op.indices[dim], "axis", None)) else []
-        return found
+        accesses = [step.op for step in self.steps if isinstance(step.op, (Load, Store))]
+        return [axis for axis in map(self.contiguous_axis, accesses) if axis]
 
 
 def _steps(block: Block, loops: tuple[Range, ...]) -> Iterator[Step]:

@@ -215,8 +215,8 @@ class _Splitter:
 
     def hand_over_vectors(self, ahead: dict[Value, Op], crossing: list[Value]) -> None:
         ring, turns = Ring("vectors", 1, self.context.geometry.warps), Ring("turn")
-        # With fewer slots than warps, a warp could mistake an older phase of a slot for its own.
-        self.pipelines += [Pipeline(ring, VECTOR_WARPS, VECTOR_WARPS + 1), Pipeline(turns, VECTOR_WARPS, VECTOR_WARPS)]
+        # A slot for each warp. One that shared slots could mistake another's phase for its own.
+        self.pipelines += [Pipeline(each, VECTOR_WARPS, VECTOR_WARPS) for each in (ring, turns)]
         step, turn, ops = advance(ring), advance(turns), list(ahead.values())
         slot, phase = step.results
         views = {
