@@ -14,7 +14,7 @@ from tilec import kernels
 from tilec.harness.bench import Case, Inputs, Peer
 from tilec.kernels.reference import ACTIVATIONS
 
-_GEMMA_3_27B = ((8192, 5376), (5376, 4096), (43008, 5376), (5376, 21504))  # N, K
+GEMMA_3_27B = ((8192, 5376), (5376, 4096), (43008, 5376), (5376, 21504))  # N, K
 _UNTUNED = (
     (777, 8192, 5376),
     (777, 4096, 14336),
@@ -25,7 +25,7 @@ _UNTUNED = (
     (3000, 4608, 3584),
     (4096, 8192, 28672),
 )
-_GATED = ((2048, 7168), (4096, 3584), (4096, 7168), (4096, 14336), (4096, 18944), (8192, 14336))  # K, I
+GATED = ((2048, 7168), (4096, 3584), (4096, 7168), (4096, 14336), (4096, 18944), (8192, 14336))  # K, I
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 _PLAINEST = "m=64 n=64 k=64 warps=4 stages=0 persistent=0 group=1 cluster=1 pingpong=0 split=1 overlap_launch=0"
@@ -40,7 +40,7 @@ _RUNGS = {
 
 
 def gemma_layers() -> list[Case]:
-    return [_matmul_case(m, n, k) for m in (128, 512, 2048, 8192) for n, k in _GEMMA_3_27B]
+    return [_matmul_case(m, n, k) for m in (128, 512, 2048, 8192) for n, k in GEMMA_3_27B]
 
 
 def other_shapes() -> list[Case]:
@@ -64,7 +64,7 @@ def overhead() -> list[Case]:
 
 
 def gated_decode() -> list[Case]:
-    return [_gated_case(m, k, i, dtype) for dtype, m, (k, i) in product(("bf16", "f16"), (1, 8, 16), _GATED)]
+    return [_gated_case(m, k, i, dtype) for dtype, m, (k, i) in product(("bf16", "f16"), (1, 8, 16), GATED)]
 
 
 def gated_prefill() -> list[Case]:

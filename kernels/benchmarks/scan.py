@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from tilec import kernels
-from tilec.harness.bench import Case, Inputs, Peer
+from tilec.harness.bench import Case, Inputs, Peer, Setup
 
 _CHUNK = 256  # the models' own setting
 _PARTS = 3
@@ -28,9 +28,11 @@ class Shape:
     option: str = ""  # "z", "packed", "states" or "token-major"
 
 
+_MODELS = (Shape(4, 16384, 8), Shape(8, 4096, 80), Shape(1, 8192, 80), Shape(2, 4096, 128, groups=8))
+
+
 def models() -> list[Case]:
-    shapes = (Shape(4, 16384, 8), Shape(8, 4096, 80), Shape(1, 8192, 80), Shape(2, 4096, 128, groups=8))
-    return [case(shape, Peer("vLLM", _vllm, _PARTS)) for shape in shapes]
+    return [case(shape, Peer("vLLM", _vllm, _PARTS)) for shape in _MODELS]
 
 
 def options() -> list[Case]:
@@ -42,6 +44,24 @@ def options() -> list[Case]:
 
 def lengths() -> list[Case]:
     return [case(Shape(1, length, 24)) for length in (4096, 16384, 65536, 262144)]
+
+
+def training() -> list[Case]:
+    return [training_case(shape) for shape in _MODELS]
+
+
+def training_case(shape: Shape) -> Case:
+    """The forward and backward passes. The backward one reads x and dy, writes dx, and has twice the products."""
+    forward = case(shape)
+    return Case(
+        forward.name,
+        partial(_training_inputs, shape),
+        partial(_differentiated, _ours),
+        (Peer("mamba-ssm", partial(_differentiated, _mamba_ssm), 4 * _PARTS),),
+        _expected_gradients,
+        moved=forward.moved * 5 // 2,
+        operations=forward.operations * 3,
+    )
 
 
 def case(shape: Shape, *peers: Peer) -> Case:
@@ -101,13 +121,36 @@ def _expected(inputs: Inputs) -> Any:
         bs, cs = (u[:, t].float().transpose(1, 2).repeat_interleave(heads // B.shape[2], 1) for u in (B, inputs["C"]))
         decay = (step * inputs["A"][:, None]).cumsum(-1)
         linked = (ids[..., None] == ids[..., None, :]).tril()
-        mix = torch.where(linked, (decay[..., None] - decay[..., None, :]).exp() * step[..., None, :], 0)
+        mix = torch.where(linked, decay[..., None] - decay[..., None, :], -torch.inf).exp() * step[..., None, :]
         reach = (decay.exp() * (ids == sequence[..., max(start - 1, 0), None]))[..., None]
         y[:, t] = ((cs @ bs.mT * mix) @ xs + reach * (cs @ state.mT) + inputs["D"][:, None, None] * xs).transpose(1, 2)
         state = state * reach[..., -1:, :] + (xs.mT * mix[..., -1:, :]) @ bs
     if "z" in inputs:
         y *= functional.silu(inputs["z"].float())
     return (y, state) if "initial_states" in inputs else y
+
+
+def _training_inputs(shape: Shape, device: torch.device) -> Inputs:
+    inputs = _inputs(shape, device)
+    return inputs | {"dy": torch.randn(inputs["x"].shape, dtype=torch.bfloat16, device=device)}
+
+
+def _differentiated(setup: Setup, inputs: Inputs) -> Callable[[], Any]:
+    leaves = {name: inputs[name].detach().requires_grad_() for name in ("x", "dt", "A", "B", "C", "D", "dt_bias")}
+    forward = setup({name: each for name, each in inputs.items() if name != "dy"} | leaves)
+
+    def call() -> tuple[torch.Tensor, ...]:
+        # On this thread, so that the harness's choice of schedule reaches the backward pass.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            y = forward()
+            return y.detach(), *torch.autograd.grad(y, list(leaves.values()), inputs["dy"].to(y.dtype))
+
+    return call
+
+
+def _expected_gradients(inputs: Inputs) -> Any:
+    widened = {name: each.float() if torch.is_tensor(each) else each for name, each in inputs.items()}
+    return _differentiated(lambda leaves: partial(_expected, leaves), widened)()
 
 
 def _ours(inputs: Inputs) -> Callable[[], Any]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilec
-from tests.library.calls import check_decode, decode_arguments, scan_arguments, sequence_ids
+from tests.library.calls import check_decode, decode_arguments, prefill_arguments, scan_arguments, sequence_ids
 from tilec import kernels
 
 pytestmark = pytest.mark.gpu
@@ -24,6 +24,11 @@ def mamba_ssm(monkeypatch):
     """Its autotuner is held to one candidate, which saves minutes."""
     monkeypatch.setenv("MAMBA_DETERMINISTIC", "1")
     return pytest.importorskip("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined
+
+
+def assert_agree(result, expected):
+    assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+    assert (result.float() - expected.float()).norm() <= 1e-2 * expected.float().norm()  # both round to bf16
 
 
 def workspace(call):
@@ -57,8 +62,7 @@ def test_scan_matches_mamba_ssm(mamba_ssm, name):
     arguments = scan_arguments("cuda", length=600, width=64, state=128, **options)
     ours, theirs = kernels.mamba_chunk_scan_combined(**arguments), mamba_ssm(**arguments)
     for result, expected in zip(ours, theirs, strict=True) if isinstance(theirs, tuple) else [(ours, theirs)]:
-        assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
-        assert (result.float() - expected.float()).norm() <= 1e-2 * expected.float().norm()  # both round to bf16
+        assert_agree(result, expected)
 
 
 def test_the_scan_needs_under_a_quarter_of_the_workspace(mamba_ssm):
@@ -87,3 +91,25 @@ def test_decode_matches_sglang(name):
         },
     }[name]
     check_decode(decode_arguments("cuda", **options), peer.fused_sigmoid_gating_delta_rule_update)
+
+
+def test_gradients_match_mamba_ssm_in_less_memory(mamba_ssm):
+    arguments = scan_arguments("cuda", batch=2, length=4096, heads=80, groups=1, width=64, state=128, chunk_size=256)
+    leaves = {name: arguments[name].detach().requires_grad_() for name in ("x", "dt", "A", "B", "C")}
+    dy = torch.randn_like(leaves["x"])
+
+    def step(scan):
+        return torch.autograd.grad(scan(**arguments | leaves), list(leaves.values()), dy)
+
+    for result, expected in zip(step(kernels.mamba_chunk_scan_combined), step(mamba_ssm)):
+        assert_agree(result, expected)
+    assert workspace(partial(step, kernels.mamba_chunk_scan_combined)) <= workspace(partial(step, mamba_ssm))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_prefill_matches_fla(packed):
+    peer = pytest.importorskip("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    options = {"sequences": 3, "cu_seqlens": torch.tensor([0, 70, 333, 600], device="cuda")} if packed else {}
+    arguments = prefill_arguments("cuda", length=600, keys=128, values=128, **options)
+    for result, expected in zip(kernels.chunk_gated_delta_rule(**arguments), peer(**arguments), strict=True):
+        assert_agree(result, expected)
