@@ -124,7 +124,8 @@ class Host:
                 if isinstance(op, Empty):
                     out.source(op.location)
                     shape, dtype = tuple_of(map(self.name, op.tensor.sizes)), op.tensor.dtype.torch_name
-                    out.line(f"{self.name(op.tensor)} = empty({shape}, dtype=torch.{dtype}, device=device)")
+                    # By keyword, because torch parses a tuple in that place up to three times as slowly.
+                    out.line(f"{self.name(op.tensor)} = empty(size={shape}, dtype=torch.{dtype}, device=device)")
                 elif isinstance(op, Grid):
                     self._write_grid(grids.index(op), op, launch_grid)
                     if spent[op] and op is not grids[-1]:

@@ -111,7 +111,7 @@ class OnGpu(torch.Tensor):
 
 def test_a_call_reaches_the_variant_that_fits(exported, monkeypatch):
     empty = torch.empty
-    monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: empty(shape, dtype=dtype))
+    monkeypatch.setattr(torch, "empty", lambda size, dtype, device: empty(size, dtype=dtype))
     monkeypatch.setattr(torch.cuda, "device_of", lambda _: torch.no_grad())
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     x, layer = torch.ones(8, 8).half().as_subclass(OnGpu), tilec.load(exported).layer

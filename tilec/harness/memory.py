@@ -55,10 +55,10 @@ class Arena:
             distinct.copy_(_draw(spec, spec.values, distinct.shape, generator))
         return tensor
 
-    def empty(self, shape: Sequence[int], *, dtype: torch.dtype, device: Any = None) -> torch.Tensor:
+    def empty(self, size: Sequence[int], *, dtype: torch.dtype, device: Any = None) -> torch.Tensor:
         """Stands in for `torch.empty`."""
-        strides = torch.empty(shape, device="meta").stride()
-        return self._allocate(f"the allocated tensor of shape {list(shape)}", dtype, shape, strides, 0)
+        strides = torch.empty(size, device="meta").stride()
+        return self._allocate(f"the allocated tensor of shape {list(size)}", dtype, size, strides, 0)
 
     def trespass(self) -> str | None:
         """Says where a byte that belongs to no element was changed: in a band, or between the elements."""
