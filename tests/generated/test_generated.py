@@ -1,0 +1,60 @@
+"""A quick set of generated programs. `python -m tests.generated.run` runs as many as one likes."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+
+from tests.generated import trial
+from tests.generated.programs import programs
+from tests.generated.trial import numbered, try_program
+from tilec.passes.simplify import simplify
+from tilec.passes.specialise import specialise
+
+ON_GPU = [pytest.mark.gpu] * torch.cuda.is_available()
+
+
+def check(source, backend, **options):
+    result = try_program(source, backend, **options)
+    assert not result.kind, f"{result.kind}\n{result.schedule}\n{result.detail}\n{source}"
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(programs)
+def test_the_shared_passes_keep_the_meaning(source):
+    check(source, "interpreter")
+
+
+@pytest.mark.parametrize("number", range(30))
+def test_the_simulated_plan_is_right(number):
+    check(numbered(0, number), "simulator")
+
+
+@pytest.mark.parametrize("number", [pytest.param(number, marks=ON_GPU) for number in range(30, 50)])
+def test_triton_is_right(number):
+    pytest.importorskip("triton")
+    check(numbered(0, number), "triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(12))
+def test_cutedsl_is_right(number):
+    check(numbered(0, number), "cutedsl")
+
+
+@pytest.mark.parametrize("number", range(50, 58))
+@pytest.mark.parametrize(("backend", "package"), [("cutedsl", "cutlass"), ("triton", "triton")])
+def test_it_compiles(backend, package, number):
+    pytest.importorskip(package)
+    check(numbered(0, number), backend, compile_only=True)
+
+
+def test_a_program_depends_only_on_its_number():
+    assert numbered(3, 7) == numbered(3, 7) != numbered(3, 8)
+
+
+def test_the_programs_notice_tiles_of_the_wrong_size(monkeypatch):
+    def lower(variant, schedule):
+        return simplify(specialise(variant.program, {name: size + 1 for name, size in schedule.tiles.items()}))
+
+    monkeypatch.setattr(trial, "lower", lower)
+    assert any(try_program(numbered(0, number), "interpreter").kind == "wrong values" for number in range(20))

@@ -1,0 +1,98 @@
+"""The library through Triton, compiled with no GPU, and the decisions that make it fast."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.triton.compiled import compile_text, planned
+from tilec import BackendError, ScheduleError
+from tilec.backends import triton
+from tilec.harness.problems import example_call
+from tilec.language import load_file
+from tilec.runtime.devices import target_named
+from tilec.schedule import Schedule
+from tilec.variant import describe
+
+pytest.importorskip("triton")
+
+KERNELS = Path(__file__).parents[2] / "kernels"
+TENSOR_CORES = {"sm_80": "mma.sync", "sm_90a": "wgmma.mma_async", "sm_100a": "tcgen05.mma", "gfx942": "v_mfma"}
+PRODUCT = """
+    for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
+        acc = tc.zeros([m, n])
+        for k in tc.tiles(K):
+            acc += a[m, k] @ b[n, k].T
+        out[m, n] = acc
+"""
+MATRICES = "a: tc.Tensor[M, K], b: tc.Tensor[N, K], out: tc.Tensor[M, N]"
+SQUARE = dict.fromkeys(("a", "b", "out"), (4096, 4096))
+
+
+@pytest.mark.parametrize("arch", TENSOR_CORES)
+@pytest.mark.parametrize("name", ["matmul", "dual_gemm", "gdn_decode", "mamba2"])
+def test_the_library_compiles_within_shared_memory(name, arch):
+    definition = load_file(KERNELS / f"{name}.tile")[name]
+    call, _ = example_call(definition, definition.examples[0], {"M": 2048} if name == "dual_gemm" else {})
+    variant = describe(call.program, call.arguments, target_named(arch))
+    binaries = triton.binaries(variant, triton.choose_schedule(variant, call.sizes, Schedule()))
+    assert {binary.code[:4] for binary in binaries} == {b"\x7fELF"}
+    if name == "gdn_decode":
+        assert re.search(r"ld\.global\.v4|_load_dwordx4", binaries[0].assembly)
+    else:
+        assert any(TENSOR_CORES[arch] in binary.assembly for binary in binaries)
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "bf16"), (torch.float8_e4m3fn, "e4m3")])
+def test_an_aligned_product_is_fed_by_tma_and_waits_for_the_launch_before(dtype, name):
+    ptx = compile_text(PRODUCT, MATRICES, dtype=dtype, **SQUARE)["ptx"]
+    assert re.search(rf"wgmma\.mma_async\S*\.{name}\.{name}", ptx)
+    assert ptx.index("griddepcontrol.wait") < ptx.index("cp.async.bulk.tensor")
+
+
+def test_an_unaligned_product_is_slower_and_says_why():
+    shapes = {"a": (64, 67), "b": (64, 67), "out": (64, 64)}
+    explained = triton.explain(*planned(PRODUCT, MATRICES, dtype=torch.bfloat16, **shapes))
+    assert "not aligned to 16 bytes" in explained and "TMA" not in explained
+
+
+def test_a_loops_vector_is_loaded_a_turn_ahead_and_computed_once():
+    body = PRODUCT.replace("a[m, k] @", "(a[m, k] * tc.tanh(gate[k])).to(a.dtype) @")
+    shapes = {**SQUARE, "gate": (4096,)}
+    arguments = (body, f"{MATRICES}, gate: tc.Tensor[K]", "m=64 n=64 k=64 warps=4 stages=2")
+    code = compile_text(*arguments, dtype=torch.bfloat16, **shapes)
+    assert re.search(r"scf\.for .*tensor<64xbf16", code["ttgir"])
+    assert code["ptx"].count("ex2.approx") == 1
+
+
+@pytest.mark.parametrize(
+    ("schedule", "arch", "message"),
+    [
+        ("cluster=2", "sm_90a", "has no clusters"),
+        ("pingpong=1", "sm_90a", "has no ping-pong"),
+        ("warps=12", "sm_90a", "power of two"),
+        ("overlap_launch=1", "sm_80", "no overlapped launches"),
+        ("m=2048 n=1024", "sm_90a", "more than Triton's"),
+        ("m=64 n=64 k=256 stages=8", "sm_90a", r"needs \d+ bytes of shared memory"),
+    ],
+)
+def test_a_schedule_that_cannot_be_met_is_refused_at_its_line(schedule, arch, message):
+    with pytest.raises(ScheduleError, match=message) as caught:
+        triton.binaries(*planned(PRODUCT, MATRICES, schedule, arch, torch.bfloat16, **SQUARE))
+    assert caught.value.location.line
+
+
+def test_eight_bits_are_refused_before_ada():
+    with pytest.raises(BackendError, match="e4m3 needs sm_89"):
+        triton.emit(*planned(PRODUCT, MATRICES, "", "sm_80", torch.float8_e4m3fn, **SQUARE))
+
+
+def test_the_source_stands_alone_and_checks_its_arguments(tmp_path):
+    source = triton.emit(*planned(PRODUCT, MATRICES, dtype=torch.bfloat16, **SQUARE))
+    assert not re.search(r"^\s*(import|from) tilec", source, re.MULTILINE)
+    (tmp_path / "emitted.py").write_text(source)
+    a = torch.zeros(16, 16, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="axis 0 of b must be a multiple of 8"):
+        runpy.run_path(str(tmp_path / "emitted.py"))["kernel"](a, a.T, a.clone())
