@@ -9,6 +9,7 @@ from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.memory import Memory
 from tilec.backends.triton.pins import Pin
 from tilec.backends.triton.prelude import called_by
+from tilec.backends.triton.survey import reads_its_stores
 from tilec.backends.triton.values import Values, bracketed, converted, stretched
 from tilec.backends.triton.window import window
 from tilec.ir import (
@@ -36,7 +37,6 @@ from tilec.ir import (
     Window,
 )
 from tilec.ir.functions import FUNCTIONS
-from tilec.ir.walk import written
 
 _LONGEST_INLINED = 70
 _IMPRECISE_TERMS = 128  # 8-bit products that a tensor core may sum before the sum moves to f32, as in cuBLAS
@@ -166,9 +166,7 @@ class KernelBody:
         start, stop, step = write(each.start), write(each.stop), each.axis.capacity if each.axis else 1
         variable = self.names.fresh(f"{each.index.name}_forward") if each.reverse else index
         bounds = f"{start}, {stop}" + (f", {step}" if step > 1 else "")
-        # Prefetching would move a load above the stores of earlier turns.
-        loads = {inner.tensor for inner in op.body if isinstance(inner, Load)}
-        in_order = self.plan.stages > 1 and loads & set(written(op.body))
+        in_order = self.plan.stages > 1 and reads_its_stores(op)
         with self.out.block(
             f"for {variable} in {f'tl.range({bounds}, num_stages=1)' if in_order else f'range({bounds})'}:"
         ):

@@ -21,7 +21,7 @@ _GLOBALS = ("triton", "tl", "TensorDescriptor", *PRELUDE)
 _TRITON_NAMES = (
     *("num_warps", "num_stages", "num_ctas", "maxnreg", "grid", "warmup", "debug", "instrumentation_mode", "self"),
     *("backend", "options", "params", "specialization", "specialize_impl", "JITCallable", "interpreter_semantic"),
-    "launch_pdl",
+    *("launch_pdl", "enable_fp_fusion"),
 )
 _SIGNATURES = {
     F32: "fp32",

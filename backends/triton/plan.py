@@ -75,7 +75,7 @@ class Plan:
 
     def launch_options(self) -> dict[str, int]:
         """In Triton's words."""
-        options = {"num_warps": self.warps, "num_stages": self.stages}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         optional = {"maxnreg": self.registers, "launch_pdl": self.overlaps}
         return options | {name: value for name, value in optional.items() if value}
 

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tilec.backends.triton.barriers import Barrier
 from tilec.ir import Arrange, Axis, Block, Dot, For, Grid, Load, Map, Mask, Op, Range, Store, Value, Window
-from tilec.ir.walk import blocks, definitions, results, users, uses
+from tilec.ir.walk import blocks, definitions, results, users, uses, walk, written
 
 SMALLEST_DOT_AXIS = 16  # Triton's limit on a contraction, and what the other axes cost anyway
 
@@ -44,7 +45,8 @@ class Survey:
         self.tiles = [value for each in self.placed for value in results(each.op) if value.shape]
         self.operands = {self.source(value) for dot in self.dots for value in (dot.a, dot.b)}
         self._feeding = self._ancestors([value for dot in self.dots for value in (dot.a, dot.b)])
-        self._dot_loops = {each.loops[-1] for each in self.placed if isinstance(each.op, Dot) and each.loops}
+        loops = [each.op for each in self.placed if isinstance(each.op, For) and _can_pipeline(each.op)]
+        self._in_pipelines = {op for loop in loops for op in loop.body}
         # Whether one product is an operand of another, for which Triton divides only the rows among its warps.
         self.chained = any(dot.result in self._feeding for dot in self.dots)
 
@@ -62,8 +64,7 @@ class Survey:
 
     def is_pipelined(self, each: Placed) -> bool:
         """Triton prefetches the loads that a dot of the same loop depends on."""
-        in_dot_loop = bool(each.loops) and each.loops[-1] in self._dot_loops
-        return isinstance(each.op, Load) and in_dot_loop and each.op.result in self._feeding
+        return isinstance(each.op, Load) and each.op in self._in_pipelines and each.op.result in self._feeding
 
     def padded(self, axis: Axis, size: int) -> int:
         least = SMALLEST_DOT_AXIS * (2 if axis in self._byte_depths else 1) if axis in self.dot_axes else 1
@@ -102,6 +103,16 @@ class Survey:
                 values += uses(op)
             found.add(value)
         return found
+
+
+def reads_its_stores(loop: For) -> bool:
+    """Then prefetching would move a load above the stores of earlier turns."""
+    return bool({op.tensor for op in loop.body if isinstance(op, Load)} & set(written(loop.body)))
+
+
+def _can_pipeline(loop: For) -> bool:
+    plain = not any(isinstance(op, (For, Barrier)) for op in walk(loop.body)) and not reads_its_stores(loop)
+    return plain and any(isinstance(op, Dot) for op in loop.body)
 
 
 def _place(block: Block, loops: tuple[Range, ...]) -> Iterator[Placed]:

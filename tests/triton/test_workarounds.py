@@ -1,6 +1,7 @@
 """Valid programs that Triton's compiler gets wrong or aborts on, unless they are spelt with care."""
 
 import pytest
+import torch
 
 from tests.triton.compiled import compile_text
 
@@ -24,3 +25,17 @@ def test_a_reduction_stays_in_its_loop(update):
 def test_a_slice_of_one_row_compiles():
     body = "for m in tc.grid(tc.tiles(M)):\n    a = x[:, m]\n    x[:, m] = tc.cat([a[1:], a[:1]])"
     assert "tt.gather" not in compile_text(body, "x: tc.Tensor[N, M]", "m=32 warps=8", x=(2, 64))["ttgir"]
+
+
+def test_a_loop_that_triton_will_not_pipeline_has_no_descriptors():
+    body = """
+        for m in tc.grid(M):
+            for k in tc.tiles(K):
+                tile = x[k, :]
+                gram = tile @ tile.T
+                for i in range(m):
+                    out[m, i, k, k] = gram
+    """
+    signature, shapes = "x: tc.Tensor[K, N], out: tc.Tensor[M, M, K, K]", {"x": (256, 128), "out": (2, 2, 256, 256)}
+    code = compile_text(body, signature, "k=64 stages=2", dtype=torch.bfloat16, **shapes)
+    assert "descriptor_load" not in code["ttir"]
