@@ -98,16 +98,16 @@ def _cycles(work: Workload, one: Footprint, dots: _Dots, options: GridSchedule) 
     partial = one.sums * (split > 1)
     loaded = (one.loaded - paired * one.shareable / 2) / split + partial
     from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split + partial
-    streaming = loaded * max(1 / SM_BYTES_PER_CYCLE, LOAD_LATENCY / (stages * stage))
-    tensor = ((dots.paired if paired else dots.alone) + TURN_CYCLES * one.turns) / split
-    arithmetic = one.arithmetic * (2 if warps == 4 else 1.5)
+    streaming = loaded * max(1 / SM_BYTES_PER_CYCLE, LOAD_LATENCY / ((stages - 1) * stage))
+    tensor = (dots.paired if paired else dots.alone) / split
+    arithmetic = one.arithmetic * (2 if warps == 4 or work.accumulates_only else 1.5)
     if not work.accumulates_only:
         alone = max(tensor + arithmetic + 2 * WAIT_CYCLES * one.waits, streaming)
     elif options.persistent and 2 * dots.columns <= column_budget(blocks):
         alone = max(tensor, streaming, arithmetic)
     else:
         alone = max(tensor, streaming) + arithmetic
-    alone += 0 if options.persistent else LOAD_LATENCY
+    alone += TURN_CYCLES * one.turns / split + (0 if options.persistent else LOAD_LATENCY)
 
     def round_of(active: int) -> float:
         shared = (active * from_l2 / L2_BYTES_PER_CYCLE, active * one.unique / items / MEMORY_BYTES_PER_CYCLE)
