@@ -59,7 +59,7 @@ def restore(model: nn.Module) -> None:
 
 
 def _forward_for(module: Any) -> Callable[..., Any] | None:
-    kind = type(module)
+    kind: Any = type(module)
     if not kind.__module__.startswith("transformers."):
         return None
     if kind.__name__ in _GATED:
@@ -72,7 +72,7 @@ def _forward_for(module: Any) -> Callable[..., Any] | None:
 
 
 @cache
-def _rebound(kind: type[nn.Module], **functions: Callable[..., Any]) -> Callable[..., Any] | None:
+def _rebound(kind: Any, **functions: Callable[..., Any]) -> Callable[..., Any] | None:
     """The class's own forward, with these in place of its module's functions. None unless it calls the first."""
     forward = inspect.unwrap(kind.forward)
     if not isinstance(forward, FunctionType) or next(iter(functions)) not in forward.__code__.co_names:
@@ -102,7 +102,7 @@ def _prefill(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **keywords: Any)
 
 
 @cache
-def _delta_rule_forward(kind: type[nn.Module]) -> Callable[..., Any] | None:
+def _delta_rule_forward(kind: Any) -> Callable[..., Any] | None:
     general = _rebound(kind, torch_chunk_gated_delta_rule=_prefill)
     if general is None:
         return None

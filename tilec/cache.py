@@ -14,6 +14,8 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -23,9 +25,12 @@ from types import ModuleType
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from tilec import backends
+
 FORMAT = "v1"
 
 _UNWRITABLE = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST}
+_STARTED = time.time()
 _importing = threading.RLock()
 
 
@@ -37,6 +42,17 @@ def cache_root() -> Path:
 def digest(parts: Iterable[object]) -> str:
     """A file name for `parts`, which must have a `repr` that is the same in every process."""
     return hashlib.sha256(repr(tuple(parts)).encode()).hexdigest()[:32]
+
+
+@cache
+def compiler_digest() -> str:
+    """Of the compiler's own text. If that has changed under this process, it may not be what runs, and matches none."""
+    package = Path(__file__).parent
+    folders = [package / "ir", package / "passes", Path(backends.__file__).parent]
+    files = sorted([*package.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))])
+    text = b"".join(path.read_bytes() for path in files)
+    unchanged = files and not any(_STARTED <= path.stat().st_mtime <= time.time() for path in files)
+    return hashlib.sha256(text).hexdigest() if unchanged else uuid.uuid4().hex
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def link_module(source: str, folder: Path, stem: str) -> tuple[str, str, dict[st
 def _link(code: Path, library: Path) -> None:
     """Every launch has the same symbols, hence -Bsymbolic. TVM-FFI's are left to the process that loads it."""
     driver = shlex.split(os.environ.get("CC") or "cc")
-    options = ["-shared", "-Wl,-Bsymbolic,-rpath,$ORIGIN,-z,noexecstack", "-o", library]
+    options = ["-shared", "-Wl,-Bsymbolic,-rpath,$ORIGIN,-z,noexecstack", "-o", str(library)]
     try:
         done = subprocess.run([*driver, *options, code, library.with_name(RUNTIME)], capture_output=True, text=True)
     except FileNotFoundError:

@@ -74,17 +74,19 @@ def test_a_files_examples_are_cases(no_clock, tmp_path):
     assert "warps=" in result.entries[0].schedule
 
 
-def test_a_start_is_timed_cold_and_warm_and_a_sweep_is_counted(monkeypatch, tmp_path):
+def test_a_start_is_timed_cold_and_warm_and_a_sweep_is_counted(no_clock, monkeypatch, tmp_path, capsys):
     for name in ("TILEC_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setattr(startup, "BATCHES", (500, 502, 504, 512))
     transposed = partial(gemm._matmul_case, n=24, k=40, order="tn")  # so that the batch decides the alignment
-    (found,) = startup.measure([startup.Sweep("small", transposed, 3)], "triton", 0, 60)
+    monkeypatch.setattr("tilec.kernels.benchmarks.startup.sweeps", lambda: [startup.Sweep("small", transposed, 3)])
+    monkeypatch.setattr(startup, "BATCHES", (500, 502, 504, 512))
+    monkeypatch.setattr(startup, "default_device", lambda: CPU)
+    path = tmp_path / "out.json"
+    assert main(["bench", "startup", "--backend", "triton", "--jobs", "0", "--json", str(path)]) == 0
+    (found,), printed = report.read_json([path]).startups, capsys.readouterr().out
     assert 0 < found.passes < found.cold and found.warm > 0 and found.variants == 2
-    report.write_json(bench.Report(timing.Roofline("a card", 1, 1), (), startups=(found,)), tmp_path / "out.json")
-    text = io.StringIO()
-    report.print_report(report.read_json([tmp_path / "out.json"]), Console(file=text, width=200))
-    assert re.search(rf"small +triton +{1e3 * found.cold:.0f} .* {found.variants}", text.getvalue())
+    assert re.search(rf"small +triton +{1e3 * found.cold:.0f} .* 2", printed)
+    assert main(["bench", "--from", str(path)]) == 0 and capsys.readouterr().out == printed
 
 
 @pytest.fixture

@@ -1,12 +1,33 @@
+import errno
 import inspect
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import tilec
 from tilec import cache
+from tilec.backends import triton
+from tilec.runtime import recall
+from tilec.runtime.kernel import bound
+from tilec.runtime.launchers import plan
+from tilec.variant import Target
 
+KERNEL = """
+import tilec as tc
+N = tc.dims("N")
+
+def helper(x):
+    return {}
+
+@tc.kernel
+def k(x: tc.Tensor[N], factor: tc.Const):
+    for n in tc.grid(tc.tiles(N)):
+        x[n] = helper(x[n]) * factor
+"""
 WRITER = """
 import os, sys, time
 from tilec.cache import cached_file
@@ -49,6 +70,43 @@ def test_a_damaged_entry_is_built_again():
 def test_an_unusable_folder_is_passed_over(root):
     root.write_text("a file where the folder should be")
     assert cache.cached_file(["key"], ".bin", lambda path: path.write_text("right")).read_text() == "right"
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_folder_is_still_read(root, monkeypatch, code):
+    cache.cached_file(["old"], ".bin", lambda path: path.write_text("kept"))
+    replace = os.replace
+
+    def refusing(source, target):
+        if root in Path(target).parents:
+            raise OSError(code, os.strerror(code))
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", refusing)
+    assert cache.cached_file(["old"], ".bin", pytest.fail).read_text() == "kept"
+    assert cache.cached_file(["new"], ".bin", lambda path: path.write_text("right")).read_text() == "right"
+    assert not list(root.rglob(".partial-*"))
+
+
+def test_a_warm_start_runs_no_pass_and_any_change_is_a_miss(tmp_path, monkeypatch):
+    def start(factor=2, helper="x * x", pinned=None, arch="sm_90a", compiler="one"):
+        """As a new process would: the source, and the steps that were not skipped."""
+        monkeypatch.setattr(recall, "_chosen", {})
+        monkeypatch.setattr(recall, "compiler_digest", lambda: compiler)
+        steps.clear()
+        (tmp_path / "k.tile").write_text(KERNEL.format(helper))
+        call = bound(tilec.load(tmp_path / "k.tile").k, (torch.ones(4096), factor), {})
+        return recall.source("triton", *plan(call, "triton", Target(arch), pinned)), list(steps)
+
+    steps = []
+    for step in (triton.choose_schedule, triton.emit):
+        monkeypatch.setattr(triton, step.__name__, lambda *a, step=step: steps.append(step.__name__) or step(*a))
+    monkeypatch.setattr(recall, "_WORTH_KEEPING", -1)
+    source, cold = start()
+    assert cold == ["choose_schedule", "emit"] and start() == (source, [])
+    for change in ({"factor": 3}, {"helper": "x + x"}, {"pinned": "n=32"}, {"arch": "sm_80"}, {"compiler": "two"}):
+        changed, taken = start(**change)
+        assert taken == cold and (changed != source or "compiler" in change)
 
 
 def test_a_generated_module_has_readable_source():

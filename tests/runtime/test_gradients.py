@@ -71,6 +71,13 @@ def test_the_backward_runs_on_the_backend_of_the_forward():
     assert seen == ["triton"]
 
 
+def test_a_backend_that_is_named_around_backward_reaches_it(device):
+    seen, x = [], torch.ones(3, device=device, requires_grad=True)
+    x.register_hook(lambda _: seen.append(named_backend()))
+    (2 * x).sum().backward()
+    assert seen == [named_backend()] != [None]
+
+
 @pytest.mark.parametrize(
     ("backward", "message"),
     [

@@ -32,10 +32,20 @@ from tilec.harness.compare import NORM_MULTIPLE, WORST_MULTIPLE
 from tilec.harness.example_cases import example_cases
 from tilec.harness.jobs import case_jobs, problem_job
 from tilec.harness.problems import example_call, examples_of
+from tilec.ir import Dot
 from tilec.ir.printer import print_program
+from tilec.ir.walk import walk
 from tilec.language import Definition, Example
 from tilec.passes import lower
-from tilec.runtime.devices import automatic_backend, backend_module, default_device, fastest_backend, target_named
+from tilec.runtime.devices import (
+    UNPROVEN,
+    automatic_backend,
+    backend_module,
+    default_device,
+    fastest_backend,
+    record_verdict,
+    target_named,
+)
 from tilec.runtime.kernel import load
 from tilec.runtime.launchers import plan
 from tilec.runtime.selection import named_backend
@@ -118,7 +128,22 @@ def run_verify(options: Namespace) -> int:
             on_outcome=on_outcome,
         )
     _print_verification(result)
+    _prove(result, definitions, full=options.jobs != 0 and not (options.set or options.schedule))
     return 0 if result.passed and not (options.backend and result.not_run) else 1
+
+
+def _prove(result: verify.Verification, definitions: Sequence[Definition], full: bool) -> None:
+    """On an unproven architecture, a full pass with a dot in it makes CuTe DSL the default, and a fault undoes that."""
+    arch = target_named(None).arch
+    verdicts = [each.verdict for each in result.outcomes if each.backend == "cutedsl"]
+    if arch not in UNPROVEN or not verdicts:
+        return
+    programs = [example_call(each, example, {})[0].program for each, example in _examples(definitions, None)]
+    has_dot = any(isinstance(op, Dot) for program in programs for op in walk(program.body))
+    passed = not any(verdict.fault for verdict in verdicts)
+    if not passed or (full and has_dot and not result.vacuous):
+        record_verdict(arch, passed)
+        print(f"{'CuTe DSL' if passed else 'Triton'} is now the default on {arch}")
 
 
 def run_tune(options: Namespace) -> int:

@@ -55,7 +55,8 @@ def write_json(report: Report, path: Path) -> None:
 
 def read_json(paths: Sequence[Path]) -> Report:
     """Joins the files that `write_json` made. A case that several hold is taken from the last."""
-    results, startups = {}, {}
+    results: dict[tuple[str, str], Result] = {}
+    startups: dict[tuple[str, str], Startup] = {}
     for path in paths:
         try:
             content = json.loads(path.read_text(encoding="utf-8"))

@@ -45,8 +45,8 @@ def measure(sweeps: Sequence[Sweep], backend: str, processes: int | None, limit:
         with Workers(min(workers.jobs, 1), limit) as workers:
             warm = _in_order(workers, calls)
     return tuple(
-        Startup(sweep.name, backend, *first, again[0], count)
-        for sweep, first, again, count in zip(sweeps, cold, warm, variants)
+        Startup(sweep.name, backend, first, passes, again, count)
+        for sweep, (first, passes), (again, _), count in zip(sweeps, cold, warm, variants)
     )
 
 

@@ -5,17 +5,21 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import re
+import warnings
 from functools import cache
+from pathlib import Path
 from typing import cast
 
 import torch
 
+from tilec.cache import cache_root, compiler_digest, replacing
 from tilec.errors import BackendError
 from tilec.variant import Backend, Target
 
 # The module that each backend imports, and the package that brings it.
 _NEEDS = {"cutedsl": ("cutlass", "nvidia-cutlass-dsl"), "triton": ("triton", "triton")}
 _SPECIFIC = (90, 100, 103)  # whose own instructions need the "a" form of the architecture
+UNPROVEN = ("sm_100a", "sm_103a")  # compiled and simulated by the tests, and never run
 
 # The usual card of each architecture, for compiling where there is none: multiprocessors, KiB of shared memory.
 _USUAL = {
@@ -59,8 +63,22 @@ def default_device() -> torch.device:
 def automatic_backend(device: torch.device) -> str:
     if device.type != "cuda":
         return "interpreter"
-    fastest = fastest_backend(target_of(device))
-    return "triton" if why_unavailable(fastest, device) else fastest
+    if why_unavailable("cutedsl", device):
+        return "triton"
+    arch = target_of(device).arch
+    if arch in UNPROVEN and not _proof(arch).exists():
+        _announce(arch)
+        return "triton"
+    return "cutedsl"
+
+
+def record_verdict(arch: str, passed: bool) -> None:
+    """Whether the CuTe DSL backend, as it is now, has passed `tilec verify` on a card of an unproven architecture."""
+    if passed:
+        with replacing(_proof(arch)) as draft:
+            draft.touch()
+    else:
+        _proof(arch).unlink(missing_ok=True)
 
 
 def fastest_backend(target: Target) -> str:
@@ -73,6 +91,8 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
         return None
     if name == "cutedsl" and (device.type != "cuda" or torch.version.hip):
         return f"it needs tensors on an NVIDIA GPU, and these are on {device}"
+    if name == "cutedsl" and (arch := target_of(device).arch) not in map(_arch_name, _SPECIFIC):
+        return f"it needs a Hopper or Blackwell data-centre GPU, and this one is {arch}"
     if name == "simulator" and device.type != "cpu":
         return f"it needs tensors on the CPU, and these are on {device}"
     if device.type not in ("cpu", "cuda"):
@@ -92,6 +112,19 @@ def backend_module(name: str) -> Backend:
         return cast(Backend, importlib.import_module(f"tilec.backends.{name}"))
     except ModuleNotFoundError as error:
         raise BackendError(f"the {name} backend needs the module {error.name}, which is not installed") from error
+
+
+def _proof(arch: str) -> Path:
+    return cache_root() / "verified" / f"{arch}-{compiler_digest()[:16]}"
+
+
+@cache
+def _announce(arch: str) -> None:
+    warnings.warn(
+        f"tilec is using Triton, because its CuTe DSL backend is not yet proven on {arch}. Once `tilec verify` has"
+        " passed here on a kernel with a dot, CuTe DSL is the default. TILEC_BACKEND=cutedsl names it now.",
+        stacklevel=1,
+    )
 
 
 def _arch_name(capability: int) -> str:

@@ -76,7 +76,7 @@ class Rule:
             given["needs"] = needs
         if "result" in self._backward.extras:
             given["result"] = saved[len(ctx.tensor_names) :] if self._several else saved[-1]
-        with use_backend(ctx.backend) if ctx.backend else nullcontext():  # autograd has threads of its own
+        with use_backend(ctx.backend) if ctx.backend else nullcontext():
             found = self._backward.function(incoming if self._several else incoming[0], **given)
         if not isinstance(found, Mapping):
             raise TilecError(f"the backward of {self._name} must return a dict of gradients by argument name")

@@ -9,22 +9,18 @@ from __future__ import annotations
 import hashlib
 import pickle
 import time
-import uuid
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import tilec
-from tilec import backends
-from tilec.cache import cached_file, digest, find_file
+from tilec.cache import cached_file, compiler_digest, digest, find_file
 from tilec.ir import Grid, Program
 from tilec.runtime.devices import backend_module
 from tilec.runtime.stored import loop_sizes, rounded_up
 from tilec.schedule import Schedule, format_schedule, parse_schedule
 from tilec.variant import Variant
 
-_STARTED = time.time()
 _WORTH_KEEPING = 0.02  # seconds. A quicker choice is made again, so that every new size does not leave a file.
 _EXACT_BELOW, _EXACT_STEP = 512, 128
 
@@ -69,7 +65,7 @@ def load(backend: str, variant: Variant, schedule: Schedule) -> Callable[..., An
 
 def fingerprint(variant: Variant) -> str:
     parts = (_program_digest(variant.program), sorted(variant.storage.items()), variant.target, variant.wide)
-    return digest((*parts, _compiler_digest()))
+    return digest((*parts, compiler_digest()))
 
 
 def _representative(size: int) -> int:
@@ -79,13 +75,3 @@ def _representative(size: int) -> int:
 @lru_cache(maxsize=256)
 def _program_digest(program: Program) -> str:
     return hashlib.sha256(pickle.dumps(program)).hexdigest()
-
-
-@cache
-def _compiler_digest() -> str:
-    """If tilec has been changed under this process, its files may not be the code that runs, and nothing is shared."""
-    folders = [Path(tilec.__file__).with_name(name) for name in ("ir", "passes")] + [Path(backends.__file__).parent]
-    files = [*Path(tilec.__file__).parent.glob("*.py"), *(path for each in folders for path in each.rglob("*.py"))]
-    text = b"".join(path.read_bytes() for path in sorted(files))
-    unchanged = files and all(not _STARTED <= path.stat().st_mtime <= time.time() for path in files)
-    return hashlib.sha256(text).hexdigest() if unchanged else uuid.uuid4().hex

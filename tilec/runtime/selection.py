@@ -20,9 +20,12 @@ chosen_schedule: ContextVar[Schedule | str | None] = ContextVar("tilec_schedule"
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Runs the kernels called inside on this backend, which raises if it cannot."""
+    import torch  # here, so that `tilec --help` does not wait for it
+
     token = chosen_backend.set(known_backend(name))
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):  # autograd's own threads would not see the choice
+            yield
     finally:
         chosen_backend.reset(token)
 
