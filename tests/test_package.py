@@ -7,8 +7,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -54,12 +52,3 @@ for command in ("compile --backend triton", "compile --backend cutedsl", "export
 def test_the_quick_start(capsys):
     runpy.run_path(str(ROOT / "examples/quick_start.py"), run_name="__main__")
     assert "matches torch" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/runtime.md", "docs/schedules.md"])
-def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    """Blocks that need a GPU are marked `py`, not `python`."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (tmp_path / "page.py").write_text("\n".join(blocks))
-    monkeypatch.chdir(ROOT)
-    assert {"tilec", "tc"} & runpy.run_path(str(tmp_path / "page.py")).keys()

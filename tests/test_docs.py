@@ -1,0 +1,46 @@
+"""The manual's code runs and its links lead somewhere. Blocks that need a GPU are marked `py` or `sh`."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tilec.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, "python")], ids=lambda page: page.stem)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    monkeypatch.chdir(ROOT)
+    assert runpy.run_path(str(tmp_path / "page.py"))
+
+
+def test_the_tutorials_commands_succeed(tmp_path, monkeypatch, capsys):
+    page = ROOT / "docs/tutorial.md"
+    (tmp_path / "log_softmax.py").write_text(blocks(page, "python")[0])
+    monkeypatch.chdir(tmp_path)
+    for line in blocks(page, "console")[0].splitlines():
+        command = shlex.split(line.removeprefix("$ tilec"))
+        assert main(command + ["--jobs", "0"] * (command[0] == "verify")) == 0, capsys.readouterr()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_lead_somewhere(page):
+    def exists(file, anchor):
+        target = page.parent / file if file else page
+        if not anchor or not target.exists():
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        return anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    prose = re.sub(r"```.*?```|`[^`\n]*\]\([^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    assert [link for link in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose) if not exists(*link)] == []
