@@ -33,8 +33,7 @@ def scalar_inputs(program: Program, grid: Grid) -> list[Value]:
 def _spent_workspaces(program: Program, grids: list[Grid]) -> dict[Grid, list[Tensor]]:
     """The workspaces that each grid is the last to use. A later `tc.empty` can have their memory."""
     last = {op.tensor: grid for grid in grids for op in walk(grid.body) if isinstance(op, (Load, Store))}
-    returned = program.returns if isinstance(program.returns, tuple) else (program.returns,)
-    workspaces = [op.tensor for op in program.body if isinstance(op, Empty) and op.tensor not in returned]
+    workspaces = [op.tensor for op in program.body if isinstance(op, Empty) and op.tensor not in program.returned]
     return {grid: [tensor for tensor in workspaces if last.get(tensor) is grid] for grid in grids}
 
 

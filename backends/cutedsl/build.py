@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import shutil
+import tempfile
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from tilec.cache import cached_file, module_from_source
 from tilec.variant import Binary
 
 SYMBOL = "launch"
+
+_compiler = threading.Lock()  # CuTe DSL keeps global state, so threads take turns
 
 
 @cache
@@ -28,15 +32,16 @@ def artefact(source: str, position: int, suffix: str) -> Path:
 
     def build(path: Path) -> None:
         launch = module_from_source(source).LAUNCHES[position]
-        folder = path.parent / "build"
-        folder.mkdir()
-        compiled = launch.compile(f"--keep-cubin --keep-ptx --dump-dir '{folder}'")
-        compiled.export_to_c(str(folder / "launch.o"), function_name=SYMBOL)
-        made = {each.suffix: each for each in folder.iterdir()}
-        shutil.copyfile(made[suffix], path)
-        if suffix == ".o":  # its lock is always taken first, so two processes cannot wait for each other
-            for other in (".cubin", ".ptx"):
-                cached_file(key(other), other, lambda draft, kind=other: shutil.copyfile(made[kind], draft))  # type: ignore[misc]
+        # Apart from the cache, so that a full one is an OSError in the copy and not a short file from the compiler.
+        with tempfile.TemporaryDirectory(prefix="tilec-") as folder:
+            with _compiler:
+                compiled = launch.compile(f"--keep-cubin --keep-ptx --dump-dir '{folder}'")
+                compiled.export_to_c(f"{folder}/launch.o", function_name=SYMBOL)
+            made = {each.suffix: each for each in Path(folder).iterdir()}
+            shutil.copyfile(made[suffix], path)
+            if suffix == ".o":  # its lock is always taken first, so two processes cannot wait for each other
+                for other in (".cubin", ".ptx"):
+                    cached_file(key(other), other, partial(shutil.copyfile, made[other]))
 
     if suffix != ".o":
         artefact(source, position, ".o")

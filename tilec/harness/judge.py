@@ -71,12 +71,8 @@ def _observe(problem: Problem, run: Callable[..., Any], device: torch.device) ->
 
 
 def _by_name(program: Program, arguments: list[Any], returned: Any) -> dict[str, torch.Tensor]:
-    pairs = [*zip(program.parameters, arguments), *zip(_returns(program), as_tuple(returned), strict=True)]
+    pairs = [*zip(program.parameters, arguments), *zip(program.returned, as_tuple(returned), strict=True)]
     return {each.name: value for each, value in pairs if isinstance(each, Tensor)}
-
-
-def _returns(program: Program) -> tuple[Tensor, ...]:
-    return (program.returns,) if isinstance(program.returns, Tensor) else program.returns or ()
 
 
 def _reference(problem: Problem, device: torch.device, sampled: bool) -> _Reference:
@@ -89,7 +85,7 @@ def _reference(problem: Problem, device: torch.device, sampled: bool) -> _Refere
     large = {tiling.name: _LARGE_TILE for tiling in tilings(program) if problem.elements > LARGE}
     tiles = interpreter_tiles(program, problem.tiles or large)
     stored = written(program.body)
-    outputs = {each.name for each in (*stored, *_returns(program))}
+    outputs = {each.name for each in (*stored, *program.returned)}
 
     def interpreted(float64: bool) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         arena, sample = Arena(device), Sample(SAMPLED_ITERATIONS)

@@ -261,3 +261,7 @@ class Program:
     body: Block
     returns: Tensor | tuple[Tensor, ...] | None
     location: Location = NOWHERE
+
+    @property
+    def returned(self) -> tuple[Tensor, ...]:
+        return (self.returns,) if isinstance(self.returns, Tensor) else self.returns or ()

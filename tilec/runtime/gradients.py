@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from tilec.errors import TilecError
-from tilec.ir import Program, Tensor
 from tilec.language import Definition
 from tilec.runtime.arguments import Call, refusal
 from tilec.runtime.guards import Run, as_tuple
@@ -87,13 +86,9 @@ class Rule:
         return tuple(found[name] if name in needs else None for name in self._names)
 
 
-def returned(program: Program) -> tuple[Tensor, ...]:
-    return (program.returns,) if isinstance(program.returns, Tensor) else program.returns or ()
-
-
 def is_functional(call: Call) -> bool:
     """Whether it only makes new tensors, and returns each once."""
-    results = returned(call.program)
+    results = call.program.returned
     return not call.written and len(set(results) - set(call.program.parameters)) == len(results) > 0
 
 

@@ -28,8 +28,7 @@ INTERPRETER_TILE = 128
 log = logging.getLogger("tilec")
 
 _loaded: dict[object, Callable[..., Any]] = {}
-# CuTe DSL's compiler keeps global state, so threads take turns.
-_compiling = threading.RLock()
+_compiling = threading.RLock()  # so that threads that start together do the work once
 
 
 @dataclass(frozen=True)

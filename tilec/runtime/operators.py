@@ -21,7 +21,7 @@ from tilec.ir.functions import FUNCTIONS
 from tilec.ir.printer import print_program
 from tilec.ir.walk import definitions
 from tilec.runtime.arguments import TORCH_DTYPES, Call
-from tilec.runtime.gradients import Backward, Rule, is_functional, returned, tracked
+from tilec.runtime.gradients import Backward, Rule, is_functional, tracked
 from tilec.runtime.guards import Run, as_tuple
 
 # These spellings keep a size symbolic, where Python's would compare it and so fix which side wins.
@@ -72,7 +72,7 @@ class Operator:
 
     def _new(self, output: Any) -> Any:
         """The operator's share of what the kernel returned."""
-        known = dict(zip(returned(self._program), as_tuple(output)))
+        known = dict(zip(self._program.returned, as_tuple(output)))
         return _packed(tuple(known[each] for each in self._results))
 
 
@@ -104,12 +104,12 @@ def allocate_results(program: Program, arguments: Sequence[Any]) -> Any:
 
 
 def _new_results(program: Program) -> list[Tensor]:
-    return [each for each in dict.fromkeys(returned(program)) if each not in program.parameters]
+    return [each for each in dict.fromkeys(program.returned) if each not in program.parameters]
 
 
 def _assembled(program: Program, arguments: Sequence[Any], new: tuple[torch.Tensor, ...]) -> Any:
     known = dict(zip((*program.parameters, *_new_results(program)), (*arguments, *new)))
-    results = tuple(known[each] for each in returned(program))
+    results = tuple(known[each] for each in program.returned)
     return results if isinstance(program.returns, tuple) else _packed(results)
 
 
