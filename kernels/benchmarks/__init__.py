@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilec.errors import TilecError
 from tilec.harness.bench import Case
-from tilec.kernels.benchmarks import attention, delta_rule, gemm, models, scan
+from tilec.kernels.benchmarks import attention, delta_rule, gemm, models, prefill, scaled, scan
 
 WORKLOADS: dict[str, Callable[[], list[Case]]] = {
     "matmul": gemm.gemma_layers,
@@ -16,11 +16,16 @@ WORKLOADS: dict[str, Callable[[], list[Case]]] = {
     "matmul-ladder": gemm.ladder,
     "dual_gemm": gemm.gated_decode,
     "dual_gemm-prefill": gemm.gated_prefill,
+    "matmul-fp8": scaled.gemma_layers,
+    "dual_gemm-fp8": scaled.gated_decode,
     "mamba2": scan.models,
     "mamba2-options": scan.options,
     "mamba2-length": scan.lengths,
+    "mamba2-training": scan.training,
     "gdn_decode": delta_rule.batches,
     "gdn_decode-options": delta_rule.options,
+    "gdn_prefill": prefill.lengths,
+    "gdn_prefill-options": prefill.options,
     "attention": attention.causal,
     "models": models.cases,
     "overhead": gemm.overhead,
