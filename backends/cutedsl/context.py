@@ -39,9 +39,10 @@ class Geometry:
 
     def panel(self, dtype: DType, stored: Shape) -> int | None:
         """The widest swizzled panel that a matrix can have in shared memory."""
-        if len(stored) != 2 or dtype.itemsize not in (2, 4) or self.padded[stored[0]] % 8:
+        if len(stored) != 2 or dtype.kind == "bool" or dtype.itemsize > 4 or self.padded[stored[0]] % 8:
             return None
-        panel = gcd(SWIZZLE_BYTES // dtype.itemsize, self.padded[stored[1]], self.widths.get(stored[1], 0))
+        width = self.widths.get(stored[1], 0) if dtype.itemsize > 1 else 0  # bytes are multiplied only along the depth
+        panel = gcd(SWIZZLE_BYTES // dtype.itemsize, self.padded[stored[1]], width)
         return panel if panel * dtype.itemsize >= ALIGNMENT else None
 
 

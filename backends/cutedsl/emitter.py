@@ -131,7 +131,7 @@ class _Kernel:
                 unit_dim = self.variant.storage_of(tensor).unit_dim
                 out.line(f"{name(tensor)} = {call('global_tensor', name(tensor), TYPES[tensor.dtype.name], unit_dim)}")
             for scalar in self.scalars:
-                if scalar.dtype.itemsize == 2:
+                if scalar.dtype.is_short_float:
                     out.line(f"{name(scalar)} = cast({name(scalar)}, {TYPES[scalar.dtype.name]})")
             out.line("warp = warp_index()")
             self.write_shared_memory(out)

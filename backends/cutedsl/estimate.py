@@ -17,6 +17,7 @@ from math import prod
 from tilec.backends.cutedsl.context import SWIZZLE_BYTES, Geometry
 from tilec.backends.cutedsl.layout import MMA_ROWS
 from tilec.backends.cutedsl.passes.allocate import register_limit, shared_budget, traded_registers
+from tilec.backends.cutedsl.passes.eight_bits import is_eight_bit
 from tilec.backends.cutedsl.passes.orient import MACS_PER_CYCLE
 from tilec.backends.cutedsl.passes.pad import pad
 from tilec.backends.cutedsl.workload import Step, Workload, size_of
@@ -109,11 +110,14 @@ class _Counter:
     def count(self, step: Step, times: int) -> None:
         op, one = step.op, self.one
         if isinstance(op, Dot):
-            self.fresh.setdefault(step.loops, []).append(0 if op.accumulator else self.size(op.result))
-            return self.dot(op, times, bool(step.loops))
+            continues = op.accumulator and not is_eight_bit(op)
+            self.fresh.setdefault(step.loops, []).append(0 if continues else self.size(op.result))
+            self.dot(op, times, bool(step.loops))
+            if continues or not op.accumulator:
+                return None
         if isinstance(op, (Load, Store)) and self.access(op, step, times):
             return None
-        cycles = times * prod(self.geometry.extents(step.shape)) / LANES * (1 if isinstance(op, Map) else 3)
+        cycles = times * prod(self.geometry.extents(step.shape)) / LANES * (1 if isinstance(op, (Map, Dot)) else 3)
         one.arithmetic += cycles
         one.loop_arithmetic += cycles if step.loops else 0
         return None
@@ -123,9 +127,9 @@ class _Counter:
         repeats = self.warps // 4 / (shape.row_groups * shape.column_groups)
         macs, itemsize = times * shape.rows * shape.columns * depth * repeats, dot.a.dtype.itemsize
         one.tensor += macs / (F32_MACS_PER_CYCLE if dot.a.dtype == F32 else MACS_PER_CYCLE * 2 / itemsize)
-        one.waits += 0 if self.work.accumulates_only else times
+        one.waits += 0 if self.work.unbroken else times
         first, second = (dot.b, dot.a) if dot.result in self.geometry.transposed else (dot.a, dot.b)
-        in_registers = self.work.is_computed(first) and shape.column_groups == 1
+        in_registers = self.work.is_computed(first) and itemsize > 1 and shape.column_groups == 1
         one.shared += macs * itemsize * (1 / MMA_ROWS + (not in_registers) / shape.width)
         for operand in (second,) if in_registers else (first, second):
             if self.work.is_computed(operand):
@@ -178,7 +182,7 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
     stages = min(room // max(one.stage, 1), options.stages or 8)
     if stages < min(2, options.stages or 2) or (cluster > 1 and not (one.shareable and one.neighbours > 1)):
         return None
-    if options.pingpong and not one.stage:
+    if options.pingpong and not (one.stage and work.unbroken):
         return None
 
     items = round(one.items * split * (1 + -one.neighbours % cluster / one.neighbours))
@@ -193,7 +197,7 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
     streaming = one.turns / split * LOAD_LATENCY / (stages - HELD_STAGES)
     dots = max(tensor, shared) + one.turns / split * TURN_CYCLES
     # Warpgroups that never meet at a barrier drift apart, and fill each other's gaps.
-    chain = (dots + inner) / (1 if work.accumulates_only or one.barriers else groups)
+    chain = (dots + inner) / (1 if work.unbroken or one.barriers else groups)
     chain += (one.waits * WAIT_CYCLES + one.barriers * BARRIER_CYCLES * groups + one.stalls * LOAD_LATENCY) / split
     norm = STREAMING_NORM if work.accumulates_only else CHAINED_NORM
     edges = outer + (0 if options.persistent else BLOCK_CYCLES)

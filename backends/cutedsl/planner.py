@@ -16,6 +16,7 @@ from tilec.backends.cutedsl.layout import MmaShape
 from tilec.backends.cutedsl.passes.allocate import allocate_memory, allocate_registers, registers_of, widest_instruction
 from tilec.backends.cutedsl.passes.disjoint import written_once
 from tilec.backends.cutedsl.passes.edges import make_edges_explicit
+from tilec.backends.cutedsl.passes.eight_bits import promote_sums, widen_unfit_dots
 from tilec.backends.cutedsl.passes.epilogue import stage_stores
 from tilec.backends.cutedsl.passes.layouts import assign_layouts
 from tilec.backends.cutedsl.passes.loads_first import loads_first
@@ -63,6 +64,8 @@ def plan_program(variant: Variant, schedule: Schedule) -> tuple[Program, list[Pl
 
 def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bounds) -> Plan:
     """`grid` is from a lowered program, which `bounds` describes."""
+    grid = widen_unfit_dots(grid, variant)
+    grid = grid if variant.target.arch in BLACKWELL else promote_sums(grid)
     dots = [op for op in walk(grid.body) if isinstance(op, Dot)]
     options = _completed(options, grid, bool(dots))
     assert options.warps and options.cluster

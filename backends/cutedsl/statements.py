@@ -12,13 +12,16 @@ from tilec.ir import I64, Arrange, Block, Const, DType, For, If, Iota, Map, Op, 
 from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import results, users
 
-TYPES = {"f32": "Float32", "f16": "Float16", "bf16": "BFloat16", "i32": "Int32", "i64": "Int64", "bool": "Boolean"}
+TYPES = {
+    "f32": "Float32", "f16": "Float16", "bf16": "BFloat16", "e4m3": "Float8E4M3FN", "e5m2": "Float8E5M2",
+    "i32": "Int32", "i64": "Int64", "bool": "Boolean",
+}  # fmt: skip
 LONGEST_INLINED = 60
 
 
 def constant(number: Number, dtype: DType) -> str:
     """Device functions take Python's own numbers for bool, i32 and f32."""
-    if dtype.itemsize == 2:
+    if dtype.is_short_float:
         return f"cast({literal(number)}, {TYPES[dtype.name]})"
     return f"Int64({number})" if dtype == I64 else literal(number)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import prod
 
 from tilec.backends.cutedsl.flow import Flow
+from tilec.backends.cutedsl.passes.eight_bits import is_eight_bit, widen_unfit_dots
 from tilec.backends.cutedsl.passes.orient import Orientation
 from tilec.backends.cutedsl.passes.place import untransposed
 from tilec.ir import Axis, Block, Dot, For, Grid, Load, Map, Op, Range, Reduce, Scan, Shape, Store, Value
@@ -48,6 +49,7 @@ class Workload:
     """`grid` is from a program that was specialised with any tile sizes; `host` has its host scalars."""
 
     def __init__(self, grid: Grid, host: Mapping[Value, Number], variant: Variant) -> None:
+        grid = widen_unfit_dots(grid, variant)
         self.grid, self.variant, self.axes = grid, variant, axes_of(grid)
         self.steps = list(_steps(grid.body, ()))
         self.dots = [step.op for step in self.steps if isinstance(step.op, Dot)]
@@ -61,6 +63,7 @@ class Workload:
         self.computed_operands = operands - self.loaded_operands
         self.carried = [[value for value in op.carried if value.shape] for op in walk(grid.body) if isinstance(op, For)]
         self.accumulates_only = all(dot.accumulator for dot in self.dots) and not self.computed_operands
+        self.unbroken = self.accumulates_only and not any(map(is_eight_bit, self.dots))  # by waits, on Hopper
         self.varies_with = [flow.dependents([each.index]) for each in grid.ranges]
 
     def count(self, each: Range, tiles: Mapping[str, int]) -> int:

@@ -60,6 +60,8 @@ def _of_op(op: Op, role: p.Role) -> Iterator[str]:
         view, value = (op.source, op.result) if isinstance(op, b.LoadTensor) else (op.target, op.value)
         if not _reaches_lanes(view, p.layout_of(value)):
             yield f"as {p.layout_of(value)}, warps hold rows that lie in other warps' lanes of tensor memory"
+    if isinstance(op, (p.Mma, b.TensorMma)) and not all(map(_takes_bytes, (op.a, op.b), (1, 0))):
+        yield "an 8-bit operand is not in shared memory, contiguous along a depth that is a multiple of 32"
     if isinstance(op, p.Mma):
         if op.shape.row_groups * op.shape.column_groups * WARPGROUP > role.warps * WARP or role.warps % 4:
             yield "a dot needs more warpgroups than its role has"
@@ -67,6 +69,12 @@ def _of_op(op: Op, role: p.Role) -> Iterator[str]:
             yield "the second operand of the tensor cores is in registers"
         if not all(buffer.panel for buffer in p.buffers_of(op)):
             yield "an operand of the tensor cores is not in swizzled panels"
+
+
+def _takes_bytes(operand: Value | p.View | b.TensorView, depth: int) -> bool:
+    if not isinstance(operand, p.View):
+        return (operand if isinstance(operand, Value) else operand.buffer).dtype.itemsize > 1
+    return operand.buffer.dtype.itemsize > 1 or (operand.dims[depth] == 1 and operand.buffer.extents[1] % 32 == 0)
 
 
 def _of_pairs(plan: p.Plan) -> Iterator[str]:

@@ -172,7 +172,10 @@ def mma(
     a_major = OperandMajorMode.K if isinstance(a, Tile) or a.dims[1] == 1 else OperandMajorMode.MN
     b_major = OperandMajorMode.K if b.dims[0] == 1 else OperandMajorMode.MN
     source = warpgroup.OperandSource.RMEM if in_registers else warpgroup.OperandSource.SMEM
-    tiled = cute.make_tiled_mma(warpgroup.MmaF16BF16Op(b.dtype, Float32, (64, width, 16), source, a_major, b_major))
+    step = 32 // itemsize(b.dtype)
+    form = (Float32, (64, width, step), source, a_major, b_major)
+    atom = warpgroup.MmaF16BF16Op(b.dtype, *form) if step == 16 else warpgroup.MmaF8Op(b.dtype, b.dtype, *form)
+    tiled = cute.make_tiled_mma(atom)
     partition = tiled.get_slice(0)
     group = cute.arch.make_warp_uniform(team.thread >> 7) if team.threads > 128 else 0
 
@@ -202,7 +205,7 @@ def mma(
         for i, position in enumerate(positions(*corner)):
             total[i] = typed(accumulator.registers[position])  # type: ignore[union-attr]
     warpgroup.fence()
-    for k in range(depth // 16):
+    for k in range(depth // step):
         tiled.set(warpgroup.Field.ACCUMULATE, k > 0 or accumulator is not None)
         for (m, n), total in sums.items():
             cute.gemm(tiled, total, lefts[m][None, None, k], rights[n][None, None, k], total)

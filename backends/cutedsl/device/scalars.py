@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import BFloat16, Boolean, Float32, Int32, Int64
+from cutlass import BFloat16, Boolean, Float8E5M2, Float16, Float32, Int32, Int64
 from cutlass._mlir.dialects import arith, llvm
 
 Scalar = Any  # a CuTe DSL number, a Half, or a Python literal
@@ -16,12 +16,15 @@ class Half:
     """A 16-bit float: an f32 that is still to be rounded, or one half of a packed word.
 
     Putting both off lets neighbours be rounded by one instruction, and be moved without unpacking.
+    An 8-bit float is kept likewise. Its `word` is f16, and it remembers its `place` among the `loaded` bytes.
     """
 
-    dtype: type
+    dtype: Any
     unrounded: Scalar = None
     word: Scalar = None
     upper: bool = False
+    loaded: Scalar = None
+    place: int = 0
 
 
 def typed(x: Scalar) -> Scalar:
@@ -66,7 +69,32 @@ def pack(low: Half, high: Half) -> Scalar:
     return ptx(f"cvt.rn.{name}.f32 $0, $1, $2;", [Int32], *wide, pure=True)[0]
 
 
+def byte_pairs(dtype: Any) -> str:
+    return "e5m2x2" if dtype is Float8E5M2 else "e4m3x2"
+
+
+def pack_bytes(elements: list[Half]) -> Scalar:
+    """As many as four 8-bit floats, from the low end of a word."""
+    first = elements[0]
+    if any(x.loaded is not None for x in elements):  # moved as bits, since a conversion would saturate an infinity
+        if all(x.loaded is first.loaded and x.place == first.place + i for i, x in enumerate(elements)):
+            return first.loaded >> 8 * first.place
+        return sum((pack_bytes([x]) & 255) << 8 * i for i, x in enumerate(elements))
+    wide = [x.unrounded for x in elements] * (4 // len(elements))
+    cvt = f"cvt.rn.satfinite.{byte_pairs(first.dtype)}.f32"
+    text = f"{{.reg .b16 h0, h1; {cvt} h0, $2, $1; {cvt} h1, $4, $3; mov.b32 $0, {{h0, h1}};}}"
+    return ptx(text, [Int32], *wide, pure=True)[0]
+
+
+def unpack_bytes(word: Scalar, dtype: Any) -> list[Half]:
+    split = f"{{.reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; cvt.rn.f16x2.{byte_pairs(dtype)} $0"
+    pairs = [ptx(f"{split}, h{i};}}", [Int32], word, pure=True)[0] for i in (0, 1)]
+    return [Half(dtype, word=pairs[i // 2], upper=bool(i % 2), loaded=word, place=i) for i in range(4)]
+
+
 def widen(x: Half) -> Scalar:
+    if x.word is None and x.dtype.width == 8:
+        x = unpack_bytes(pack_bytes([x]), x.dtype)[0]
     word = pack(x, x) if x.word is None else x.word
     if x.dtype is BFloat16:
         return reinterpret(word & -65536 if x.upper else word << 16, Float32)
@@ -75,8 +103,12 @@ def widen(x: Half) -> Scalar:
 
 
 def convert(x: Scalar, dtype: Any) -> Scalar:
+    if isinstance(x, Half) and x.dtype is dtype and dtype.width == 8:
+        return x
+    if isinstance(x, Half) and x.loaded is not None and dtype is Float16:
+        return Half(dtype, word=x.word, upper=x.upper)
     x = widen(x) if isinstance(x, Half) else typed(x)
-    if dtype.width == 16:
+    if dtype.width in (8, 16):
         return Half(dtype, unrounded=convert(x, Float32))
     if dtype is Boolean and type(x) is not Boolean:
         return differs(x, type(x)(0))
@@ -90,6 +122,8 @@ def differs(a: Scalar, b: Scalar) -> Scalar:
 
 
 def choose(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    if isinstance(a, Half) and a.dtype.width == 8:
+        return unpack_bytes(choose(condition, pack_bytes([a]), pack_bytes([b])), a.dtype)[0]
     if isinstance(a, Half):
         either = (widen(x) if x.unrounded is None else x.unrounded for x in (a, b))
         return Half(a.dtype, unrounded=choose(condition, *either))
@@ -120,6 +154,8 @@ def unsigned(build: Any, a: Scalar, b: Scalar) -> Scalar:
 def to_words(elements: list[Scalar]) -> list[Scalar]:
     """The 32-bit words that hold consecutive elements. One narrow element takes the low bits of a word."""
     first = typed(elements[0])
+    if isinstance(first, Half) and first.dtype.width == 8:
+        return [pack_bytes(elements[i : i + 4]) for i in range(0, len(elements), 4)]
     if isinstance(first, Half):
         return [pack(low, high) for low, high in zip(elements[::2], elements[1::2] or elements, strict=True)]
     if type(first) is Int64:
@@ -128,6 +164,8 @@ def to_words(elements: list[Scalar]) -> list[Scalar]:
 
 
 def from_words(words: list[Scalar], dtype: Any, count: int) -> list[Scalar]:
+    if dtype.width == 8:
+        return [x for word in words for x in unpack_bytes(word, dtype)][:count]
     if dtype.width == 16:
         return [Half(dtype, word=word, upper=upper) for word in words for upper in (False, True)][:count]
     if dtype is Int64:

@@ -23,7 +23,9 @@ from tilec.backends.cutedsl.device.scalars import (
     floored,
     instruction,
     operation,
+    pack_bytes,
     typed,
+    unpack_bytes,
     unsigned,
     widen,
 )
@@ -142,11 +144,11 @@ def loop(start: Scalar, stop: Scalar, step: int = 1) -> Iterator[Scalar]:
 
 
 class Variable:
-    """Registers that a loop or a branch may assign to. Halves are kept as f32."""
+    """Registers that a loop or a branch may assign to. 16-bit floats are kept as f32, and 8-bit ones as bits."""
 
     def __init__(self, dtype: Any, layout: Layout = (), initial: Any = None) -> None:
         self.dtype, self.shape = dtype, fragment_shape(layout)
-        self.kept = Float32 if dtype.width == 16 else Int32 if dtype is Boolean else dtype
+        self.kept = Float32 if dtype.width == 16 else Int32 if dtype.width <= 8 else dtype
         self.storage = cute.make_rmem_tensor(math.prod(self.shape), self.kept)
         if initial is not None:
             assign(self, initial)
@@ -154,11 +156,12 @@ class Variable:
 
 def assign(variable: Variable, x: Any) -> None:
     for i, element in enumerate(as_array(x).flat):
-        variable.storage[i] = convert(element, variable.kept)
+        variable.storage[i] = pack_bytes([element]) if variable.dtype.width == 8 else convert(element, variable.kept)
 
 
 def value(variable: Variable) -> Any:
-    elements = (convert(variable.storage[i], variable.dtype) for i in range(math.prod(variable.shape)))
+    dtype, kept = variable.dtype, (variable.storage[i] for i in range(math.prod(variable.shape)))
+    elements = (unpack_bytes(x, dtype)[0] if dtype.width == 8 else convert(x, dtype) for x in kept)
     return from_array(Tile(elements, variable.shape).registers)
 
 

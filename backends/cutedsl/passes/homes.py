@@ -12,9 +12,10 @@ from math import prod
 
 from tilec.backends.cutedsl.context import Context
 from tilec.backends.cutedsl.layout import Layout, spread
+from tilec.backends.cutedsl.passes.eight_bits import depth_dims
 from tilec.backends.cutedsl.passes.place import untransposed
 from tilec.backends.cutedsl.plan import Access, Cut, Fill, Gather, Read, ReadShared, Write, WriteShared
-from tilec.ir import F32, Arrange, Axis, Block, Dot, For, If, Map, Op, Reduce, Scan, Shape, Value, Window
+from tilec.ir import Arrange, Axis, Block, Dot, For, If, Map, Op, Reduce, Scan, Shape, Value, Window
 from tilec.ir.walk import blocks, definitions, walk
 from tilec.variant import ALIGNMENT
 
@@ -25,7 +26,7 @@ SMALL_TILE = 512  # elements, below which scattered accesses cost less than a tr
 class Homes:
     def __init__(self, body: Block, warps: int, context: Context) -> None:
         self.warps, self.context, self.geometry = warps, context, context.geometry
-        self.defined = definitions(body)
+        self.defined, self.depths = definitions(body), depth_dims(body)
         ops = list(walk(body))
         self.reduced = {op.operand.shape[op.dim] for op in ops if isinstance(op, (Reduce, Scan))}
         self.has_dots = any(isinstance(op, Dot) for op in ops)
@@ -199,7 +200,7 @@ class Homes:
         first, second = (dot.b, dot.a) if dot.result in self.geometry.transposed else (dot.a, dot.b)
         loaded = isinstance(self.defined.get(untransposed(first, self.defined)), (Read, ReadShared))
         self.shared.add(second)
-        if first.dtype != F32 and not loaded and self.home.get(first, operand) == operand:
+        if first.dtype.itemsize == 2 and not loaded and self.home.get(first, operand) == operand:
             self.in_registers.add(dot)
             self.want(first, operand)
         else:

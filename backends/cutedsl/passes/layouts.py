@@ -97,8 +97,9 @@ class _Rewriter:
                     self.ops.append(ReadShared(result, view, (), transfer(view, layout), location=location))
 
     def buffer(self, value: Value, layout: Layout) -> View:
-        """Its contiguous axis is the one along which neighbouring lanes lie."""
+        """Its contiguous axis is the one along which neighbouring lanes lie, or that an 8-bit dot sums over."""
         order = sorted(range(len(value.shape)), key=lambda dim: any(d.stride == 1 for d in layout.axes[dim]))
+        order.sort(key=lambda dim: dim in self.homes.depths.get(value, ()))
         stored = tuple(value.shape[dim] for dim in order)
         buffer = Buffer(
             value.name, value.dtype, self.geometry.extents(stored), self.geometry.panel(value.dtype, stored)

@@ -1,6 +1,6 @@
 """Pads each axis to a size that threads and tensor cores can divide.
 
-An axis of a dot grows to a multiple of 64, 16 or 8, as it gives the rows, the depth or the columns, so
+An axis of a dot grows to a multiple of 64, 16 (32 for bytes) or 8, as it gives the rows, the depth or the columns, so
 that tiles such as 128 x 224 are exact. Any other grows to a power of two, or a multiple of a large one.
 """
 
@@ -28,7 +28,8 @@ def pad(
     oriented = {dot: dot.result.shape[:: -1 if dot.result in transposed else 1] for dot in dots}
     multiples: dict[Axis, int] = {}
     for dot, (rows, columns) in oriented.items():
-        for axis, multiple in ((rows, MMA_ROWS), (dot.a.shape[1], 16), (columns, 8)):
+        depth = 32 if dot.a.dtype.itemsize == 1 else 16
+        for axis, multiple in ((rows, MMA_ROWS), (dot.a.shape[1], depth), (columns, 8)):
             multiples[axis] = max(multiples.get(axis, 1), multiple)
     padded = {}
     for axis in axes:

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+import tilec
+from tests.library.calls import assert_close
+from tilec import kernels
+from tilec.kernels import reference
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def normal(device, *shape, dtype=E4M3):
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def scales(device, *shape):
+    return torch.rand(shape, device=device) / 4 + 0.05
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "per_row", "dtypes"),
+    [
+        ((136,), 72, 272, True, (E4M3, E4M3)),
+        ((2, 5), 40, 144, False, (E5M2, E5M2)),
+        ((24,), 40, 64, True, (E5M2, E4M3)),
+        ((1,), 35, 67, False, (E4M3, E4M3)),
+        ((0,), 16, 32, True, (E4M3, E4M3)),
+        ((8,), 16, 0, True, (E4M3, E4M3)),
+    ],
+    ids=str,
+)
+def test_scaled_matmul(device, rows, n, k, per_row, dtypes):
+    a, b = normal(device, *rows, k, dtype=dtypes[0]), normal(device, n, k, dtype=dtypes[1]).T
+    factors = (scales(device, *rows, 1), scales(device, 1, n)) if per_row else (scales(device), scales(device, 1))
+    out = kernels.scaled_matmul(a, b, *factors)
+    assert out.dtype == torch.bfloat16
+    assert_close(out, reference.scaled_matmul(a, b, *factors))
+
+
+def test_a_bias_and_operands_whose_depth_is_not_contiguous(device):
+    arguments = normal(device, 48, 32).T, normal(device, 48, 64), scales(device, 32), scales(device), scales(device, 64)
+    assert_close(kernels.scaled_matmul(*arguments, out_dtype=torch.float16), reference.scaled_matmul(*arguments))
+
+
+@pytest.mark.parametrize(("count", "activation"), [(1, "silu"), (2, "silu"), (144, "gelu_tanh")])
+def test_scaled_dual_gemm(device, count, activation):
+    x, weight = normal(device, 2, 4, 144), normal(device, 144, 144)
+    arguments = x, weight, scales(device, 2, 4, 1), scales(device, count), activation
+    assert_close(kernels.scaled_dual_gemm(*arguments), reference.scaled_dual_gemm(*arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "cutedsl"])
+def test_long_sums_are_as_accurate_as_torchs(backend):
+    """Products of one sign show what the tensor cores' short accumulator loses."""
+    a, b = (torch.rand(256, 16384, device="cuda").to(E4M3) for _ in range(2))
+    arguments = a, b.T, scales("cuda"), scales("cuda")
+    with tilec.use_backend(backend):
+        results = [each(*arguments, out_dtype=torch.float32) for each in (kernels.scaled_matmul, torch._scaled_mm)]
+    ours, theirs = ((each - reference.scaled_matmul(*arguments)).norm() for each in results)
+    assert ours <= 1.25 * theirs
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"a": torch.ones(4, 8)}, "a must hold rows of float8"),
+        ({"scale_a": 1.0}, "scale_a must be a tensor of 1 or 4 elements, not a float"),
+        ({"scale_b": torch.ones(4)}, "scale_b must be a tensor of 1 or 6 elements"),
+        ({"out_dtype": torch.int32}, "out_dtype"),
+        ({"b": normal("cpu", 7, 6)}, "K"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    good = {"a": normal("cpu", 4, 8), "b": normal("cpu", 8, 6), "scale_a": torch.ones(1), "scale_b": torch.ones(6)}
+    with pytest.raises(tilec.ArgumentError, match=message):
+        kernels.scaled_matmul(**good | change)
