@@ -8,7 +8,7 @@ import torch
 from tests.library.calls import assert_close
 from tilec.harness import bench
 from tilec.kernels import benchmarks, reference
-from tilec.kernels.benchmarks import attention, delta_rule, gemm, scan
+from tilec.kernels.benchmarks import attention, delta_rule, gemm, prefill, scaled, scan
 
 CPU = torch.device("cpu")
 SCANS = [scan.case(scan.Shape(2, 300, 4, 2, 32, 16, each)) for each in ("", "z", "states", "token-major", "packed")]
@@ -17,6 +17,12 @@ SMALL = [
     gemm._gated_case(8, 64, 40, "f16"),
     attention.case(1, 2, 150, 32),
     *SCANS,
+    scan.training_case(scan.Shape(1, 300, 4, 2, 32, 16)),
+    prefill.case(2, 150, heads=1),
+    prefill.case(3, 70, heads=1, packed=True),
+    scaled.matmul_case(24, 32, 64, per_row=False),
+    scaled.matmul_case(24, 32, 64, per_row=True),
+    scaled.gated_case(8, 64, 40),
     *(delta_rule.case(2, option) for option in ("", "bf16 pool", "transposed pool", "4 drafts")),
 ]
 
