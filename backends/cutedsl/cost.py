@@ -40,7 +40,7 @@ REFINED = 6
 REPEAT_PENALTY = 12  # places in the ranking
 MOST_REGISTERS = 512
 GROWN_TILINGS = 8  # in a grid with no dots; any more take a middling size
-SPARE_REGISTERS = 16
+SPARE_REGISTERS = 24
 
 
 @dataclass(frozen=True)

@@ -178,6 +178,9 @@ def allocate_registers(roles: list[Role], blocks: int, location: Location) -> li
         return roles
     givers = -(-sum(role.warps * role.copies for role in producers) // 4)
     gained = traded_registers(compute.warps * compute.copies, blocks, kept, givers)
+    if len(producers) == 1 and register_pressure(compute.body) + ADDRESS_REGISTERS > gained:
+        kept = 24  # a loader works mostly in uniform registers
+        gained = traded_registers(compute.warps * compute.copies, blocks, kept, givers)
     if gained <= share:
         return roles
     return [replace(compute, registers=gained), *(replace(role, registers=kept) for role in producers)]
