@@ -47,14 +47,21 @@ class Writer(Draft):
         self.grids += 1
         self.with_dots, self.fuel = self.chance(0.8), random.randint(3, 8) if self.grids == 1 else 2
         scalars = [Axis(self.fresh(dim.lower()), dim, "scalar") for dim in PLAIN if self.chance(0.35)]
-        tiles = [self.tile_axis(dim) for dim in TILED[: random.choice((1, 2, 2, 1, 0))]]
+        tiles = [self.tile_axis(dim, covers=self.chance(0.9)) for dim in TILED[: random.choice((1, 2, 2, 1, 0))]]
         self.own = scalars + tiles or [Axis(self.fresh("b"), "B", "scalar")]
         if self.chance(0.15):
             random.shuffle(self.own)
-        ranges = [self.tiles(self.dimension(a.dim)) if a.kind == "tile" else self.dimension(a.dim) for a in self.own]
+        ranges = [self.grid_range(axis) for axis in self.own]
         with self.block(f"for {', '.join(map(str, self.own))} in tc.grid({', '.join(ranges)})", self.own):
             for _ in range(1 + self.chance(0.25)):
                 self.output()
+
+    def grid_range(self, axis):
+        dim = self.dimension(axis.dim)
+        if axis.kind == "scalar":
+            return dim
+        parts = (("count", dim), ("8", f"{dim} - 8"), (f"{dim} // 2",), (f"{dim} + 5",))
+        return self.tiles(*((dim,) if axis.covers else self.random.choice(parts)))
 
     def tile_axis(self, dim, **traits):
         return Axis(self.fresh(dim.lower()), dim, "tile", **traits)
@@ -154,6 +161,8 @@ class Writer(Draft):
             transpose=rank == 2,
             rotate=any(axis.kind == "whole" for axis in axes),
             branch=nested < 3,
+            recurrence=2 * (nested < 2),
+            matrix_by_vector=2 * (rank == 1 and self.with_dots),
             reload=nested < 2 and 0 < rank < 3,
         )
         return getattr(self, production)(axes, depth - 1)
@@ -175,15 +184,18 @@ class Writer(Draft):
         else:
             tensor = self.tensor("x", dims, self.half if self.chance(0.9 if len(axes) > 1 else 0.5) else "f32")
         indices = [axis.index for axis in places]
-        if self.chance(0.15):
+        if self.chance(0.18):
             at = self.random.randrange(len(places))
             axis = places[at]
             if axis.kind == "scalar":
                 indices[at] = self.integer(-1, 4)
-            elif axis.kind == "whole" or self.chance(0.4):
+            elif self.chance(0.4):
                 indices[at] = self.indices(axis)
+            elif axis.kind == "whole":
+                start = self.random.choice(("count", "count * 8", self.integer(-9, 9)))
+                indices[at] = f"{start} : {start} + {self.dimension(axis.dim)}"
             else:
-                indices[at] += self.random.choice((" + 8", " - 1", " + count", " - 16"))
+                indices[at] += self.random.choice((" + 8", " - 1", " + count", " - 16", f" - {axis}.start"))
         return self.define(tensor.name + subscript(indices) + ".T" * flipped, axes, tensor.dtype, tensor.size)
 
     def operand(self, axes, depth):
@@ -288,6 +300,28 @@ class Writer(Draft):
             with self.block(header, certain=False):
                 self.line(f"{result} = {result} * 0.5 + {self.tame(self.value(axes, depth))}")
         return Variable(result, axes, size=3)
+
+    def recurrence(self, axes, depth):
+        """Carries a short float, an integer and a flag, swaps two tiles, and skips turns."""
+        first, second, steps, flag = (self.fresh(stem) for stem in ("state", "state", "steps", "flag"))
+        starts = f"{self.operand(axes, 0)}, {self.filled(axes)}.to(tc.{self.half})" if axes else "0.5, 0.0"
+        dtype = self.half if axes else "f32"
+        self.line(f"{first}, {second}, {steps}, {flag} = {starts}, 0, True")
+        header, axis, _ = self.loop_header(tiled=self.chance(0.3))
+        with self.block(header, [axis], certain=False):
+            if self.chance(0.4):
+                with self.block(f"if {self.condition()}"):
+                    self.line("continue")
+            self.scopes[-1].variables.append(Variable(first, axes, dtype))
+            term = self.tame(self.value(axes, depth))
+            self.line(f"{first}, {second} = tc.tanh({second} + {term}).to(tc.{dtype}), {first}")
+            self.line(f"{steps}, {flag} = ({steps} * 3 + 1) % 7, not {flag}")
+        return self.define(f"{first} + tc.where({flag}, {second}, {steps} * 0.1)", axes, size=2)
+
+    def matrix_by_vector(self, axes, depth):
+        inner = self.other_axis(axes)
+        text = f"{self.operand((axes[0], inner), depth)} @ {self.operand((inner,), depth)}"
+        return self.define(text, axes, size=1 + self.sizes[inner.dim] ** 0.5)
 
     def reload(self, axes, depth):
         """Through memory, where program order holds."""

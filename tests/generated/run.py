@@ -57,7 +57,8 @@ def main():
     faults, totals = defaultdict(dict), {backend: Counter() for backend in backends}
     with open(options.out, "w", buffering=1) as out:
         for number, backend, result in results(options, [(n, backend) for n in numbers for backend in backends]):
-            print(json.dumps({"seed": options.seed, "number": number, "backend": backend, **asdict(result)}), file=out)
+            source = numbered(options.seed, number, options.dtype) if result.kind else None
+            print(json.dumps({"number": number, "backend": backend, **asdict(result), "source": source}), file=out)
             totals[backend] += Counter(
                 run=1, failed=bool(result.kind), compared=result.compared, seconds=result.seconds
             )
