@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--backend", choices=BACKENDS, action="append", help="only this one, which must be able to run; repeatable")
     add("--schedule", **_SHARED["--schedule"])
     add("--small", action="store_true", help="leave out the examples' own sizes on a GPU")
+    add("--arch", choices=("sm_90a", "sm_100a", "sm_103a"), help="what the simulator imitates (default: sm_90a)")
 
     add = command("tune", "find and store the fastest schedules on this GPU", "--kernel", "--set", *running)
     add("names", nargs="+", metavar="FILE|NAME[:REGEX]", help="a file of kernels, or a workload of `tilec bench`")

@@ -123,6 +123,7 @@ def run_verify(options: Namespace) -> int:
             schedule=options.schedule,
             changes=_changes(options.set, definitions),
             small=options.small,
+            arch=options.arch,
             jobs=options.jobs,
             limit=options.timeout,
             on_outcome=on_outcome,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from tilec.interpreter import interpret
 from tilec.language import Definition
 from tilec.passes import tilings
 from tilec.runtime import stored
-from tilec.runtime.devices import backend_module, default_device, target_of, why_unavailable
+from tilec.runtime.devices import backend_module, default_device, target_named, target_of, why_unavailable
 from tilec.runtime.launchers import interpreter_tiles, read_schedule
 from tilec.schedule import Schedule, format_schedule
 from tilec.variant import Backend, Variant, describe
@@ -39,6 +39,7 @@ class Trial:
     pinned: str | None = None
     like: Mapping[str, int] | None = None  # take the schedule that these sizes would get
     unlike: Mapping[str, int] | None = None  # take other tile sizes than these sizes would get
+    arch: str | None = None  # that the simulator imitates, if not Hopper
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ def verify(
     schedule: str | None = None,
     changes: Mapping[str, Any] | None = None,
     small: bool = False,
+    arch: str | None = None,
     jobs: int | None = None,
     limit: float = 300,
     on_outcome: Callable[[Outcome, int], None] = lambda outcome, total: None,
@@ -82,6 +84,8 @@ def verify(
     not_run = {name: reason for name, device in devices.items() if (reason := why_unavailable(name, device))}
     devices = {name: device for name, device in devices.items() if name not in not_run}
     trials = [trial for each in definitions for trial in _trials(each, devices, schedule, changes, small)]
+    if arch:
+        trials = [replace(trial, arch=arch) if trial.backend == "simulator" else trial for trial in trials]
     queue = sorted(range(len(trials)), key=lambda position: -trials[position].problem.elements)  # the slowest first
     outcomes: dict[int, Outcome] = {}
     with Workers(jobs, limit) as workers:
@@ -104,7 +108,8 @@ def run_trial(trial: Trial) -> Outcome:
 
     else:
         backend = backend_module(trial.backend)
-        variant = describe(program, trial.problem.meta_arguments(), target_of(trial.device))
+        target = target_named(trial.arch) if trial.arch else target_of(trial.device)
+        variant = describe(program, trial.problem.meta_arguments(), target)
         schedule = _schedule(trial, backend, variant)
         run = backend.load(variant, schedule)
     verdict = judge(trial.problem, run, schedule.tiles, trial.device)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 import numpy as np
 from cutlass import Boolean, Float32, Int16, Int32
@@ -40,7 +41,7 @@ class TensorTile:
 
 
 def tensor_pointer(dtype: Any, address: Scalar) -> Any:
-    return cute.make_ptr(dtype, Int32(address), cute.AddressSpace.tmem, assumed_align=16)
+    return cute.make_ptr(dtype, Int32(address), cutlass.AddressSpace.tmem, assumed_align=16)
 
 
 def cta_group_of(paired: bool) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 import numpy as np
 from cutlass import Float32, Int16, Int32, Int64
@@ -15,7 +16,7 @@ from tilec.backends.cutedsl.device.tiles import Tile, Variable, assign, from_arr
 
 
 def shared_pointer(dtype: Any, address: Scalar, alignment: int) -> Any:
-    return cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=alignment)
+    return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=alignment)
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def tensor_map(tensor: Any, dims: tuple[int, ...], panel: int, rows: int, kind: 
     # An axis of one element may have any stride, but the descriptor takes only multiples of 16 bytes.
     strides = [choose(size > 1, Int64(tensor.stride[dim]), Int64(align)) for size, dim in zip(sizes, dims)]
     layout = cute.make_layout(tuple(sizes), stride=(1, *(cute.assume(stride, divby=align) for stride in strides[1:])))
-    pointer = cute.make_ptr(dtype, tensor.iterator.toint(), cute.AddressSpace.gmem, assumed_align=16)
+    pointer = cute.make_ptr(dtype, tensor.iterator.toint(), cutlass.AddressSpace.gmem, assumed_align=16)
     box = cute.make_composed_layout(swizzle_of(panel * itemsize(dtype)), 0, cute.make_layout((panel, rows)))
     operation = {
         "read": cpasync.CopyBulkTensorTileG2SOp,

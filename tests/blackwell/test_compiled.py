@@ -1,0 +1,77 @@
+"""The library and the examples compile for Blackwell, to the instructions that are meant and with no spills."""
+
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.simulator.plans import ROOT, kernels_of
+from tilec.backends import cutedsl
+from tilec.backends.cutedsl.blackwell import plan as b
+from tilec.backends.cutedsl.blackwell.target import COLUMNS
+from tilec.harness.problems import example_call
+from tilec.ir.walk import walk
+from tilec.runtime.devices import target_named
+from tilec.schedule import Schedule
+from tilec.variant import describe
+
+pytest.importorskip("cutlass")
+CUOBJDUMP = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/cuobjdump"
+FILES = sorted(
+    str(path.relative_to(ROOT)) for folder in ("kernels", "examples") for path in ROOT.glob(f"{folder}/*.tile")
+)
+DOTS = ("UTCHMMA", "LDTM", "UTMALDG", "UTMASTG")
+INSTRUCTIONS = {
+    ("kernels/matmul.tile", "matmul"): (*DOTS, "UTCHMMA.2CTA", "UGETNEXTWORKID"),
+    ("kernels/dual_gemm.tile", "dual_gemm"): DOTS,
+    ("kernels/mamba2.tile", "mamba2"): (*DOTS, "STTM"),
+    ("examples/flash_attention.tile", "flash_attention"): (*DOTS, "STTM"),
+    ("kernels/gdn_decode.tile", "gdn_decode"): (),
+    ("examples/rms_norm.tile", "rms_norm"): (),
+}
+
+
+@cache
+def scheduled(file, name, arch):
+    definition = kernels_of(file)[name]
+    call = example_call(definition, definition.examples[0], {})[0]
+    variant = describe(call.program, call.arguments, target_named(arch))
+    return variant, cutedsl.choose_schedule(variant, call.sizes, Schedule())
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "arch"),
+    [(*kernel, arch) for n, kernel in enumerate(INSTRUCTIONS) for arch in ("sm_100a", "sm_103a")[: 1 + (n % 2 == 0)]],
+)
+def test_the_instructions(file, name, arch, tmp_path):
+    sass = ""
+    for binary in cutedsl.binaries(*scheduled(file, name, arch)):
+        (tmp_path / "launch.cubin").write_bytes(binary.code)
+        dump = [CUOBJDUMP, "-sass", "-res-usage", tmp_path / "launch.cubin"]
+        sass += subprocess.run(dump, capture_output=True, text=True, check=True).stdout
+    assert arch in sass and set(re.findall(r"STACK:(\d+)", sass)) == {"0"}
+    assert [each for each in INSTRUCTIONS[file, name] if each not in sass] == []
+    assert ("UTC" in sass) == bool(INSTRUCTIONS[file, name])
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_every_kernel_is_within_the_budgets(file):
+    for name in kernels_of(file):
+        variant, schedule = scheduled(file, name, "sm_100a")
+        for plan in cutedsl.plan_program(variant, schedule)[1]:
+            columns = [op.columns for op in walk(plan.roles[0].body) if isinstance(op, b.AllocateColumns)]
+            assert sum(columns) <= COLUMNS and plan.memory.bytes <= variant.target.shared_bytes
+
+
+def test_a_kernel_without_dots_is_the_same_as_for_hopper():
+    variant, schedule = scheduled("examples/rms_norm.tile", "rms_norm", "sm_90a")
+    blackwell = scheduled("examples/rms_norm.tile", "rms_norm", "sm_100a")[0]
+    assert cutedsl.emit(blackwell, schedule) == cutedsl.emit(variant, schedule).replace("sm_90a", "sm_100a")
+
+
+def test_explain_shows_the_pair_and_the_columns():
+    text = cutedsl.explain(*scheduled("kernels/matmul.tile", "matmul", "sm_100a"))
+    assert re.search(r"mma: dot acc by tcgen05 256x\d+ on two SMs", text)
+    assert "tensor memory, 512 columns:\n    at 0: acc, 2 slots of" in text

@@ -1,0 +1,145 @@
+"""The planner's layouts against CuTe's own, element by element."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tilec.backends.cutedsl.blackwell.target import TensorShape
+
+cutlass = pytest.importorskip("cutlass")
+
+from cutlass import BFloat16, Float32, cute  # noqa: E402
+from cutlass.utils import blackwell_helpers  # noqa: E402
+
+from tilec.backends.cutedsl.device import blackwell as device  # noqa: E402
+from tilec.backends.cutedsl.device.hopper import mma_operand, swizzle_of  # noqa: E402
+from tilec.backends.cutedsl.device.shared import Shared  # noqa: E402
+from tilec.backends.cutedsl.device.tiles import fragment_shape, register_indices, thread_index  # noqa: E402
+
+DEPTH = 64
+ROW_MAJOR = Shared(BFloat16, 0, (128, DEPTH), panel=64, dims=(0, 1))
+
+
+def traced(function):
+    """CuTe's layouts exist only while it traces."""
+    found = []
+
+    def record():
+        found.append(function())
+
+    @cute.jit
+    def trace():
+        record()
+
+    cute.compile(trace, options="--gpu-arch sm_100a")
+    return found[0]
+
+
+def leaves(nested):
+    return [leaf for part in nested for leaf in leaves(part)] if isinstance(nested, tuple) else [nested]
+
+
+def offsets(layout):
+    """What the layout gives for each of its indices, in order."""
+    found = np.zeros(1, np.int64)
+    for size, stride in zip(leaves(layout.shape), leaves(layout.stride), strict=True):
+        found = (np.arange(size)[:, None] * stride + found).ravel()
+    return found
+
+
+def as_matrix(layout, rows):
+    """Of a layout ((rows, columns), 1, further columns)."""
+    return offsets(layout).reshape(-1, rows).T
+
+
+def copied_words(loads, size, words):
+    """For each thread of a warpgroup, where in a strip CuTe's copy takes or puts each of its registers."""
+    copier, strip = device.strip_copy(device.strip_operation(loads, size, words), 0, words)
+    places, identity = as_matrix(strip.layout, 64), cute.make_identity_tensor(strip.shape)
+
+    def part(thread):
+        mine = copier.get_slice(thread)
+        return (mine.partition_D if loads else mine.partition_S)(identity)
+
+    def place(coordinate):
+        (row, warp), column = coordinate
+        return places[row + 16 * warp, column]
+
+    first = part(0)
+    assert cute.size(first) == words
+    return np.add.outer([place(part(thread)[0]) for thread in range(128)], [place(first[i]) for i in range(words)])
+
+
+def check_strips(tile, layout, threads, loads, expected):
+    """`expected[row, column]` is where the tensor cores have the element, counted in elements."""
+    size, copies, seen = tile.dtype.width // 8, {}, set()
+    for thread in range(threads):
+        indices = [thread_index(axis, thread) + np.array(register_indices(axis)) for axis in layout]
+        registers = []
+        for address, words in device.tensor_strips(tile, layout, thread, ()):
+            if len(words) not in copies:
+                copies[len(words)] = copied_words(loads, size, len(words))
+            for word, positions in zip(address + copies[len(words)][thread % 128], words, strict=True):
+                for part, position in enumerate(positions):
+                    element = tuple(along[at] for along, at in zip(indices, position, strict=True))
+                    element = element[::-1] if tile.transposed else element
+                    assert word * 4 // size + part == expected[element]
+                    seen.add(element)
+                registers += positions
+        assert sorted(registers) == list(np.ndindex(fragment_shape(layout)))
+    assert len(seen) == expected.size
+
+
+SHAPES = [(128, 48, 1), (128, 64, 2), (256, 32, 2), (256, 16, 1), (64, 24, 1), (64, 32, 2), (192, 16, 3), (128, 8, 1)]
+
+
+@pytest.mark.parametrize(("rows", "columns", "warpgroups"), SHAPES)
+def test_fragments_of_sums_are_where_the_tensor_cores_put_them(rows, columns, warpgroups):
+    shape = TensorShape.divide(rows, columns, warpgroups)
+
+    def check():
+        for paired in (False, True)[: 1 + (shape.height == 128)]:
+            tiled = device.tensor_instruction(ROW_MAJOR, ROW_MAJOR, shape.height, shape.width, paired)
+            fragment = tiled.make_fragment_C(tiled.partition_shape_C((shape.height * (1 + paired), columns)))
+            block = as_matrix(fragment.layout, shape.height)
+            expected = np.concatenate([block + m * columns for m in range(rows // shape.height)])
+            for loads, turned in [(True, paired), (False, not paired)][: 2 - paired]:
+                tile = device.TensorTile(Float32, 0, (rows, columns), shape.height, turned)
+                layout = shape.accumulator().select((1, 0) if turned else (0, 1))
+                check_strips(tile, layout.axes, warpgroups * 128, loads, expected)
+
+    traced(check)
+
+
+@pytest.mark.parametrize(("rows", "warpgroups"), [(128, 1), (128, 2), (256, 1), (64, 1), (64, 2)])
+def test_a_stored_operand_is_where_the_tensor_cores_read_it(rows, warpgroups):
+    shape = TensorShape.divide(rows, 64, warpgroups)
+    tile = device.TensorTile(BFloat16, 0, (rows, DEPTH), shape.height)
+
+    def check():
+        tiled = device.tensor_instruction(tile, ROW_MAJOR, shape.height, shape.width, False)
+        block = as_matrix(tiled.make_fragment_A(tiled.partition_shape_A((shape.height, DEPTH))).layout, shape.height)
+        expected = np.concatenate([block + m * DEPTH for m in range(rows // shape.height)])
+        check_strips(tile, shape.left_operand(DEPTH).axes, warpgroups * 128, False, expected)
+
+    traced(check)
+
+
+def test_operands_in_shared_memory_are_laid_out_as_cute_would():
+    def check():
+        for paired, a_dims, b_dims in itertools.product((False, True), *[((0, 1), (1, 0))] * 2):
+            held = 256 // (1 + paired)
+            a = Shared(BFloat16, 0, tuple((128, DEPTH)[dim] for dim in a_dims), panel=64, dims=a_dims)
+            b = Shared(BFloat16, 0, tuple((DEPTH, held)[dim] for dim in b_dims), panel=64, dims=b_dims)
+            tiled, tile = device.tensor_instruction(a, b, 128, 256, paired), (128 * (1 + paired), 256, DEPTH)
+            for ours, helper, rows in (
+                (mma_operand(a, 0, 0, 128), blackwell_helpers.make_smem_layout_a, 128),
+                (mma_operand(b, 1, 0, held), blackwell_helpers.make_smem_layout_b, held),
+            ):
+                theirs = helper(tiled, tile, BFloat16, 1)
+                assert str(theirs.inner) == str(swizzle_of(128))
+                ours = device.by_instruction(ours, 16).layout
+                assert np.array_equal(as_matrix(ours, rows), as_matrix(theirs.outer, rows))
+
+    traced(check)
