@@ -126,13 +126,13 @@ class Draft:
             settings.append(f"order={tuple(order)}")
         if self.aligned and self.chance(0.95):
             unit = 16 if tensor.dtype in ("e4m3", "e5m2") else 8
-            pad = -self.sizes.get(tensor.dims[order[-1]], 0) % unit + unit * self.chance(0.2)
+            pad = -self.sizes.get(tensor.dims[order[-1]], 4) % unit + unit * self.chance(0.2)
             return [*settings, f"pad={pad}"] if pad and rank > 1 else settings
         if self.chance(0.2) and not tensor.settings:
             strides, step = [], self.random.choice((1, 2, 3))
             for dim in reversed(tensor.dims):
                 strides.insert(0, 0 if tensor.written_by is None and self.chance(0.3) else step)
-                step *= max(self.sizes[dim], 1)
+                step *= max(self.sizes.get(dim, 4), 1)
             return [f"strides={tuple(strides)}"]
         return [*settings, f"pad={self.random.choice((0, 1, 3))}", f"shift={self.random.choice((0, 1, 2))}"]
 

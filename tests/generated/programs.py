@@ -98,7 +98,7 @@ class Writer(Draft):
         others = [axis for axis in self.own if axis not in value.axes and axis not in shared_out]
         others += [axis for axis in self.axes("scalar") if axis not in self.own and self.chance(0.5)]
         axes = self.interleaved(others, value.axes)
-        indices = [f"{axis}.start" if axis in others and axis.kind == "tile" else axis.index for axis in axes]
+        indices = [f"{axis}.id" if axis in others and axis.kind == "tile" else axis.index for axis in axes]
         tiles = [axis for axis in axes if axis.kind == "tile"]
         complete = all(scope.certain for scope in self.scopes) and all(axis.covers for axis in axes)
         complete = complete and len(set(tiles)) == len(tiles) and not set(tiles) & set(others)
@@ -111,7 +111,8 @@ class Writer(Draft):
                 indices[axes.index(axis)] = scatter or f"{axis} + {self.random.choice((8, -1, 3))}"
         dtype = self.half if self.chance(0.6) and value.size < 500 else "f32"
         traits = {"allocated": allocated, "written_by": self.grids, "size": value.size}
-        place = self.tensor("out", [axis.dim for axis in axes], dtype, **traits).name + subscript(indices)
+        dims = ["4" if axis in others and axis.kind == "tile" else axis.dim for axis in axes]
+        place = self.tensor("out", dims, dtype, **traits).name + subscript(indices)
         self.line(f"{place} {'+=' if not allocated and self.chance(0.4) else '='} {value}")
         return replace(value, name=place, dtype=dtype)
 

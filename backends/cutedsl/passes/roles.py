@@ -124,7 +124,7 @@ class _Splitter:
                 deepens = innermost and (group is operands or not operands)
                 most = DEEPEST if innermost else 2 if in_loop else 1
                 self.hand_over_bulk(group, self.buffers(group, deepens, most, reuses=innermost and loop_body))
-        if innermost and loop_body:
+        if innermost and loop_body and any(map(self.is_bulk, walk(block))):
             self.spare, self.held = self.spare | self.held, {}
 
     def is_bulk(self, op: Op) -> bool:

@@ -1,0 +1,51 @@
+"""The faults that generated programs have found in the CuTe DSL backend, each cut down to its cause."""
+
+import pytest
+import torch
+
+from tests.generated.trial import try_program
+from tests.language.sources import module
+
+MATRICES = "a: tc.Tensor[M, K], b: tc.Tensor[K, N], c: tc.Tensor[M, N], s: tc.Tensor[M]"
+FOUND = {
+    "two launches with layouts of one name": (
+        """
+        for m in tc.grid(tc.tiles(M)):
+            c[m, :] = a[m, :] @ b[:, :] * tc.arange(N)
+        for i in tc.grid(M):
+            c[i, :] += tc.arange(N)
+        """,
+        "m=64",
+    ),
+    "a loop with no loads between two loads of one kind": (
+        """
+        for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
+            acc = tc.zeros([m, n])
+            for k in tc.tiles(K):
+                left = a[m, k]
+                for i in range(k.id):
+                    left = tc.tanh(left).to(a.dtype)
+                acc += left @ b[k, n]
+            c[m, n] = acc
+        """,
+        "m=64 n=64 k=64 warps=4",
+    ),
+    "ping-pong with a role for vectors": (
+        """
+        for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
+            c[m, n] = tc.cumsum(a[m, :] @ b[:, n] * s[m][:, None], axis=1)
+        """,
+        "m=8 n=8 warps=4 pingpong=1",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_it_stays_fixed(name):
+    body, schedule = FOUND[name]
+    source = module(body, MATRICES).replace("@tc.kernel", "@tc.kernel\n@tc.example(M=136, N=64, K=128, dtype=tc.bf16)")
+    result = try_program(source, "simulator", pinned=schedule)
+    assert result.compared, result.detail
+    pytest.importorskip("cutlass")
+    result = try_program(source, "cutedsl", pinned=schedule, compile_only=not torch.cuda.is_available())
+    assert not result.kind, result.detail
