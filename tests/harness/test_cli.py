@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import tilec
 from tilec.cli import main
 from tilec.harness.bundle import bundle
+from tilec.harness.problems import small_problems
 
 ROOT = Path(__file__).parents[2]
 MATMUL, GATED = str(ROOT / "kernels/matmul.tile"), str(ROOT / "kernels/dual_gemm.tile")
@@ -113,3 +115,9 @@ def test_bench_writes_its_files(tmp_path):
     assert main(["bench", "matmul:^128x5376x4096", "overhead", "--peers", "cublas,torch", "--jobs", "2", *files]) == 0
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [len([e for e in result["entries"] if e["microseconds"] > 0]) for result in results] == [2, 2]
+
+
+def test_verify_gives_a_loop_with_loaded_bounds_several_tiles():
+    definition = tilec.load(ROOT / "examples/experts.tile").experts.definition
+    sizes = small_problems(definition, definition.examples[0])["odd"].sizes
+    assert sizes["Routed"] > 128 * sizes["E"]

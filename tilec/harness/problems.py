@@ -12,13 +12,13 @@ import torch
 from tilec.errors import ArgumentError, CompileError
 from tilec.harness.memory import Arena, TensorSpec
 from tilec.interpreter import check_host
-from tilec.ir import Program
+from tilec.ir import Grid, Program
 from tilec.ir.walk import ranges, walk
 from tilec.language import Definition, Example, evaluate
 from tilec.language.sizes import names_in
 from tilec.runtime.arguments import TORCH_DTYPES, Call, bind
 from tilec.runtime.launchers import interpreter_tiles
-from tilec.runtime.stored import bounding_sizes
+from tilec.runtime.stored import bounding_sizes, bounding_tensors
 
 # For tiled dimensions in turn. Each spans several tiles of 64 and of 128 and ends inside one.
 _ALIGNED = (296, 168, 136, 72)  # rows of these stay 16-byte aligned, so the fast loads meet an edge
@@ -95,7 +95,14 @@ def small_problems(definition: Definition, example: Example) -> dict[str, Proble
     program = example_call(definition, example, {})[0].program
     loops = [each for op in walk(program.body) for each in ranges(op) if each.axis]
     whole = _sources(example, {name for name, _ in program.whole})
-    tiled = [name for name in example.free if name in _sources(example, bounding_sizes(program, loops)) - whole]
+    bounding = bounding_sizes(program, loops)
+    for name in bounding_tensors(program, loops) & example.tensors.keys():
+        bounding |= set(names_in((example.tensors[name].high, example.tensors[name].offsets)))
+    # A grid that also takes several of these one at a time would have thousands of iterations if all were long.
+    stops = {each.stop for op in program.body if isinstance(op, Grid) for each in op.ranges if not each.axis}
+    stepped = _sources(example, bounding & {each.value.name for each in program.dimensions if each.value in stops})
+    short = whole | stepped if len(stepped) > 1 else whole
+    tiled = [name for name in example.free if name in _sources(example, bounding) - short]
     others = [name for name in example.free if name not in whole and name not in tiled]
 
     def ragged(lengths: tuple[int, ...]) -> dict[str, tuple[int, ...]]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from tilec.cache import cache_root, digest, replacing
-from tilec.ir import Map, Program, Range, Value
+from tilec.ir import Load, Map, Program, Range, Value
 from tilec.ir.walk import definitions, ranges, walk
 from tilec.runtime.arguments import Call
 from tilec.schedule import Schedule, format_schedule
@@ -91,6 +91,17 @@ def loop_sizes(program: Program) -> frozenset[str]:
 
 def bounding_sizes(program: Program, loops: Iterable[Range]) -> set[str]:
     """The dimensions and integer parameters from which the bounds of these loops are computed."""
+    seen, inputs = _terms(program, loops), (*program.parameters, *(each.value for each in program.dimensions))
+    return {value.name for value in inputs if isinstance(value, Value) and value in seen and value.dtype.kind == "int"}
+
+
+def bounding_tensors(program: Program, loops: Iterable[Range]) -> set[str]:
+    """The tensors from which the bounds of these loops are loaded."""
+    seen = _terms(program, loops)
+    return {op.tensor.name for op in walk(program.body) if isinstance(op, Load) and op.result in seen}
+
+
+def _terms(program: Program, loops: Iterable[Range]) -> set[Value]:
     made = definitions(program.body)
     pending, seen = [bound for each in loops for bound in (each.start, each.stop)], set()
     while pending:
@@ -99,8 +110,7 @@ def bounding_sizes(program: Program, loops: Iterable[Range]) -> set[str]:
             seen.add(value)
             op = made.get(value)
             pending += op.operands if isinstance(op, Map) else ()
-    inputs = (*program.parameters, *(each.value for each in program.dimensions))
-    return {value.name for value in inputs if isinstance(value, Value) and value in seen and value.dtype.kind == "int"}
+    return seen
 
 
 def rounded_up(size: int) -> int:
