@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int8, Int32, Int64
 
@@ -26,6 +27,8 @@ class Launch:
 
         arguments = [stand_in(*each) if isinstance(each, tuple) else each(0) for each in self.parameters]
         stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
+        if not cutlass.__version__.startswith("4.8."):  # later releases warn unless told how `%` is to round
+            options += " --divmod-semantics=legacy"
         options = f"--enable-tvm-ffi --gpu-arch {self.arch} {options}"
         return cute.compile(self.function, *arguments, stream, options=options)
 
