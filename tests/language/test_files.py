@@ -6,10 +6,13 @@ import sys
 import pytest
 import torch
 
+import tilec
 from tests.language.sources import HEADER, from_tile, module, program_for
-from tilec import CompileError
+from tilec import CompileError, Schedule
+from tilec.backends import cutedsl, triton
 from tilec.ir.printer import print_program
 from tilec.language import limits, load_file
+from tilec.variant import Target, describe
 
 PLAIN = module(
     """
@@ -59,8 +62,6 @@ def test_a_saved_file_compiles_alike(form, tmp_path):
 
 @pytest.mark.parametrize("name", ["Δ", "状態", "गति", "tl", "cute", "range", "torch", "match", "_", "if_", "note"])
 def test_any_name_runs_on_every_backend(name, device, tmp_path):
-    import tilec
-
     body = f"""
         for m in tc.grid(tc.tiles(M)):
             {name} = x[m] + 1.0
@@ -153,3 +154,22 @@ def test_ten_times_the_program_is_ten_times_the_work(lines):
     texts = [grid([line.format(i=i) for i in range(count) for line in lines]) for count in (20, 200)]
     small, large = (calls_made(lambda text=text: program_for(from_tile(text), x=X)) for text in texts)
     assert large < 11 * small
+
+
+@pytest.mark.parametrize("backend", [triton, cutedsl], ids=["triton", "cutedsl"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["for k in tc.tiles(M): y += tc.sum(x[k])"],
+        ["x[m] = y", "if m.id > {i}: y = x[m] + 1.0"],
+        ["p = (y[:, None] * y).to(tc.bf16)", "y = tc.sum(p @ p, axis=0)"],
+    ],
+)
+def test_planning_and_emitting_are_linear_too(lines, backend):
+    def work(count):
+        program = program_for(from_tile(grid([line.format(i=i) for i in range(count) for line in lines])), x=X)
+        variant = describe(program, [X], Target())
+        return calls_made(lambda: backend.emit(variant, backend.choose_schedule(variant, {"M": 5}, Schedule())))
+
+    work(1)  # imports and caches
+    assert work(80) < 15 * work(8)
