@@ -40,7 +40,7 @@ REFINED = 6
 REPEAT_PENALTY = 12  # places in the ranking
 MOST_REGISTERS = 512
 GROWN_TILINGS = 8  # in a grid with no dots; any more take a middling size
-SPARE_REGISTERS = 24
+SPARE_REGISTERS = 16
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ def _timed(
         splits = [n for n in SPLITS if n == 1 or (work.splits and items * n <= 2 * multiprocessors and n < one.turns)]
         for team in some if one.registers < MOST_REGISTERS else ():
             for cluster, split in itertools.product(_open(team.cluster, [1, 2]), _open(team.split, splits)):
-                loops = work.accumulates_only and items * split > multiprocessors * (team.blocks or 1)
+                loops = work.is_even and items * split > multiprocessors * (team.blocks or 1)
                 persistent = bool(loops or team.pingpong) if team.persistent is None else team.persistent
                 options = replace(team, persistent=persistent, cluster=cluster, split=split, group=team.group or group)
                 if (time := cycles(work, one, options)) is not None:

@@ -23,6 +23,7 @@ from tilec.backends.cutedsl.passes.loads_first import loads_first
 from tilec.backends.cutedsl.passes.orient import Orientation
 from tilec.backends.cutedsl.passes.overlap import overlap
 from tilec.backends.cutedsl.passes.pad import pad
+from tilec.backends.cutedsl.passes.peel import peel_short_tiles
 from tilec.backends.cutedsl.passes.persist import distribute
 from tilec.backends.cutedsl.passes.pingpong import take_turns
 from tilec.backends.cutedsl.passes.place import Placement, place_loads
@@ -106,12 +107,15 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
     roles = await_commits(roles, memory) if tensor_memory else roles
     roles = allocate_registers(roles, blocks, grid.location)
     roles = [replace(role, body=vectorise(role.body, context)) for role in roles]
+    roles[0] = replace(roles[0], body=peel_short_tiles(roles[0].body))
     setup, roles = use_reciprocals(launch.setup, roles, bounds)
     roles = roles if dots else [replace(role, body=loads_first(role.body)) for role in roles]
 
     options = replace(options, stages=max((memory.slots[each.ring] for each in pipelines if each.deepens), default=0))
     notes = tuple(dict.fromkeys(context.notes))
-    early = first_tiles(roles[1].body, blocks) if placement.bulk and options.overlap_launch and not tensor_memory else ()
+    early = (
+        first_tiles(roles[1].body, blocks) if placement.bulk and options.overlap_launch and not tensor_memory else ()
+    )
     return Plan(grid, options, setup, launch.blocks, options.cluster or 1, tuple(roles), memory, notes, early)
 
 
@@ -145,7 +149,9 @@ def _completed(options: GridSchedule, grid: Grid, has_dots: bool) -> GridSchedul
     if options.pingpong and options.persistent is False:
         raise ScheduleError("ping-pong needs a persistent grid", grid.location)
     persistent = bool(options.persistent or options.pingpong)
-    early = options.overlap_launch is not False
+    # Blocks that start early gather on the first multiprocessors to fall idle, and so would the longer shares of work.
+    crowds = persistent and (options.blocks or 1) > 1
+    early = not crowds if options.overlap_launch is None else options.overlap_launch
     blocks = options.blocks or (1 if has_dots or persistent else None)  # None leaves the registers to ptxas
     return replace(options, warps=warps, cluster=cluster, blocks=blocks, persistent=persistent, overlap_launch=early)
 

@@ -55,7 +55,9 @@ class Workload:
         self.dots = [step.op for step in self.steps if isinstance(step.op, Dot)]
         self.orientation = Orientation(grid.body)
         self.splits = can_split(grid)
-        self.lengths = _lengths(grid, host)
+        self.lengths = _lengths(grid, host, 0.5)
+        first, last = (sum(_lengths(grid, host, place).values()) for place in (0, 1))
+        self.is_even = abs(first - last) <= min(first, last) / 8  # its iterations take about equally long
         defined, flow = definitions(grid.body), Flow(grid.body)
         self.sources = {operand: untransposed(operand, defined) for dot in self.dots for operand in (dot.a, dot.b)}
         operands = set(self.sources.values())
@@ -103,15 +105,15 @@ def _steps(block: Block, loops: tuple[Range, ...]) -> Iterator[Step]:
                 yield Step(op, tile.shape, loops)
 
 
-def _lengths(grid: Grid, host: Mapping[Value, Number]) -> dict[Range, int]:
-    """How long each range is in the middle iteration of those around it."""
+def _lengths(grid: Grid, host: Mapping[Value, Number], place: float) -> dict[Range, int]:
+    """How long each range is, when those around it have gone the share `place` of their way."""
     values, lengths = dict(host), {}
     for op in walk([grid]):
         for each in ranges(op):
             lengths[each] = UNKNOWN_LENGTH if each.axis else 1
             if each.start in values and each.stop in values:
                 lengths[each] = max(0, int(values[each.stop] - values[each.start]))
-                values[each.index] = values[each.start] + max(0, lengths[each] - 1) // 2
+                values[each.index] = values[each.start] + int(max(0, lengths[each] - 1) * place)
         if isinstance(op, Map) and op.result.dtype.kind != "float":
             with suppress(KeyError):
                 values[op.result] = FUNCTIONS[op.function].scalar(*(values[operand] for operand in op.operands))

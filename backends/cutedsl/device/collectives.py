@@ -27,11 +27,17 @@ from tilec.backends.cutedsl.device.tiles import Layout, Tile, digit_of, from_arr
 
 @dataclass(frozen=True)
 class Team:
-    """The threads of one role: this thread's number among them, how many they are, and their barrier."""
+    """The threads of one role: the first one's number in the block, how many they are, and their barrier."""
 
-    thread: Scalar
+    warp: Scalar  # this one's number among the role's, in a uniform register
+    first: Scalar
     threads: int
     barrier: Scalar
+
+    @property
+    def thread(self) -> Scalar:
+        """Read afresh for each use, or every address would be hoisted out of every loop, and spilled."""
+        return ptx("mov.u32 $0, %tid.x;", [Int32])[0] - self.first
 
 
 def sync(team: Team) -> None:

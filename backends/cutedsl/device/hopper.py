@@ -144,7 +144,7 @@ def bulk_prefetch(
 
 
 def bulk_write(buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], team: Team) -> None:
-    with when(cute.arch.make_warp_uniform(team.thread >> 5) == 0):
+    with when(team.warp == 0):
         for place, box in boxes(buffer, copier, rows, origin, 0, buffer.extents[0]):
             cute.copy(copier[0], place, box)
         cute.arch.cp_async_bulk_commit_group()
@@ -178,7 +178,7 @@ def mma(
     atom = warpgroup.MmaF16BF16Op(b.dtype, *form) if step == 16 else warpgroup.MmaF8Op(b.dtype, b.dtype, *form)
     tiled = cute.make_tiled_mma(atom)
     partition = tiled.get_slice(0)
-    group = cute.arch.make_warp_uniform(team.thread >> 7) if team.threads > 128 else 0
+    group = team.warp >> 2 if team.threads > 128 else 0
 
     def left(m: int) -> Any:
         if isinstance(a, Shared):
@@ -202,9 +202,11 @@ def mma(
         corner: cute.make_rmem_tensor(tiled.partition_shape_C((64, width)), Float32)
         for corner in np.ndindex(len(lefts), len(rights))
     }
-    for corner, total in sums.items() if accumulator else ():
-        for i, position in enumerate(positions(*corner)):
-            total[i] = typed(accumulator.registers[position])  # type: ignore[union-attr]
+    for corner, total in sums.items():
+        # Registers that nothing defines would be carried round a loop, and copied in the middle of the product.
+        starts = [accumulator.registers[at] for at in positions(*corner)] if accumulator else []
+        for i, start in enumerate(starts or ptx("", [Float32] * (width // 2))):
+            total[i] = typed(start)
     warpgroup.fence()
     for k in range(depth // step):
         tiled.set(warpgroup.Field.ACCUMULATE, k > 0 or accumulator is not None)

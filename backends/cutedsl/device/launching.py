@@ -52,7 +52,8 @@ def warp_index() -> Scalar:
 def join(warp: Scalar, first: int, warps: int, copies: int = 1) -> tuple[Team, Scalar]:
     """This thread's team among the role's, whose warps begin at `first`, and the team's number."""
     copy = (warp - first) // warps if copies > 1 else Int32(0)
-    return Team(cute.arch.thread_idx()[0] - (first + copy * warps) * 32, warps * 32, copy + 1), copy
+    first = first + copy * warps
+    return Team(warp - first, first * 32, warps * 32, copy + 1), copy
 
 
 def sync_cluster() -> None:

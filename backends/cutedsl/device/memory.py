@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass.cute as cute
@@ -10,7 +10,7 @@ import numpy as np
 from cutlass import Int64
 
 from tilec.backends.cutedsl.device.collectives import Team
-from tilec.backends.cutedsl.device.scalars import Scalar, all_of, itemsize, load_vector, ptx, store_vector, typed
+from tilec.backends.cutedsl.device.scalars import Scalar, all_of, anchored, itemsize, load_vector, ptx, store_vector, typed
 from tilec.backends.cutedsl.device.tiles import (
     Layout,
     Tile,
@@ -68,6 +68,7 @@ def addresses(
     tensor: Global, indices: tuple[Any, ...], layout: Layout, thread: Scalar, vector: int
 ) -> Iterator[tuple[Any, Scalar, Scalar]]:
     """For each vector of a fragment: its registers, its address and whether it is inside the access."""
+    tensor = replace(tensor, strides=tuple(map(anchored, tensor.strides)))
     base, steps, vector_dim = tensor.address, [], None
     for dim, index in enumerate(indices):
         if not isinstance(index, (Cut, Gather)):

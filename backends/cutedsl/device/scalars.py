@@ -51,6 +51,12 @@ def instruction(name: str, *operands: Scalar) -> Scalar:
     return ptx(f"{name} {places};", [Float32], *operands, pure=True)[0]
 
 
+def anchored(x: Scalar) -> Scalar:
+    """An integer from which LLVM hoists nothing out of a loop. ptxas still may, but it counts registers first."""
+    x = typed(x)
+    return ptx(f"mov.b{type(x).width} $0, $1;", [type(x)], x)[0]
+
+
 def operation(build: Any, *operands: Scalar) -> Scalar:
     """One MLIR operation whose result has the type of its last operand."""
     values = [typed(x) for x in operands]

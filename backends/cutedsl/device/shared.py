@@ -14,6 +14,7 @@ from tilec.backends.cutedsl.device.memory import Cut, Global, byte_offset, first
 from tilec.backends.cutedsl.device.scalars import (
     Scalar,
     all_of,
+    anchored,
     convert,
     extreme,
     from_words,
@@ -60,7 +61,7 @@ class Shared:
 
 
 def view(buffer: Shared, dims: tuple[int, ...] = (), slot: Scalar = 0) -> Shared:
-    return replace(buffer, address=buffer.address + slot * buffer.slot_bytes, dims=dims)
+    return replace(buffer, address=anchored(buffer.address) + slot * buffer.slot_bytes, dims=dims)
 
 
 def swizzle_bits(buffer: Shared) -> int:
@@ -188,7 +189,7 @@ def element_of(buffer: Shared, number: Scalar) -> list[Scalar]:
 
 
 def clear_shared(buffer: Shared, dim: int, count: Scalar, team: Team) -> None:
-    with loop(team.thread, math.prod(buffer.extents), team.threads) as number:
+    with loop(team.thread, math.prod(buffer.extents), team.threads, rare=True) as number:
         index = element_of(buffer, number)
         address = buffer.address + offset_in(buffer, index)
         store_vector("shared", address, buffer.dtype, [convert(0, buffer.dtype)], index[dim] >= count)
@@ -197,7 +198,7 @@ def clear_shared(buffer: Shared, dim: int, count: Scalar, team: Team) -> None:
 def copy_out(
     tensor: Global, indices: tuple[Any, ...], buffer: Shared, shift: Sequence[int], team: Team, valid: Scalar = None
 ) -> None:
-    with loop(team.thread, math.prod(buffer.extents), team.threads) as number:
+    with loop(team.thread, math.prod(buffer.extents), team.threads, rare=True) as number:
         index = element_of(buffer, number)
         element = load_vector("shared", buffer.address + offset_in(buffer, index), buffer.dtype, 1)
         address, positions = tensor.address, iter(zip(index, shift, strict=True))

@@ -178,8 +178,8 @@ def allocate_registers(roles: list[Role], blocks: int, location: Location) -> li
         return roles
     givers = -(-sum(role.warps * role.copies for role in producers) // 4)
     gained = traded_registers(compute.warps * compute.copies, blocks, kept, givers)
-    if len(producers) == 1 and register_pressure(compute.body) + ADDRESS_REGISTERS > gained:
-        kept = 24  # a loader works mostly in uniform registers
+    if register_pressure(compute.body) + len(producers) * ADDRESS_REGISTERS > gained:
+        kept = 24 if len(producers) == 1 else 32  # a loader works mostly in uniform registers
         gained = traded_registers(compute.warps * compute.copies, blocks, kept, givers)
     if gained <= share:
         return roles

@@ -1,0 +1,64 @@
+"""Runs a loop's short last tile in a copy of the loop, so that the full tiles need no mask on a matrix.
+
+    for t in tiles(lo, hi):                 for t in tiles(lo, whole):  s = mma q, k;  o = mma exp(s), v
+        s = mma q, k                        for t in tiles(whole, hi):  s = mma q, k;  o = mma fill(exp(s)), v
+        o = mma fill(exp(s), count), v
+
+Even a mask that is branched round costs, as ptxas schedules no arithmetic across the branch. Only innermost,
+forward loops are peeled.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.backends.cutedsl.plan import Fill, Mma, layout_of
+from tilec.ir import Block, Const, For, Map, Op, Value
+from tilec.ir.builder import Builder
+from tilec.ir.walk import definitions, expand, walk
+from tilec.passes.rebuild import rebuild
+
+
+def peel_short_tiles(body: Block) -> Block:
+    return expand(body, lambda op: _peeled(op) if isinstance(op, For) else (op,))
+
+
+def _counts(loop: For) -> set[Value]:
+    """The values that say how many elements this turn's tile holds."""
+    each, defined, found = loop.range, definitions(loop.body), set()
+    for op in loop.body:
+        match op:
+            case Map(function="minimum", operands=(left, limit)):
+                rest, size = defined.get(left), defined.get(limit)
+                reaches_stop = isinstance(rest, Map) and (rest.function, rest.operands) == (
+                    "sub",
+                    (each.stop, each.index),
+                )
+                if reaches_stop and isinstance(size, Const) and each.axis and size.value == each.axis.capacity:
+                    found.add(op.result)
+            case Map(function="cast", operands=(operand,)) if operand in found:
+                found.add(op.result)
+    return found
+
+
+def _peeled(loop: For) -> Block:
+    each, inner, counts = loop.range, list(walk(loop.body)), _counts(loop)
+    if not each.axis or any(isinstance(op, For) for op in inner) or not any(isinstance(op, Mma) for op in inner):
+        return (loop,)
+    size = each.axis.capacity
+    fills = [op for op in inner if isinstance(op, Fill) and op.count in counts]
+    needless = {op for op in fills if layout_of(op.result).extents[op.dim] == size}
+    if not any(len(op.result.shape) > 1 for op in needless):
+        return (loop,)
+
+    def unmasked(op: Op) -> Block:
+        if isinstance(op, Fill) and op in needless:
+            return (Map(op.result, "cast", (op.operand,), location=op.location),)
+        return (op,)
+
+    builder, own = Builder(loop.location), definitions((loop,))
+    length = builder.map("sub", builder.map("maximum", each.stop, each.start), each.start)
+    whole = builder.map("add", each.start, builder.map("mul", builder.map("udiv", length, size), size), name="whole")
+    full = replace(loop, range=replace(each, stop=whole), body=expand(loop.body, unmasked))
+    full = rebuild(full, lambda item: replace(item) if item in own else item)
+    return (*builder.finish(), full, replace(loop, range=replace(each, start=whole), initial=full.results))
