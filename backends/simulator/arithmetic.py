@@ -74,4 +74,4 @@ def product(a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor | None) 
 @executes(p.FmaDot)
 def _fma_dot(team: Team, op: p.FmaDot) -> None:
     a, b = (team.view(team.touch(op, writes=False), view) for view in (op.a, op.b))
-    team.set(op.result, product(a, b, op.accumulator and team.get(op.accumulator)))
+    team.set(op.result, product(a, b, team.get(op.accumulator) if op.accumulator else None))

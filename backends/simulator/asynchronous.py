@@ -137,7 +137,7 @@ def _mma(team: Team, op: p.Mma) -> None:
         touches.append(team.touch(op, writes=False, asynchronous=True))
         return team.view(touches[-1], each)
 
-    a, b, start = operand(op.a), operand(op.b), op.accumulator and team.values[op.accumulator]
+    a, b, start = operand(op.a), operand(op.b), team.values[op.accumulator] if op.accumulator else None
     if isinstance(start, Running) and (start.op.shape, start.op.transposed) != (op.shape, op.transposed):
         raise fault(EARLY_READ, f"a dot adds to the unfinished result of {describe(start.op)}, of another shape")
     running = Running(op, lambda: product(a, b, getattr(start, "finished", start)), touches)
@@ -160,5 +160,5 @@ def _mma_wait(team: Team, op: p.MmaWait) -> None:
 
 def check_finished(team: Team) -> None:
     """Shared memory goes to another block when this one exits."""
-    if ops := [each.op for each in (*team.dots, *team.stores)]:
+    if ops := [*(dot.op for dot in team.dots), *(store.op for store in team.stores)]:
         raise fault(UNFINISHED, f"nothing waits for {describe(ops[0])}")

@@ -203,6 +203,7 @@ def _work_loop(team: Team, op: b.WorkLoop) -> Steps:
 @executes(b.StealWork)
 def _steal(team: Team, op: b.StealWork) -> None:
     cluster, clock = team.cluster, Clock(team.clock)
+    assert op.view.slot
     require(not team.refused, ILLEGAL, "the block asks for work after it has read a refusal")
     require(team.role.warps == 1, ILLEGAL, "every warp of the role would ask for work")
     # Other multiprocessors take work too, so sometimes what is left has gone to them.

@@ -46,9 +46,9 @@ def _of_op(op: Op, role: p.Role) -> Iterator[str]:
             yield f"{layout} is no layout of {value.name or 'a tile'} over {role.warps} warps"
         elif any(extent < axis.capacity for extent, axis in zip(layout.extents, value.shape, strict=True)):
             yield f"{layout} is too small for {value.name or 'a tile'}"
-    for value, layout in _expected_layouts(op):
-        if value and value.shape and p.layout_of(value) != layout:
-            yield f"{type(op).__name__} needs {value.name or 'a tile'} as {layout}, not {p.layout_of(value)}"
+    for tile, layout in _expected_layouts(op):
+        if tile and tile.shape and p.layout_of(tile) != layout:
+            yield f"{type(op).__name__} needs {tile.name or 'a tile'} as {layout}, not {p.layout_of(tile)}"
     if isinstance(op, (Reduce, Scan)) and p.layout_of(op.operand).crosses_warps(op.dim):
         layout = p.layout_of(op.operand)
         totals = max(digit.size for digit in layout.axes[op.dim] if digit.across_warps)

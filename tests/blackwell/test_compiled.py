@@ -29,6 +29,8 @@ INSTRUCTIONS = {
     ("kernels/mamba2.tile", "mamba2"): (*DOTS, "STTM"),
     ("examples/flash_attention.tile", "flash_attention"): (*DOTS, "STTM"),
     ("kernels/gdn_decode.tile", "gdn_decode"): (),
+    ("examples/experts.tile", "experts"): DOTS,
+    ("kernels/scaled_gemm.tile", "scaled_matmul"): ("UTCQMMA.2CTA", "LDTM", "UTMALDG", "UTMASTG"),
     ("examples/rms_norm.tile", "rms_norm"): (),
 }
 
@@ -43,7 +45,7 @@ def scheduled(file, name, arch):
 
 @pytest.mark.parametrize(
     ("file", "name", "arch"),
-    [(*kernel, arch) for n, kernel in enumerate(INSTRUCTIONS) for arch in ("sm_100a", "sm_103a")[: 1 + (n % 2 == 0)]],
+    [*((*kernel, "sm_100a") for kernel in INSTRUCTIONS), *((*kernel, "sm_103a") for kernel in list(INSTRUCTIONS)[:3])],
 )
 def test_the_instructions(file, name, arch, tmp_path):
     sass = ""

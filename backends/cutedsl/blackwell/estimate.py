@@ -90,7 +90,9 @@ def _cycles(work: Workload, one: Footprint, dots: _Dots, options: GridSchedule) 
     blocks, cluster, split = options.blocks or 1, options.cluster or 1, options.split or 1
     paired = dots.pairs and cluster > 1 and split == 1 and one.shareable == dots.second_loaded
     stage = max(one.stage - paired * dots.second_stage // 2, 1)
-    stages = min((shared_budget(target, blocks) - one.fixed) // stage, options.stages or 8)
+    budget = shared_budget(target, blocks)
+    # Computed operands mostly lie in tensor memory or share their bytes, so `fixed` may be far too much.
+    stages = min(max(budget - one.fixed, budget // 2) // stage, options.stages or 8)
     if stages < 2 or (cluster > 1 and not (one.shareable and one.neighbours > 1)):
         return None
 
@@ -98,7 +100,7 @@ def _cycles(work: Workload, one: Footprint, dots: _Dots, options: GridSchedule) 
     partial = one.sums * (split > 1)
     loaded = (one.loaded - paired * one.shareable / 2) / split + partial
     from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split + partial
-    streaming = loaded * max(1 / SM_BYTES_PER_CYCLE, LOAD_LATENCY / ((stages - 1) * stage))
+    streaming = loaded * max(1 / SM_BYTES_PER_CYCLE, LOAD_LATENCY / ((stages - 1) * stage) if one.stage else 0)
     tensor = (dots.paired if paired else dots.alone) / split
     arithmetic = one.arithmetic * (2 if warps == 4 or work.accumulates_only else 1.5)
     if not work.accumulates_only:
@@ -107,7 +109,7 @@ def _cycles(work: Workload, one: Footprint, dots: _Dots, options: GridSchedule) 
         alone = max(tensor, streaming, arithmetic)
     else:
         alone = max(tensor, streaming) + arithmetic
-    alone += TURN_CYCLES * one.turns / split + (0 if options.persistent else LOAD_LATENCY)
+    alone += (TURN_CYCLES * one.turns + LOAD_LATENCY * one.stalls) / split + (0 if options.persistent else LOAD_LATENCY)
 
     def round_of(active: int) -> float:
         shared = (active * from_l2 / L2_BYTES_PER_CYCLE, active * one.unique / items / MEMORY_BYTES_PER_CYCLE)

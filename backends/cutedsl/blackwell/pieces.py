@@ -24,7 +24,8 @@ PIECE_REGISTERS = 64
 
 
 def read_in_pieces(body: Block) -> Block:
-    defined, sources = definitions(body), set()
+    defined = definitions(body)
+    sources: set[Value] = set()  # the sums, and what is made of them element by element
     for op in walk(body):
         if _reads_sums(op) or (isinstance(op, Map) and sources.intersection(op.operands)):
             sources.add(op.result)  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ from tilec.ir.walk import Operand
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TensorBuffer(Buffer):
-    """A matrix in tensor memory, from column `offset` of the block's allocation. Each `height` rows lie side by side."""
+    """A matrix in tensor memory, from column `offset` of the allocation. Each `height` rows lie side by side."""
 
     height: int
     offset: int = 0

@@ -71,7 +71,8 @@ def tensor_fence(side: str) -> None:
 
 def tensor_strips(tile: TensorTile, layout: Layout, thread: Any, shift: Sequence[int]) -> Iterator[tuple[Any, Any]]:
     """Divides a fragment into strips of 16 lanes a warp. For each: its address, and each word's registers."""
-    (rows, columns), (down, across) = (pair[:: -1 if tile.transposed else 1] for pair in (layout, shift or (0, 0)))
+    order = -1 if tile.transposed else 1
+    (rows, columns), (down, across) = layout[::order], (shift or (0, 0))[::order]
     size, group = itemsize(tile.dtype), thread & -128
     lesser, count = register_indices(rows), len(register_indices(columns))
     for i in range(0, len(lesser), 2):
@@ -82,7 +83,7 @@ def tensor_strips(tile: TensorTile, layout: Layout, thread: Any, shift: Sequence
             repeats = min(8, 1 << ((count - j) // 2).bit_length() - 1)
             column = block * tile.extents[1] + thread_index(columns, group) + across + 4 * j
             pairs = [[(i + r, j + 2 * n + c) for c in (0, 1)] for n, r in np.ndindex(repeats, 2)]
-            pairs = [[each[:: -1 if tile.transposed else 1] for each in pair] for pair in pairs]
+            pairs = [[each[::order] for each in pair] for pair in pairs]
             words = pairs if size == 2 else [[each] for pair in pairs for each in pair]
             yield tile.address + lane * LANE_STEP + column * size // 4, words
             j += 2 * repeats

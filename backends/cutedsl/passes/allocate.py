@@ -174,13 +174,16 @@ def allocate_registers(roles: list[Role], blocks: int, location: Location) -> li
     if total * WARP > 1024 or share < 32:
         raise ScheduleError(f"{blocks} resident blocks of {total} warps do not fit", location, "use fewer of either")
     kept = 40 if len(producers) > 1 or compute.warps * compute.copies < 12 else 32
-    if not producers or register_pressure(compute.body) + ADDRESS_REGISTERS <= share:
-        return roles
     givers = -(-sum(role.warps * role.copies for role in producers) // 4)
+    if not producers or register_pressure(compute.body) + givers * ADDRESS_REGISTERS <= share:
+        return roles
     gained = traded_registers(compute.warps * compute.copies, blocks, kept, givers)
     if register_pressure(compute.body) + len(producers) * ADDRESS_REGISTERS > gained:
         kept = 24 if len(producers) == 1 else 32  # a loader works mostly in uniform registers
         gained = traded_registers(compute.warps * compute.copies, blocks, kept, givers)
     if gained <= share:
         return roles
+    if givers > 1:  # the compute role may be unable to use all that two warpgroups could give
+        groups = compute.warps * compute.copies // 4
+        kept = (share * (groups + givers) - gained * groups) // givers // 8 * 8
     return [replace(compute, registers=gained), *(replace(role, registers=kept) for role in producers)]
