@@ -1,7 +1,7 @@
 """Estimates how long a grid with dots takes, in cycles.
 
-The rates are round figures for a Hopper multiprocessor, from NVIDIA's published peaks. They only have to
-rank schedules: large tiles reuse more of what they load, but fewer of them fill the GPU less evenly.
+The rates are round figures for a Hopper multiprocessor, from NVIDIA's peaks and timed products. They only have
+to rank schedules: large tiles reuse more of what they load, but fewer of them fill the GPU less evenly.
 """
 
 from __future__ import annotations
@@ -10,15 +10,17 @@ import math
 from collections.abc import Mapping
 
 from tilec.backends.triton.survey import Survey, byte_size, elements
-from tilec.ir import F32, Axis, Dot, For, Load, Map, Range, Reduce, Scan, Span, Store, Tensor, Value
+from tilec.ir import F32, Axis, Dot, For, Load, Map, Pick, Range, Reduce, Scan, Span, Store, Tensor, Value
 from tilec.variant import Target, Variant
 
 _MULTIPLY_ADDS = {"8-bit": 3400, "16-bit": 1860, "tf32": 700, "f32": 80}  # a cycle
 _SMALL_DOT_RATE = 0.55  # of that, below the 64 rows that a warpgroup's instruction takes
-_L2_BYTES, _MEMORY_BYTES = 54, 13  # a cycle, for one multiprocessor
+_L2_BYTES, _MEMORY_BYTES = 50, 16  # a cycle, for one multiprocessor
 _LINE_BYTES = 128
+_SHALLOW = {1: 1.4, 2: 1.15}  # with so few stages, resident blocks seldom keep memory busy between them
 _LANES = 96  # elementwise results a cycle
-_MEMORY_LATENCY, _STEP_LATENCY, _START_LATENCY, _LAUNCH_LATENCY = 1400, 100, 2500, 4000
+_MEMORY_LATENCY, _STEP_LATENCY, _START_LATENCY, _LAUNCH_LATENCY = 1400, 100, 2500, 6000
+_WAIT_LATENCY = 300  # of a product that is read at once, or of an exchange between warps
 _REGISTERS, _THREAD_REGISTERS, _ADDRESS_REGISTERS = 65536, 255, 56
 
 
@@ -55,7 +57,7 @@ class Tiled:
                 traffic[op.tensor] = traffic.get(op.tensor, 0) + self.distinct_bytes(op, each.loops)
             elif isinstance(op, Map):
                 self.elementwise += turns * elements(op.result, self.size)
-            if isinstance(op, (Reduce, Scan)) or (isinstance(op, Dot) and (survey.chained or steps[each.loops] == 1)):
+            if isinstance(op, (Reduce, Scan, Pick)) or (isinstance(op, Dot) and survey.is_awaited(op)):
                 self.waits += turns
         self.steps = sum(steps.values())
         self.memory_cycles = sum(traffic.values()) / (_MEMORY_BYTES * target.multiprocessors)
@@ -116,17 +118,19 @@ class Tiled:
     def cycles(self, warps: int, stages: int, shared: int, parts: int, sums: tuple[Value, ...]) -> float:
         """`sums` are the values that each of the `parts` of a split loop stores."""
         registers, threads = self.registers(warps), warps * lanes_of(self.target)
-        resident = min(_REGISTERS // (min(registers, _THREAD_REGISTERS) * threads), self.target.shared_bytes // shared)
+        # Between chained dots ptxas finds a use for every register that it may have.
+        taken = _THREAD_REGISTERS if self.survey.chained else min(registers, _THREAD_REGISTERS)
+        resident = min(_REGISTERS // (taken * threads), self.target.shared_bytes // shared)
         each_gets = -(-self.blocks * parts // self.target.multiprocessors)
         resident = max(min(resident, each_gets, 2048 // threads), 1)
 
         tensor, vector, loading = self.dot_cycles(warps), self.elementwise / _LANES, self.loaded / _L2_BYTES
         unhidden = self.steps * _MEMORY_LATENCY
         # One warpgroup cannot keep the tensor cores busy while it issues loads and waits.
-        alone = tensor + vector + self.waits * _STEP_LATENCY + self.steps * _STEP_LATENCY * (1 if warps <= 4 else 0.3)
-        # A product that runs on into the next turn holds one stage for part of that turn.
-        exposed = unhidden / max(stages - (1 if self.survey.chained else 1.5), 0.5)
-        alone = max(alone, loading, exposed) + 0.05 * exposed if stages > 1 else alone + loading + unhidden
+        alone = tensor + vector + self.waits * _WAIT_LATENCY + self.steps * _STEP_LATENCY * (1 if warps <= 4 else 0.3)
+        # Triton refills a stage at the end of a turn, so with two the next turn starts by waiting for it.
+        exposed = unhidden / max(stages - 1.5, 0.5)
+        alone = max(alone, loading, exposed) + 0.05 * exposed if stages > 2 else alone + max(loading, unhidden)
         ends = _START_LATENCY + self.stored / _L2_BYTES
         one, together = alone / parts + ends, max(tensor, vector, loading) / parts + self.stored / _L2_BYTES
         waves, rest = divmod(each_gets, resident)
@@ -134,6 +138,7 @@ class Tiled:
         compute *= max(registers / _THREAD_REGISTERS, 1) ** 4  # spills
 
         total = max(compute, self.memory_cycles) + 0.15 * min(compute, self.memory_cycles)
+        total *= _SHALLOW.get(stages, 1) if self.steps > 1 and (stages == 1 or not self.waits) else 1
         if parts > 1:
             partials = 2 * parts * self.blocks * sum(byte_size(value, self.size) for value in sums)
             total += _LAUNCH_LATENCY + partials / (2 * _MEMORY_BYTES * self.target.multiprocessors)

@@ -28,7 +28,7 @@ def _describe(plan: Plan) -> Iterator[str]:
     blocks = f"{plan.resident} persistent blocks" if plan.resident else "a block for each iteration"
     yield f"{plan.warps} warps, {plan.stages} stages; {blocks}, {order}"
     shared = plan.survey.shared_bytes(plan.size, plan.stages, plan.resident is not None)
-    yield f"shared memory: an estimated {shared} of {plan.variant.target.shared_bytes} bytes"
+    yield f"shared memory: an estimated {shared.likely} of {plan.variant.target.shared_bytes} bytes"
     for axis in dict.fromkeys(axis for value in plan.survey.tiles for axis in value.shape):
         padding = f", padded to {plan.size(axis)}" if plan.size(axis) != axis.capacity else ""
         yield f"axis {axis.name}: {axis.capacity}{padding}, {'never masked' if plan.is_full(axis) else 'masked'}"

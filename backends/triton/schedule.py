@@ -46,7 +46,7 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
     chooser = _Chooser(variant, sizes, Schedule())
     best = chooser.complete(Schedule())
     found = [best]
-    rankings = [grid.alternatives() for grid in chooser.grids]
+    rankings = [grid.alternatives() if grid.runs else [] for grid in chooser.grids]
     for choices in itertools.islice(itertools.zip_longest(*rankings), _CANDIDATES):
         for position, choice in enumerate(choices):
             if choice:
@@ -85,14 +85,16 @@ def _extents(grid: Grid, host: Mapping[Value, Number]) -> dict[Range, int]:
         for each in ranges(op):
             extents[each] = _UNKNOWN_TILED_LENGTH if each.axis else _UNKNOWN_LENGTH
             if each.start in values and each.stop in values:
-                extents[each] = max(int(values[each.stop] - values[each.start]), 1)
-                values[each.index] = values[each.start] + (extents[each] - 1) // 2
+                extents[each] = max(int(values[each.stop] - values[each.start]), 0)
+                values[each.index] = values[each.start] + max(extents[each] - 1, 0) // 2
     return extents
 
 
 class _GridChooser:
     def __init__(self, variant: Variant, grid: Grid, extents: Mapping[Range, int]) -> None:
-        self.variant, self.target, self.survey, self.extents = variant, variant.target, Survey(grid), extents
+        self.variant, self.target, self.survey = variant, variant.target, Survey(grid)
+        self.runs = all(extents[each] for each in grid.ranges)
+        self.extents = {each: max(extent, 1) for each, extent in extents.items()}
         loop = reduction_loop(grid)
         self.loop = loop if isinstance(loop, For) else None
         self.longest: dict[str, int] = {}  # for each tiling that a schedule sizes, the largest size that is of use
@@ -115,18 +117,19 @@ class _GridChooser:
 
     def alternatives(self) -> list[_Choice]:
         if not self.survey.dots:
-            budgets = (_STREAMED_TILE // 2, _STREAMED_TILE // 4, _STREAMED_TILE, _STREAMED_TILE * 2)
+            budgets = [_STREAMED_TILE * eighths // 8 for eighths in (1, 16, 32, 4, 8)]
             return [
                 self.streaming({}, GridSchedule(warps=warps), budget)
                 for warps in (None, 4, 2, 1, 8)
                 for budget in budgets
             ]
-        # For variety, only the best few options of each choice of tiles.
+        # For variety, only the best few options of each choice of tiles, and the later ones with a handicap.
         by_tiles: dict[frozenset[tuple[str, int]], list[_Choice]] = {}
         for choice in self.choices({}, GridSchedule()):
             if choice.cost[0] == 0:
                 by_tiles.setdefault(frozenset(choice.tiles.items()), []).append(choice)
-        return [choice for ranked in by_tiles.values() for choice in ranked[:3]]
+        ranked = [(choice.cost[1] * 1.2**n, choice) for some in by_tiles.values() for n, choice in enumerate(some[:3])]
+        return [choice for _, choice in sorted(ranked, key=lambda pair: pair[0])]
 
     def search(self, given: Mapping[str, int], pinned: GridSchedule) -> Iterator[_Choice]:
         in_dots = {axis.tiling.name for axis in self.survey.dot_axes if axis.tiling}
@@ -142,9 +145,8 @@ class _GridChooser:
     def options(self, tiled: Tiled, pinned: GridSchedule) -> Iterator[_Choice]:
         looped = any(map(self.survey.is_pipelined, self.survey.placed))
         # More stages in a loop of chained dots cost registers, and AMD's pipeline is made for two.
-        depths = (
-            (1,) if not looped else (2, 1) if self.survey.chained or lanes_of(self.target) == 64 else (3, 4, 5, 2, 1)
-        )
+        deepest = 1 if not looped else 2 if lanes_of(self.target) == 64 else 3 if self.survey.chained else 5
+        depths = [stages for stages in (3, 4, 5, 2, 1) if stages <= deepest]
         turns = tiled.count(self.loop.range) if self.loop else 1
         few_blocks = tiled.blocks < 2 * self.target.multiprocessors
         splits = [parts for parts in _PARTS if parts == 1 or (few_blocks and 4 * parts <= turns)]
@@ -152,11 +154,11 @@ class _GridChooser:
         pinned = replace(pinned, group=pinned.group or self.group())
         for stages in depths if pinned.stages is None else (pinned.stages,):
             shared = self.survey.shared_bytes(tiled.size, max(stages, 1), bool(pinned.persistent))
-            overrun = max(shared * (pinned.blocks or 1) - self.target.shared_bytes, 0)
+            overrun = max(shared.most * (pinned.blocks or 1) - self.target.shared_bytes, 0)
             for warps, parts in itertools.product(
                 (pinned.warps,) if pinned.warps else (4, 8), (pinned.split,) if pinned.split else splits
             ):
-                cycles = tiled.cycles(warps, max(stages, 1), shared, parts, sums)
+                cycles = tiled.cycles(warps, max(stages, 1), shared.likely, parts, sums)
                 yield _Choice(tiled.tiles, replace(pinned, warps=warps, stages=stages, split=parts), (overrun, cycles))
 
     def group(self) -> int:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilec.backends.triton.barriers import Barrier
 from tilec.ir import Arrange, Axis, Block, Dot, For, Grid, Load, Map, Mask, Op, Range, Store, Value, Window
 from tilec.ir.walk import blocks, definitions, results, users, uses, walk, written
 
 SMALLEST_DOT_AXIS = 16  # Triton's limit on a contraction, and what the other axes cost anyway
+_MOST_SCRATCH = 128 * 1024  # Triton changes the layout of a larger tile in parts
+_BARRIER_BYTES = 1024
 
 Sizes = Callable[[Axis], int]
 
@@ -25,6 +29,13 @@ def elements(value: Value, size: Sizes) -> int:
 
 def byte_size(value: Value, size: Sizes) -> int:
     return elements(value, size) * value.dtype.itemsize
+
+
+class Shared(NamedTuple):
+    """Estimates of a block's shared memory, in bytes."""
+
+    likely: int  # if no two temporary tiles are there at once
+    most: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,10 @@ class Survey:
         self._feeding = self._ancestors([value for dot in self.dots for value in (dot.a, dot.b)])
         loops = [each.op for each in self.placed if isinstance(each.op, For) and _can_pipeline(each.op)]
         self._in_pipelines = {op for loop in loops for op in loop.body}
+        self._products: set[Value] = set()  # and what is computed from them elementwise
+        for each in self.placed:
+            if isinstance(each.op, Dot) or (isinstance(each.op, (Map, Mask)) and self._products & set(uses(each.op))):
+                self._products.add(each.op.result)
         # Whether one product is an operand of another, for which Triton divides only the rows among its warps.
         self.chained = any(dot.result in self._feeding for dot in self.dots)
 
@@ -62,6 +77,11 @@ class Survey:
             op = self.definitions.get(op.operands[1] if isinstance(op, Map) else op.operand)
         return isinstance(op, Load)
 
+    def is_awaited(self, dot: Dot) -> bool:
+        """Only a product of loaded tiles that continues a sum runs on into the next turn."""
+        loaded = all(isinstance(self.definitions.get(self.source(value)), Load) for value in (dot.a, dot.b))
+        return not (loaded and dot.accumulator)
+
     def is_pipelined(self, each: Placed) -> bool:
         """Triton prefetches the loads that a dot of the same loop depends on."""
         return isinstance(each.op, Load) and each.op in self._in_pipelines and each.op.result in self._feeding
@@ -70,29 +90,40 @@ class Survey:
         least = SMALLEST_DOT_AXIS * (2 if axis in self._byte_depths else 1) if axis in self.dot_axes else 1
         return max(next_power_of_two(size), least)
 
-    def shared_bytes(self, size: Sizes, stages: int, persistent: bool = False) -> int:
-        """An upper estimate. Triton reuses the memory of one loop for the next, and for what follows them."""
-        held: dict[tuple[Range, ...], int] = {(): 0}
-        scratch: dict[tuple[Range, ...], int] = {}  # for changes of layout, one at a time
-        outside = 0  # operands that may live through the loops
+    def shared_bytes(self, size: Sizes, stages: int, persistent: bool = False) -> Shared:
+        """Triton reuses the memory of one loop for the next, and for what follows them."""
+        slots: Counter[tuple[Range, ...]] = Counter()  # by outermost loop
+        operands: dict[tuple[Range, ...], list[int]] = defaultdict(list)
+        scratch: Counter[tuple[Range, ...]] = Counter()  # for changes of layout, one at a time
         for each in self.placed:
             op, region = each.op, each.loops[:1]
-            held.setdefault(region, 0)
-            for value in results(op):
-                if self.is_pipelined(each):
-                    held[region] += stages * byte_size(value, size)
-                elif value in self.operands:
-                    held[region] += byte_size(value, size) if region else 0
-                    outside += 0 if region else byte_size(value, size)
-                elif isinstance(op, Load):
-                    scratch[region] = max(scratch.get(region, 0), 4 * elements(value, size))
-            if isinstance(op, Store):
-                scratch[region] = max(scratch.get(region, 0), byte_size(op.value, size))
-            if isinstance(op, For):
-                outside += sum(byte_size(value, size) for value in op.carried if value in self.operands)
-        totals = {region: held[region] + scratch.get(region, 0) for region in held}
-        after = totals.pop(()) if persistent else 0  # the next iteration's loads are already in flight
-        return outside + after + max(totals.values(), default=0) + 1024
+            if isinstance(op, Load) and self.is_pipelined(each):
+                slots[region] += max(stages - (not self._is_read_in_place(op.result, size)), 1) * byte_size(
+                    op.result, size
+                )
+                continue
+            if isinstance(op, (Load, Store)) and (value := op.value if isinstance(op, Store) else op.result):
+                scratch[region] = max(scratch[region], min(byte_size(value, size), _MOST_SCRATCH))
+            for value in (*results(op), *(op.carried if isinstance(op, For) else ())):
+                if value in self.operands and not self._stays_in_registers(value):
+                    operands[region].append(byte_size(value, size))
+        outside = sum(operands.pop((), ()))  # may live through the loops
+        after = scratch.pop((), 0) if persistent else 0  # the next iteration's loads are already in flight
+        regions = {(), *slots, *operands, *scratch}
+        most = max(slots[each] + sum(operands[each]) + scratch[each] for each in regions)
+        likely = max(slots[each] + max([scratch[each], *operands[each]]) for each in regions)
+        return Shared(outside + after + likely + _BARRIER_BYTES, outside + after + most + _BARRIER_BYTES)
+
+    def _is_read_in_place(self, value: Value, size: Sizes) -> bool:
+        """Only a dot of 64 rows can read a slot itself. Any other reader copies it out, which frees it early."""
+        dots = [dot for dot in self.dots if value in (self.source(dot.a), self.source(dot.b))]
+        return any(size(dot.result.shape[0]) >= 64 for dot in dots)
+
+    def _stays_in_registers(self, value: Value) -> bool:
+        """A rounded product that is only ever a dot's first operand."""
+        op, readers = self.definitions.get(value), self.users.get(value, ())
+        first_only = all(isinstance(each, Dot) and each.a is value and each.b is not value for each in readers)
+        return first_only and isinstance(op, Map) and value.dtype.itemsize == 2 and value in self._products
 
     def _ancestors(self, values: list[Value]) -> set[Value]:
         found: set[Value] = set()
