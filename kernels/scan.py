@@ -13,7 +13,8 @@ from tilec.kernels.scan_gradients import differentiable_scan, scan
 _GRAIN = 128  # segments are multiples of this, so that only the last has a short chunk
 _RESIDENT = 2  # blocks on one multiprocessor
 # Costs, in the time that one block takes to scan one token.
-_SUMMARY_COST = 0.4  # of a token in the first grid, which makes no output
+_ALONE_COST = 0.7  # of a token, to a block that has its multiprocessor to itself
+_SUMMARY_COST = 0.5  # of a token in the first grid, which makes no output
 _LAUNCH_COST = 200
 _FOLD_COST = 20  # of each earlier segment
 
@@ -64,10 +65,14 @@ def segment_length(scans: int, length: int, device: torch.device) -> int:
     """How many tokens one block scans. Cutting fills an idle GPU, at the price of reading x and B twice."""
     wave = _wave(device)
 
+    def rounds(blocks: int) -> float:
+        whole, rest = divmod(blocks, wave)
+        return whole + (0 if not rest else _ALONE_COST if rest <= wave // _RESIDENT else 1)
+
     def cost(span: int) -> float:
         segments = math.ceil(length / span)
-        scan = math.ceil(scans * segments / wave) * (span + _FOLD_COST * (segments - 1))
-        summaries = math.ceil(scans * (segments - 1) / wave) * span * _SUMMARY_COST
+        scan = rounds(scans * segments) * (span + _FOLD_COST * (segments - 1))
+        summaries = rounds(scans * (segments - 1)) * span * _SUMMARY_COST
         return scan + summaries + _LAUNCH_COST * (segments > 1)
 
     grains = max(math.ceil(length / _GRAIN), 1)

@@ -13,10 +13,11 @@ from tilec.backends.cutedsl.blackwell.estimate import timed_options
 from tilec.backends.cutedsl.blackwell.target import uses_tensor_memory
 from tilec.backends.cutedsl.estimate import cycles, footprint
 from tilec.backends.cutedsl.passes.allocate import register_limit, register_pressure
+from tilec.backends.cutedsl.passes.roles import DEEPEST
 from tilec.backends.cutedsl.planner import plan_grid, require_supported
 from tilec.backends.cutedsl.workload import Workload, free_tiling, size_of
 from tilec.errors import ScheduleError
-from tilec.ir import Grid, Program
+from tilec.ir import Grid, Load, Program, Reduce
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.passes import lower, options_of, tilings
 from tilec.passes.bounds import Bounds
@@ -35,6 +36,7 @@ SPLITS = (1, 2, 3, 4, 6, 8, 16)
 PROBE_TILE = 64
 SMALL_SIZE = 512  # sizes below this are rounded up to a power of two, so that a changing batch has few schedules
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
+WARP_BYTES = 4096  # of a tile that one warp loads and sums
 TRIES = 6
 REFINED = 6
 REPEAT_PENALTY = 12  # places in the ranking
@@ -180,18 +182,22 @@ def _timed(
     work: Workload, tiles: Mapping[str, int], free: Mapping[str, int], teams: list[GridSchedule]
 ) -> Iterator[tuple[float, _Choice]]:
     sizes, multiprocessors = {**tiles, **free}, work.variant.target.multiprocessors
-    group, items = _group(work, sizes), work.items(sizes)
+    group, items, fewest_blocks = _group(work, sizes), work.items(sizes), min(team.blocks or 1 for team in teams)
     for warps, some in itertools.groupby(teams, key=lambda team: team.warps or 4):
         if warps % 4:
             continue
         one = footprint(work, sizes, warps)
         splits = [n for n in SPLITS if n == 1 or (work.splits and items * n <= 2 * multiprocessors and n < one.turns)]
         for team in some if one.registers < MOST_REGISTERS else ():
+            # Two shallow pipelines lose to ping-pong's one deep one, by more than the estimate sees.
+            if work.accumulates_only and one.stage and one.turns > DEEPEST and (team.blocks or 1) > fewest_blocks:
+                continue
             for cluster, split in itertools.product(_open(team.cluster, [1, 2]), _open(team.split, splits)):
                 loops = work.is_even and items * split > multiprocessors * (team.blocks or 1)
                 persistent = bool(loops or team.pingpong) if team.persistent is None else team.persistent
                 options = replace(team, persistent=persistent, cluster=cluster, split=split, group=team.group or group)
-                if (time := cycles(work, one, options)) is not None:
+                idles = options.pingpong and len(teams) > 1 and items * split <= multiprocessors
+                if not idles and (time := cycles(work, one, options)) is not None:
                     yield time, _Choice(free, options)
 
 
@@ -268,6 +274,11 @@ def _plain(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, large
     rest = {name: min(32, largest) if name in contiguous else 1 for name in free[GROWN_TILINGS:]}
     sizes = {**tiles, **dict.fromkeys(free, 1), **rest}
     plenty = 16 * work.variant.target.multiprocessors
+    # Where rows are summed, a block of one warp needs no barrier, and its place is free as soon as it ends.
+    sums = any(isinstance(step.op, Reduce) and len(step.shape) > 1 for step in work.steps)
+    matrices = [step.op for step in work.steps if isinstance(step.op, Load) and len(step.shape) > 1]
+    along_rows = {free_tiling(work.contiguous_axis(op)) for op in matrices}
+    one_warp = WARP_BYTES // max((op.tensor.dtype.itemsize for op in matrices), default=4)
 
     def grows(name: str) -> bool:
         doubled = sizes | {name: 2 * sizes[name]}
@@ -276,12 +287,15 @@ def _plain(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, large
             return False
         if elements == _largest_tile(work, sizes) / scale:
             return sizes[name] < 1024 and any(free_tiling(axis) == name for step in work.steps for axis in step.shape)
+        if sums and not (name in along_rows and sizes[name] < 32):
+            return elements <= one_warp
         return elements <= 1024 or (elements <= 4096 and work.items(doubled) >= min(plenty, work.items(sizes)))
 
     while growing := list(filter(grows, free[:GROWN_TILINGS])):
         sizes[min(growing, key=lambda name: sizes[name] / (32 if name in contiguous else 1))] *= 2
     elements = _largest_tile(work, sizes)
-    warps = 1 if elements <= 128 else 4 if elements <= 4096 else min(32, 1 << (elements // 1024 - 1).bit_length())
+    warps = 4 if elements <= 4096 else min(32, 1 << (elements // 1024 - 1).bit_length())
+    warps = 1 if elements <= (min(one_warp, 2048) if sums else 128) else warps
     return _Choice({name: sizes[name] for name in free}, _pin(GridSchedule(warps=warps), pinned))
 
 

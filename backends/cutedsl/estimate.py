@@ -4,8 +4,8 @@ Work is counted for one iteration of the grid. A multiprocessor runs its iterati
 resident ones, and a round lasts about as long as its slowest resource: the tensor cores, shared memory,
 the other arithmetic, the path from the L2, memory, or one block's own chain of waits.
 
-The rates were fitted to timed schedules of products, scans and attention on an H200, in cycles of the
-1.5 GHz that it holds under such load. An H100 has less memory bandwidth, and the same schedules suit it.
+The resources are combined by a soft maximum, so the rates are not the hardware's own. They were fitted to 750
+timed schedules of products, scans and attention on an H200, in cycles of the 1.5 GHz that it holds under load.
 """
 
 from __future__ import annotations
@@ -26,27 +26,29 @@ from tilec.schedule import GridSchedule
 
 F32_MACS_PER_CYCLE = 48
 LANES = 128
-MEMORY_BYTES_PER_CYCLE = 3100  # for the whole GPU
-L2_BYTES_PER_CYCLE = 29000
-SM_BYTES_PER_CYCLE = 270  # into one multiprocessor
-SHARED_BYTES_PER_CYCLE = 170
-ROW_BYTES = 10  # what memory loses on each run of consecutive bytes
-LOAD_LATENCY = 1400
-WAIT_CYCLES = 48  # from a dot's last instruction to the first use of its result
-BARRIER_CYCLES = 180
-TURN_CYCLES = 2.5
-LAUNCH_CYCLES = 1500
-BLOCK_CYCLES = 1600  # from the start of a block to its first tile
-CLUSTER_CYCLES = 430
-PARTIAL_BYTES_PER_CYCLE = 1100
-ARITHMETIC_CYCLES = 1.4  # for each instruction of a warp that has a scheduler to itself
-HELD_STAGES = 0.67  # that are being read, and so not in flight
-STREAMING_NORM = 3.2  # how sharply the slowest resource decides, where the dots only accumulate
-CHAINED_NORM = 21  # and elsewhere
-FILL_SHARE = 0.84  # of the bytes that the copy engine writes, what delays reads of shared memory
-REQUESTED_BYTES_PER_CYCLE = 310
-EPILOGUE_CYCLES = 4
-START_CYCLES = 3100
+MEMORY_BYTES_PER_CYCLE = 3200  # for the whole GPU
+L2_BYTES_PER_CYCLE = 16000
+SM_BYTES_PER_CYCLE = 160  # into one multiprocessor
+PEAK_BYTES_PER_CYCLE = 64  # the most that one was seen to take in
+SHARED_BYTES_PER_CYCLE = 190
+ROW_BYTES = 9.3  # what memory loses on each run of consecutive bytes
+LOAD_LATENCY = 900
+WAIT_CYCLES = 59  # from a dot's last instruction to the first use of its result
+BARRIER_CYCLES = 160
+TURN_CYCLES = 7.5
+LAUNCH_CYCLES = 1300
+BLOCK_CYCLES = 1300  # from the start of a block to its first tile
+CLUSTER_CYCLES = 440
+PARTIAL_BYTES_PER_CYCLE = 990
+ARITHMETIC_CYCLES = 1.3  # for each instruction of a warp that has a scheduler to itself
+HELD_STAGES = 1.4  # for how many turns the tensor cores keep a slot
+STREAMING_NORM = 3.4  # how sharply the slowest resource decides, where the dots only accumulate
+CHAINED_NORM = 19  # and elsewhere
+FILL_SHARE = 1.1  # of the bytes that the copy engine writes, what delays reads of shared memory
+REQUESTED_BYTES_PER_CYCLE = 160
+EPILOGUE_CYCLES = 2.2
+START_CYCLES = 4100
+NARROW_PANELS = 0.03  # what rows shorter than a line cost the dots
 SPILL_FACTOR = 3
 STAGING_BYTES = 8192
 SPARE_REGISTERS = 24
@@ -162,7 +164,10 @@ class _Counter:
             one.fixed, one.stalls, one.barriers = one.fixed + size, one.stalls + times, one.barriers + times
             self.passing = max(self.passing, 2 * 4 * size // itemsize)
             return False
-        self.shareable = [total + times * moved * (not own) for total, own in zip(self.shareable, varies, strict=True)]
+        if size // itemsize // self.geometry.padded[along] % 16 == 0:  # each block of a pair moves whole groups of rows
+            self.shareable = [
+                sum_ + times * moved * (not own) for sum_, own in zip(self.shareable, varies, strict=True)
+            ]
         panel = self.geometry.panel(op.tensor.dtype, (along, along)) or 1
         one.requested += times * moved * SWIZZLE_BYTES / (panel * itemsize)
         one.shared += times * size * (op.result not in self.work.loaded_operands)
@@ -194,8 +199,9 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
     from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split
     unique = (one.unique + one.runs * ROW_BYTES) / items
     ingest = max(one.loaded / SM_BYTES_PER_CYCLE, one.requested / REQUESTED_BYTES_PER_CYCLE) / split
-    streaming = one.turns / split * LOAD_LATENCY / (stages - HELD_STAGES)
     dots = max(tensor, shared) + one.turns / split * TURN_CYCLES
+    dots *= 1 + NARROW_PANELS * (one.requested > one.loaded)
+    streaming = (one.turns / split * LOAD_LATENCY + ingest + dots * HELD_STAGES) / stages  # a slot's round trip
     # Warpgroups that never meet at a barrier drift apart, and fill each other's gaps.
     chain = (dots + inner) / (1 if work.unbroken or one.barriers else groups)
     chain += (one.waits * WAIT_CYCLES + one.barriers * BARRIER_CYCLES * groups + one.stalls * LOAD_LATENCY) / split
@@ -210,7 +216,8 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
         )
         busy = () if work.accumulates_only else (each * dots, each * inner)
         limits = (computing, *busy, *loading, active * unique / MEMORY_BYTES_PER_CYCLE)
-        return float(sum(limit**norm for limit in limits) ** (1 / norm)) + edges * (each == 1)
+        soft = float(sum(limit**norm for limit in limits) ** (1 / norm))
+        return max(soft, each * one.loaded / split / PEAK_BYTES_PER_CYCLE) + edges * (each == 1)
 
     resident = target.multiprocessors * blocks * copies
     total = items // resident * round_of(resident) + (round_of(items % resident) if items % resident else 0)

@@ -11,7 +11,7 @@ WARP = 32
 WARPGROUP = 128
 MMA_ROWS = 64
 MMA_COLUMNS = 256
-SECTOR_LANES = 8  # eight lanes of 16 bytes read one whole cache line
+ROW_LANES = 16  # along a row that is summed: fewer would each hold more of its vectors, and more take more shuffles
 
 
 class Digit(NamedTuple):
@@ -124,7 +124,7 @@ class MmaShape:
 
 
 def spread(extents: Sequence[int], contiguous: int, vector: int, warps: int, reduced: Sequence[bool]) -> Layout:
-    """The layout for memory access: vectors and a cache line of lanes along the `contiguous` axis.
+    """The layout for memory access: vectors and then lanes along the `contiguous` axis.
 
     The other threads go first to axes that are not `reduced`, because summing across lanes takes
     shuffles and summing across warps takes shared memory.
@@ -142,7 +142,7 @@ def spread(extents: Sequence[int], contiguous: int, vector: int, warps: int, red
     kept = [dim for dim in order if not reduced[dim]]
     # Short vectors are better than idle lanes.
     take("run", [contiguous], gcd(vector, max(1, prod(extents) // WARP)))
-    take("lanes", [contiguous], SECTOR_LANES if any(reduced) else WARP)
+    take("lanes", [contiguous], ROW_LANES if any(reduced) else WARP)
     take("warps", reversed(kept), warps)
     take("lanes", kept + order, WARP)
     take("warps", order, warps)
