@@ -59,7 +59,7 @@ class Statements:
         return "None" if item is None else self.texts.get(item) or self.names.of(item)
 
     def optional(self, item: Value | None) -> str | None:
-        return item and self.text(item)
+        return self.text(item) if item else None
 
     def layout(self, value: Value) -> str:
         layout = p.layout_of(value)

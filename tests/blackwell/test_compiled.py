@@ -1,24 +1,16 @@
 """The library and the examples compile for Blackwell, to the instructions that are meant and with no spills."""
 
 import re
-import subprocess
-from functools import cache
-from pathlib import Path
 
 import pytest
 
+from tests.cutedsl.compiled import disassemble, scheduled
 from tests.simulator.plans import ROOT, kernels_of
 from tilec.backends import cutedsl
 from tilec.backends.cutedsl.blackwell import plan as b
 from tilec.backends.cutedsl.blackwell.target import COLUMNS
-from tilec.harness.problems import example_call
 from tilec.ir.walk import walk
-from tilec.runtime.devices import target_named
-from tilec.schedule import Schedule
-from tilec.variant import describe
 
-pytest.importorskip("cutlass")
-CUOBJDUMP = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/cuobjdump"
 FILES = sorted(
     str(path.relative_to(ROOT)) for folder in ("kernels", "examples") for path in ROOT.glob(f"{folder}/*.tile")
 )
@@ -35,24 +27,12 @@ INSTRUCTIONS = {
 }
 
 
-@cache
-def scheduled(file, name, arch):
-    definition = kernels_of(file)[name]
-    call = example_call(definition, definition.examples[0], {})[0]
-    variant = describe(call.program, call.arguments, target_named(arch))
-    return variant, cutedsl.choose_schedule(variant, call.sizes, Schedule())
-
-
 @pytest.mark.parametrize(
     ("file", "name", "arch"),
     [*((*kernel, "sm_100a") for kernel in INSTRUCTIONS), *((*kernel, "sm_103a") for kernel in list(INSTRUCTIONS)[:3])],
 )
-def test_the_instructions(file, name, arch, tmp_path):
-    sass = ""
-    for binary in cutedsl.binaries(*scheduled(file, name, arch)):
-        (tmp_path / "launch.cubin").write_bytes(binary.code)
-        dump = [CUOBJDUMP, "-sass", "-res-usage", tmp_path / "launch.cubin"]
-        sass += subprocess.run(dump, capture_output=True, text=True, check=True).stdout
+def test_the_instructions(file, name, arch):
+    sass = disassemble(*scheduled(file, name, arch))
     assert arch in sass and set(re.findall(r"STACK:(\d+)", sass)) == {"0"}
     assert [each for each in INSTRUCTIONS[file, name] if each not in sass] == []
     assert ("UTC" in sass) == bool(INSTRUCTIONS[file, name])

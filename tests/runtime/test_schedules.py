@@ -46,8 +46,8 @@ def planned(tmp_path, monkeypatch):
 
 def test_a_stored_schedule_serves_its_shape_class_and_slightly_smaller_ones(planned):
     assert planned.path.name == "matmul.matmul.sm_90a.json"
-    assert planned() == planned(M=4000) == planned(M=3200) == planned(M=3700, N=3704) == TUNED.tiles
-    assert TUNED.tiles not in (planned(M=2800), planned(M=4100), planned(M=3200, N=3200), planned(K=4095))
+    assert planned() == planned(M=4000) == planned(M=3700) == planned(M=3900, N=3704) == TUNED.tiles
+    assert TUNED.tiles not in (planned(M=3400), planned(M=4100), planned(M=3700, N=3704), planned(K=4095))
     assert planned(target=Target("sm_80")) != TUNED.tiles
     assert planned("m=64")["m"] == 64
 

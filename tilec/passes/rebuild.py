@@ -24,7 +24,7 @@ def rebuild(item: Item, rule: Callable[[Any], Any]) -> Item:
         if isinstance(part, tuple):
             return tuple(map(visit, part))
         if isinstance(part, (Op, Operand, Range, Span, Dimension, Program)):
-            return replace(part, **{field.name: visit(getattr(part, field.name)) for field in fields(part)})
+            return replace(part, **{field.name: visit(getattr(part, field.name)) for field in fields(part)})  # type: ignore[type-var, arg-type]
         return part
 
     return visit(item)  # type: ignore[no-any-return]

@@ -118,7 +118,8 @@ def scan(x: Tile, dim: int, reverse: bool, layout: Layout, team: Team, scratch: 
     add = np.frompyfunc(lambda a, b: typed(a) + b, 2, 1)
     ordered = np.moveaxis(x.registers, dim, -1)
     rows = math.prod(ordered.shape[:-1])
-    sums, totals = ordered.reshape(rows, -1, 1).copy(), ordered.reshape(rows, -1, 1)
+    sums: Any = ordered.reshape(rows, -1, 1).copy()
+    totals = ordered.reshape(rows, -1, 1)
     zero = type(typed(sums.flat[0]))(0)
     for position, (size, stride) in enumerate(layout[dim]):
         order = list(range(size))[:: -1 if reverse else 1]
@@ -133,11 +134,11 @@ def scan(x: Tile, dim: int, reverse: bool, layout: Layout, team: Team, scratch: 
             sums, totals = add(sums, each(lambda pair: pair[0], pairs)), each(lambda pair: pair[1], pairs)
         else:
             varying = (*layout[:dim], layout[dim][position + 1 :], *layout[dim + 1 :])
-            parts = exchange(totals, (size, stride), varying, scratch, team)
+            theirs = exchange(totals, (size, stride), varying, scratch, team)
             mine = digit_of(team.thread, size, stride)
             before = totals = each(lambda _: zero, totals)
             for i in order:
                 before = each(lambda t, b, here=mine == i: choose(here, t, b), totals, before)
-                totals = add(totals, parts[i])
+                totals = add(totals, theirs[i])
             sums = add(sums, before)
     return from_array(np.moveaxis(sums.reshape(ordered.shape), -1, dim))  # type: ignore[no-any-return]

@@ -10,7 +10,16 @@ import numpy as np
 from cutlass import Int64
 
 from tilec.backends.cutedsl.device.collectives import Team
-from tilec.backends.cutedsl.device.scalars import Scalar, all_of, anchored, itemsize, load_vector, ptx, store_vector, typed
+from tilec.backends.cutedsl.device.scalars import (
+    Scalar,
+    all_of,
+    anchored,
+    itemsize,
+    load_vector,
+    ptx,
+    store_vector,
+    typed,
+)
 from tilec.backends.cutedsl.device.tiles import (
     Layout,
     Tile,
@@ -69,7 +78,8 @@ def addresses(
 ) -> Iterator[tuple[Any, Scalar, Scalar]]:
     """For each vector of a fragment: its registers, its address and whether it is inside the access."""
     tensor = replace(tensor, strides=tuple(map(anchored, tensor.strides)))
-    base, steps, vector_dim = tensor.address, [], None
+    base, vector_dim = tensor.address, None
+    steps: list[dict[int, tuple[Scalar, Scalar]]] = []
     for dim, index in enumerate(indices):
         if not isinstance(index, (Cut, Gather)):
             base = base + byte_offset(tensor, dim, index)

@@ -32,7 +32,7 @@ def typed(x: Scalar) -> Scalar:
     return literal(x) if literal else x
 
 
-def ptx(text: str, outputs: list[type], *inputs: Scalar, pure: bool = False, tied: int = 0) -> list[Scalar]:
+def ptx(text: str, outputs: list[Any], *inputs: Scalar, pure: bool = False, tied: int = 0) -> list[Scalar]:
     """Inline PTX. `$0...` are the outputs, then the inputs; the first `tied` inputs share the outputs' registers."""
     values = [typed(x) for x in inputs]
     kinds = [str(i) if i < tied else CONSTRAINTS[type(x)] for i, x in enumerate(values)]

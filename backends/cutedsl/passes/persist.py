@@ -64,7 +64,11 @@ def distribute(
         worker = item = head.map("udiv", worker, cluster, name="worker")
     turn = Value(I32, name="turn")
     if options.persistent:
-        item = Value(I32, name="item") if steals else inner.map("add", worker, inner.map("mul", turn, workers), name="item")
+        item = (
+            Value(I32, name="item")
+            if steals
+            else inner.map("add", worker, inner.map("mul", turn, workers), name="item")
+        )
     places = _places(inner, item, radices, max(1, (options.group or 1) // (cluster if along == len(counts) - 2 else 1)))
     if rank:
         wanted = inner.map("add", inner.map("mul", places[along], cluster), rank)

@@ -1,0 +1,43 @@
+"""The cost model's choices, where measurement leaves no doubt."""
+
+import json
+from math import ceil
+
+import pytest
+
+from tests.cutedsl.compiled import scheduled
+from tests.simulator.plans import ROOT, kernels_of
+from tilec.backends import cutedsl
+from tilec.schedule import format_schedule
+
+MATMUL = ("kernels/matmul.tile", "matmul")
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(512, 5376, 4096), (777, 8192, 5376), (3000, 4608, 3584), (128, 1024, 32768)]
+)
+def test_the_tiles_of_a_product_fill_the_multiprocessors(m, n, k):
+    schedule = scheduled(*MATMUL, M=m, N=n, K=k)[1]
+    items = ceil(m / schedule.tiles["m"]) * ceil(n / schedule.tiles["n"]) * schedule.grids[0].split
+    assert items / (ceil(items / 132) * 132) > 0.8
+
+
+def test_what_is_pinned_is_kept():
+    text = format_schedule(scheduled(*MATMUL, pinned="n=96 warps=8 cluster=1")[1]).split()
+    assert {"n=96", "warps=8", "cluster=1"} <= set(text)
+
+
+def test_candidates_start_with_the_default_and_differ():
+    variant, schedule = scheduled(*MATMUL)
+    first = cutedsl.candidates(variant, {"M": 4096, "N": 4096, "K": 4096})[:8]
+    assert first[0] == schedule
+    assert len({(each.tiles["m"], each.tiles["n"]) for each in first}) >= 4
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("*/schedules/*.json")), ids=lambda path: path.name)
+def test_every_shipped_schedule_can_be_planned(path):
+    content = json.loads(path.read_text())
+    file = f"{path.parts[-3]}/{path.name.split('.')[0]}.tile"
+    assert content["kernel"] in kernels_of(file)
+    for text in set(content["schedules"]["cutedsl"].values()):
+        assert set(text.split()) <= set(format_schedule(scheduled(file, content["kernel"], pinned=text)[1]).split())

@@ -1,0 +1,41 @@
+"""Every library and example kernel compiles for Hopper, to the instructions that are meant and with no spills."""
+
+import re
+
+import pytest
+
+from tests.cutedsl.compiled import disassemble, scheduled
+
+DOTS = ("HGMMA", "UTMALDG", "UTMASTG", "STSM", "SYNCS")
+INSTRUCTIONS = {
+    ("kernels/matmul.tile", "matmul"): (*DOTS, "MULTICAST"),
+    ("kernels/matmul.tile", "batched_matmul"): DOTS,
+    ("kernels/dual_gemm.tile", "dual_gemm"): ("HGMMA.64x16x16", "UTMALDG", "UTMAPF"),
+    ("kernels/mamba2.tile", "mamba2"): (*DOTS, "LDSM", "USETMAXREG"),
+    ("kernels/gdn_decode.tile", "gdn_decode"): ("LDG.E.128", "STG.E.EF.128", "SHFL"),
+    ("examples/flash_attention.tile", "flash_attention"): DOTS,
+    ("examples/rms_norm.tile", "rms_norm"): ("LDG.E.128", "STG.E.128"),
+}
+
+
+def assert_tight(sass):
+    assert set(re.findall(r"STACK:(\d+)", sass)) == {"0"}
+    # Where ptxas serialises the tensor cores, it waits after every instruction.
+    assert 2 * sass.count("WARPGROUP.DEPBAR") <= sass.count("HGMMA")
+
+
+@pytest.mark.parametrize(("file", "name"), INSTRUCTIONS)
+def test_the_default_schedule(file, name):
+    sass = disassemble(*scheduled(file, name))
+    assert [each for each in INSTRUCTIONS[file, name] if each not in sass] == []
+    assert_tight(sass)
+
+
+@pytest.mark.parametrize("schedule", ["m=192 n=256 warps=12", "m=128 n=208 warps=4 pingpong=true"])
+def test_tiles_that_take_nearly_every_register(schedule):
+    assert_tight(disassemble(*scheduled("kernels/matmul.tile", "matmul", pinned=f"{schedule} k=64")))
+
+
+def test_unaligned_operands_still_use_the_tensor_cores():
+    sass = disassemble(*scheduled("kernels/matmul.tile", "matmul", M=129, N=131, K=77))
+    assert "HGMMA" in sass and "UTMALDG" not in sass

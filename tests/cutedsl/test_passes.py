@@ -1,0 +1,112 @@
+"""What each pass does to a plan. The simulator then checks that the plan still gives the right numbers."""
+
+import pytest
+
+from tests.simulator.plans import planned
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.layout import MmaShape, spread
+from tilec.backends.cutedsl.passes.reciprocals import use_reciprocals
+from tilec.errors import ScheduleError
+from tilec.ir import I32, For, Map, Program, Value
+from tilec.ir.evaluate import evaluate_host
+from tilec.ir.walk import walk
+from tilec.passes.bounds import Bounds
+
+ATTENTION, DECODE = "examples/flash_attention.tile", "kernels/gdn_decode.tile"
+SMALL_SCAN = {"file": "kernels/mamba2.tile", "Batch": 1, "L": 200, "H": 2}
+PLAIN = "cluster=1 split=1 pingpong=false"
+
+
+def test_few_rows_become_the_columns_of_the_instruction():
+    plan = planned("product", f"m=16 n=64 k=64 warps=4 {PLAIN}", M=16)
+    assert [(op.transposed, op.shape.width) for op in plan.ops(p.Mma)] == [(True, 16)]
+    plan.check()
+
+
+def test_a_carried_operand_stays_in_registers():
+    plan = planned("mamba2", "t=64 chunk=64 warps=4 blocks=2", **SMALL_SCAN)
+    assert plan.roles == ["compute", "loader", "vectors"]
+    scratch = {op.view.buffer.name for op in plan.ops(p.WriteShared, "compute") if not op.view.buffer.ring}
+    assert scratch == {"mixed"}
+
+
+def test_rows_that_only_pad_a_tile_are_not_loaded():
+    plan = planned("product", f"m=40 n=256 k=64 warps=4 {PLAIN}")
+    assert {op.buffer.extents[0] - op.skipped for op in plan.ops(p.BulkRead) if op.map.tensor.name == "a"} == {40}
+    plan.check()
+
+
+def test_consecutive_loops_share_their_slots():
+    plan = planned("flash_attention", "m=128 n=128 d=128 warps=8", file=ATTENTION, Batch=1, H=1, G=1, L=300)
+    assert [ring.name for ring in plan.plans[0].memory.barriers] == ["q", "k_v"]
+    assert plan.plans[0].options.stages == 2
+    plan.check()
+
+
+def test_only_the_short_tile_is_masked():
+    plan = planned("chained", f"m=64 n=64 warps=4 persistent=false {PLAIN}")
+    loops = [op for op in plan.plans[0].roles[0].body if isinstance(op, For)]
+    assert [any(isinstance(op, p.Fill) for op in walk(loop.body)) for loop in loops] == [False, True]
+    plan.check()
+
+
+@pytest.mark.parametrize(("m", "n", "pieces"), [(128, 168, {(128, 64), (128, 32), (128, 8)}), (256, 128, {(128, 64)})])
+def test_a_result_leaves_in_pieces_that_cost_no_stage(m, n, pieces):
+    plan = planned("product", f"m={m} n={n} k=64 warps=8 {PLAIN}")
+    assert {op.buffer.extents for op in plan.ops(p.BulkWrite)} == pieces
+    assert plan.plans[0].options.stages >= 4
+    plan.check()
+
+
+def test_only_first_tiles_are_prefetched_and_only_under_an_overlapped_launch():
+    def prefetched(schedule):
+        block = planned("product", f"m=128 n=128 k=64 blocks=1 {schedule}").plans[0].prefetch
+        return [op.map.tensor.name for op in walk(block) if isinstance(op, p.BulkPrefetch)]
+
+    assert prefetched(PLAIN) == ["a", "b"]
+    assert prefetched(f"{PLAIN} overlap_launch=false") == []
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 3])
+def test_loads_wait_together(tokens):
+    plan = planned("gdn_decode", "j=8 warps=1", file=DECODE, Batch=2, T=tokens, H=1)
+    waves = [set()]
+    for op in plan.plans[0].roles[0].body:
+        if isinstance(op, p.Pin):
+            waves.append(set())
+        elif isinstance(op, p.Read):
+            waves[-1].add(op.access.tensor.name)
+    assert waves == [{"slots", "dt_bias", "A_log", "q", "k", "v", "a", "b"}, {"pool"}, set()]
+    plan.check()
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 65535, 2**30 + 1, 2**31 - 1])
+def test_reciprocals_divide_exactly(divisor):
+    x, d, quotient, rest = (Value(I32) for _ in range(4))
+    role = p.Role("compute", 1, (Map(quotient, "udiv", (x, d)), Map(rest, "umod", (x, d))))
+    setup, (role,) = use_reciprocals((), [role], Bounds(Program("", (), (), (), (), None), False))
+    assert not any(isinstance(op, Map) and op.function in ("udiv", "umod") for op in role.body)
+    last = (2**31 - 1) // divisor * divisor
+    for number in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
+        values = evaluate_host(Program("", (), (), (), setup + role.body, None), {x: number, d: divisor}, int)
+        assert (values[quotient], values[rest]) == divmod(number, divisor)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "reason"),
+    [
+        ("m=256 n=256 k=128 stages=4", "bytes of shared memory"),
+        ("warps=6", "whole warpgroups"),
+        ("cluster=3", "a cluster has 1, 2 or 4 blocks"),
+        ("pingpong=true stages=0", "needs a pipeline"),
+    ],
+)
+def test_a_schedule_that_cannot_be_met_is_refused(schedule, reason):
+    with pytest.raises(ScheduleError, match=reason):
+        planned("product", schedule)
+
+
+def test_layouts():
+    assert str(MmaShape.divide(128, 168, 2).accumulator()) == "[8l 2r 8w, 2r 4l 21r]"
+    assert MmaShape.divide(192, 256, 3, widest=192).width == 128
+    assert str(spread((8, 128), 1, 4, 1, (False, True))) == "[2l 4r, 4r 16l 2r]"
