@@ -26,7 +26,7 @@ FORMAT = 1
 Schedules = dict[str, dict[str, str]]  # by backend, then by shape class
 
 # A schedule also serves smaller sizes, up to this ratio of work. Sizes below a tile's differ little, hence the slack.
-_FARTHEST, _SLACK = 4 / 3, 16
+_FARTHEST, _SLACK = 1.1, 16
 _BOUND = re.compile(r"<=(\d+)")
 
 
