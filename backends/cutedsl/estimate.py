@@ -50,6 +50,7 @@ EPILOGUE_CYCLES = 2.2
 START_CYCLES = 4100
 NARROW_PANELS = 0.03  # what rows shorter than a line cost the dots
 SPILL_FACTOR = 3
+LIVE_OPERANDS = 4  # a longer chain of computed operands reuses their memory
 STAGING_BYTES = 8192
 SPARE_REGISTERS = 24
 
@@ -92,12 +93,14 @@ class _Counter:
         self.shareable = [0.0] * len(self.counts)
         self.stages: dict[object, int] = {}  # of each loop: consecutive ones share their slots
         self.fresh: dict[object, list[int]] = {}  # of each loop: the bytes of products that continue no sum
+        self.scratch: list[int] = []  # bytes of each computed operand in shared memory
         self.passing = 0  # bytes of registers that loads go through
         self.dot_loops = {step.loops for step in work.steps if isinstance(step.op, Dot)}
         one = self.one = Footprint(prod(self.counts))
         for step in work.steps:
             self.count(step, prod(work.count(each, tiles) for each in step.loops))
 
+        one.fixed += sum(sorted(self.scratch)[-LIVE_OPERANDS:])
         one.stage = max(self.stages.values(), default=0)
         one.turns = sum(prod(work.count(each, tiles) for each in loops) for loops in self.dot_loops)
         one.shareable, one.neighbours = max(zip(self.shareable, self.counts), default=(0, 1))
@@ -136,7 +139,7 @@ class _Counter:
         for operand in (second,) if in_registers else (first, second):
             if self.work.is_computed(operand):
                 one.shared += times * self.size(operand)
-                one.fixed += self.size(operand)
+                self.scratch.append(self.size(operand))
                 one.barriers += times * in_loop
 
     def access(self, op: Load | Store, step: Step, times: int) -> bool:

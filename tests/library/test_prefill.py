@@ -33,6 +33,17 @@ def test_packed_sequences_and_trailing_padding(device, bounds):
     assert not out[0, bounds[-1] :].any()
 
 
+def test_a_sequence_does_not_catch_its_neighbours_nan(device):
+    cu_seqlens = torch.tensor([0, 5, 5, 133, 197, 200], device=device)
+    arguments = prefill_arguments(device, length=200, dtype=torch.float16, sequences=5, cu_seqlens=cu_seqlens)
+    out, final = kernels.chunk_gated_delta_rule(**arguments)
+    for name in ("q", "k", "v", "g", "beta"):
+        arguments[name][0, 5:133] = torch.nan
+    spoilt_out, spoilt_final = kernels.chunk_gated_delta_rule(**arguments)
+    assert torch.equal(spoilt_out[0, :5], out[0, :5]) and torch.equal(spoilt_out[0, 133:], out[0, 133:])
+    assert torch.equal(spoilt_final[[0, 1, 3, 4]], final[[0, 1, 3, 4]])
+
+
 def test_alike_keys_and_strong_decay(device):
     """With equal keys and nothing forgotten, the powers of a chunk's system reach 10**17 and its inverse stays at 1."""
     arguments = prefill_arguments(device, length=128)
