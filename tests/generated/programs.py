@@ -6,6 +6,7 @@ so a right backend agrees with the interpreter. Results may depend on the tile s
 """
 
 from dataclasses import replace
+from math import prod
 
 from hypothesis import strategies
 
@@ -17,7 +18,7 @@ UNARY = (
     "tc.rsqrt(1.0 + {0} * {0})", "1.0 / (1.0 + tc.abs({}))", "{} * gain", "{} + 0.5", "-{}",
 )  # fmt: skip
 BINARY = ("{} + {}", "{} * {}", "{} - {}", "tc.maximum({}, {})", "tc.minimum({}, {})", "{} / (2.0 + tc.abs({}))")
-LARGEST_RANK_3 = 20  # the whole axis that a third dimension may have
+LARGEST_RANK_3 = 2**15  # elements, if a loop's tiles hold 32
 
 
 def write_program(random, dtype=None):
@@ -148,7 +149,8 @@ class Writer(Draft):
             return self.load(axes)
         self.fuel -= 1
         rank, nested = len(axes), len(self.scopes) - 2
-        small = any(self.sizes[axis.dim] <= LARGEST_RANK_3 for axis in self.axes("whole"))
+        elements = prod(self.sizes[axis.dim] if axis.kind == "whole" else 32 for axis in axes)
+        small = any(elements * self.sizes[axis.dim] <= LARGEST_RANK_3 for axis in self.axes("whole"))
         production = self.weighted(
             load=3 * (depth < 4),
             dot=14 * (rank == 2 and self.with_dots),

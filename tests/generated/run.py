@@ -27,7 +27,7 @@ def read_options():
     add("--timeout", type=float, default=60, help="seconds for one program on one backend")
     add("--schedule", help="pin this schedule instead of random ones")
     add("--compile-only", action="store_true", help="compile to binaries, which needs no GPU")
-    add("--arch", help="with --compile-only")
+    add("--arch", help="for --compile-only and the simulator")
     add("--show", action="store_true", help="print each program, and each fault in full")
     add("--out", default=os.devnull, help="a file that gets a line of JSON for each run")
     return parser.parse_args()

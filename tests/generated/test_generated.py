@@ -35,6 +35,12 @@ def test_triton_is_right(number):
     check(numbered(0, number), "triton")
 
 
+@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("backend", ["simulator", pytest.param("triton", marks=ON_GPU)])
+def test_eight_bit_programs_are_right(backend, number):
+    check(numbered(1, number, ("e4m3", "e5m2")[number % 2]), backend)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("number", range(12))
 def test_cutedsl_is_right(number):
