@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import torch
 
 import tilec as tc
 from tilec.kernels.scan_gradients import differentiable_scan, scan
 
+_STATE_BYTES = 65536  # in x's dtype, that fit in shared memory beside a chunk
 _GRAIN = 128  # segments are multiples of this, so that only the last has a short chunk
 _RESIDENT = 2  # blocks on one multiprocessor
 # Costs, in the time that one block takes to scan one token.
@@ -54,10 +56,25 @@ def mamba_chunk_scan_combined(
     span = (_traced_segment_length if torch.compiler.is_compiling() else segment_length)(
         batch * heads, length, x.device
     )
-    return (scan if return_varlen_states else differentiable_scan)(
-        x, dt, A, B, C, span, per_head, per_channel, z, dt_bias, initial_states, seq_idx, cu_seqlens,
-        bool(return_final_states), bool(dt_softplus), *dt_limit,
-    )  # fmt: skip
+
+    def run(x: torch.Tensor, skip: torch.Tensor | None, z: torch.Tensor | None, states: torch.Tensor | None) -> Any:
+        return (scan if return_varlen_states else differentiable_scan)(
+            x, dt, A, B, C, span, per_head, skip, z, dt_bias, states, seq_idx, cu_seqlens,
+            bool(return_final_states), bool(dt_softplus), *dt_limit,
+        )  # fmt: skip
+
+    if x.shape[3] * B.shape[3] * x.element_size() <= _STATE_BYTES:
+        return run(x, per_channel, z, initial_states)
+    # A head's channels are independent, so a state that is too large for the chip is scanned in halves.
+    parts = (_halves(x, -1), _halves(per_channel, -1), _halves(z, -1), _halves(initial_states, -2))
+    first, second = (run(*half) for half in zip(*parts))
+    if not isinstance(first, tuple):
+        return torch.cat([first, second], -1)
+    return tuple(torch.cat(pair, -2 if position else -1) for position, pair in enumerate(zip(first, second)))
+
+
+def _halves(tensor: torch.Tensor | None, dim: int) -> Any:
+    return (None, None) if tensor is None else tensor.tensor_split(2, dim)
 
 
 @lru_cache(maxsize=4096)

@@ -161,6 +161,8 @@ class _Counter:
             one.barriers += times * bool(step.loops)
             return False
         if op.result not in self.work.loaded_operands and step.loops not in self.dot_loops:
+            if self.work.accumulates_only:  # an epilogue holds it beside the sums
+                self.passing = max(self.passing, 4 * size // itemsize)
             return False
         storage = self.work.variant.storage_of(op.tensor)
         if not storage.aligned or storage.broadcast or not self.work.contiguous_axis(op):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilec
-from tests.library.calls import assert_close, scan_arguments, sequence_ids
+from tests.library.calls import assert_close, check_scan, scan_arguments, sequence_ids
 from tilec import kernels
 from tilec.kernels import reference
 
@@ -78,6 +78,14 @@ def test_the_scan_at_a_models_sizes_gives_the_same_bits_each_run(device):
 def test_the_scan_with_every_option(device, dtype):
     ids = torch.cat([sequence_ids(bounds, device) for bounds in ([0, 37, 150], [0, 64, 128, 129, 150])])
     check_scan_gradients(every_option(device, dtype, batch=2) | {"seq_idx": ids})
+
+
+def test_a_state_that_is_too_large_for_the_chip(device):
+    options = {"D": torch.randn(1, 128, device=device), "initial_states": torch.randn(1, 1, 128, 256, device=device)}
+    sizes = {"length": 20, "heads": 1, "groups": 1, "width": 128, "state": 256}
+    arguments = scan_arguments(device, dtype=torch.float32, return_final_states=True, **sizes, **options)
+    check_scan(arguments)
+    check_scan_gradients(arguments)
 
 
 def test_a_gradient_that_comes_only_from_the_final_states():
