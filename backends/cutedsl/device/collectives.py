@@ -94,13 +94,27 @@ def reduce(kind: str, x: Tile, dim: int, layout: Layout, team: Team, scratch: Sc
     across = exact_add if kind == "sum" else combine
     ordered = np.moveaxis(x.registers, dim, 0)
     total = tree(combine, [ordered[i, ...] for i in range(len(ordered))])
+    shape, warps, dealt = total.shape, [digit for digit in layout[dim] if digit[1] >= 32], []
     for size, stride in layout[dim]:
-        for bit in range(size.bit_length() - 1 if 0 < stride < 32 else 0):
-            total = each(lambda part, lanes=stride << bit: across(part, shuffle("bfly", part, lanes)), total)
-    for digit in layout[dim]:
-        if digit[1] >= 32:
-            total = tree(across, exchange(total, digit, layout[:dim] + layout[dim + 1 :], scratch, team))
-    return from_array(total)
+        for lanes in (stride << bit for bit in range(size.bit_length() - 1 if 0 < stride < 32 else 0)):
+            if warps and total.size % 4 == 0:  # so that no two lanes fetch the same totals of the other warps
+                kept, sent = swap_halves(*total.reshape(2, -1), lanes, team)
+                total = each(lambda a, b, lanes=lanes: across(a, shuffle("bfly", b, lanes)), kept, sent)
+                dealt.append((2, lanes))
+            else:
+                total = each(lambda part, lanes=lanes: across(part, shuffle("bfly", part, lanes)), total)
+    for digit in warps:
+        total = tree(across, exchange(total, digit, (*layout[:dim], *layout[dim + 1 :], tuple(dealt)), scratch, team))
+    for _, lanes in reversed(dealt):
+        theirs = each(lambda part, lanes=lanes: shuffle("bfly", part, lanes), total)
+        total = np.concatenate(swap_halves(total, theirs, lanes, team))
+    return from_array(total.reshape(shape))
+
+
+def swap_halves(first: Any, second: Any, lanes: int, team: Team) -> tuple[Any, Any]:
+    """Exchanges two arrays in the upper of each two lanes that are `lanes` apart."""
+    upper = team.thread & lanes != 0
+    return each(lambda a, b: choose(upper, b, a), first, second), each(lambda a, b: choose(upper, a, b), first, second)
 
 
 def scan_lanes(total: Scalar, size: int, stride: int, reverse: bool, thread: Scalar) -> tuple[Scalar, Scalar]:
