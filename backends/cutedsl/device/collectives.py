@@ -98,7 +98,7 @@ def reduce(kind: str, x: Tile, dim: int, layout: Layout, team: Team, scratch: Sc
     for size, stride in layout[dim]:
         for lanes in (stride << bit for bit in range(size.bit_length() - 1 if 0 < stride < 32 else 0)):
             if warps and total.size % 4 == 0:  # so that no two lanes fetch the same totals of the other warps
-                kept, sent = swap_halves(*total.reshape(2, -1), lanes, team)
+                kept, sent = swap_halves(total.reshape(2, -1)[0], total.reshape(2, -1)[1], lanes, team)
                 total = each(lambda a, b, lanes=lanes: across(a, shuffle("bfly", b, lanes)), kept, sent)
                 dealt.append((2, lanes))
             else:
