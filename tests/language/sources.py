@@ -32,7 +32,7 @@ def from_python(text, folder):
     return scope["kernel"]
 
 
-def program_for(definition, **arguments):
+def program_for(definition, /, **arguments):
     tensors = {name: item for name, item in arguments.items() if isinstance(item, torch.Tensor)}
     sizes = bind_sizes(definition, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
     constants = {name: item for name, item in arguments.items() if name not in tensors}

@@ -74,6 +74,21 @@ def test_any_name_runs_on_every_backend(name, device, tmp_path):
     assert x.tolist() == [8.0] * 5
 
 
+@pytest.mark.parametrize(("backend", "package"), [(triton, "triton"), (cutedsl, "cutlass")], ids=["triton", "cutedsl"])
+def test_names_of_the_emitted_code_compile_as_parameters_and_variables(backend, package):
+    pytest.importorskip(package)
+    parameters = "tl cute cutlass torch range launch stream team empty num_warps self 状態".split()
+    variables = "triton math value read where block shared warp tanh pinned device Int32 float Δ".split()
+    lines = [f"y = {' + '.join(f'{name}[m]' for name in parameters)}"]
+    lines += [f"{name} = tc.tanh(y); y = {name} * {name}" for name in variables]
+    body = "for m in tc.grid(tc.tiles(M)):\n" + "".join(f"    {line}\n" for line in [*lines, "tl[m] = y"])
+    text = module(body, ", ".join(f"{name}: tc.Tensor[M]" for name in parameters))
+    program = program_for(from_tile(text), **dict.fromkeys(parameters, X))
+    variant = describe(program, [X] * len(parameters), Target())
+    (binary,) = backend.binaries(variant, backend.choose_schedule(variant, {"M": 5}, Schedule()))
+    assert binary.code.startswith(b"\x7fELF")
+
+
 @pytest.mark.parametrize(
     ("data", "line", "cause"),
     [
