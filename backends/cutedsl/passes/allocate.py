@@ -10,7 +10,7 @@ import itertools
 from dataclasses import replace
 from math import prod
 
-from tilec.backends.cutedsl.blackwell.plan import TensorBuffer
+from tilec.backends.cutedsl.blackwell.plan import TensorBuffer, TensorMma
 from tilec.backends.cutedsl.layout import MMA_COLUMNS, WARP
 from tilec.backends.cutedsl.passes.roles import DEEPEST, Pipeline
 from tilec.backends.cutedsl.plan import Buffer, Memory, Mma, Ring, Role, buffers_of, layout_of
@@ -175,7 +175,9 @@ def allocate_registers(roles: list[Role], blocks: int, location: Location) -> li
         raise ScheduleError(f"{blocks} resident blocks of {total} warps do not fit", location, "use fewer of either")
     kept = 40 if len(producers) > 1 or compute.warps * compute.copies < 12 else 32
     givers = -(-sum(role.warps * role.copies for role in producers) // 4)
-    if not producers or register_pressure(compute.body) + givers * ADDRESS_REGISTERS <= share:
+    # A store to tensor memory takes its tile in consecutive registers, which often means a copy.
+    margin = ADDRESS_REGISTERS * (1 + any(isinstance(op, TensorMma) for op in walk(compute.body)))
+    if not producers or register_pressure(compute.body) + margin <= share:
         return roles
     gained = traded_registers(compute.warps * compute.copies, blocks, kept, givers)
     if register_pressure(compute.body) + len(producers) * ADDRESS_REGISTERS > gained:
