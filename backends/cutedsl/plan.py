@@ -337,6 +337,7 @@ class Mma(Op):
     accumulator: Value | None
     shape: MmaShape
     transposed: bool = False
+    copied: bool = False  # the operand in registers was also stored, so the instruction takes a copy
 
 
 @dataclass(frozen=True, eq=False)

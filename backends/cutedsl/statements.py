@@ -161,7 +161,8 @@ class Statements:
                     "mma_transposed" if op.transposed else "mma",
                     (op.shape.row_groups, op.shape.column_groups),
                 )
-                return call(function, *operands, rows=op.shape.rows, groups=groups, width=op.shape.width)
+                how = {"rows": op.shape.rows, "groups": groups, "width": op.shape.width, "copied": op.copied}
+                return call(function, *operands, **how)
             case p.FmaDot():
                 return call("fma_dot", text(op.a), text(op.b), text(op.accumulator), self.layout(op.result), "team")
         return None

@@ -110,3 +110,10 @@ def test_layouts():
     assert str(MmaShape.divide(128, 168, 2).accumulator()) == "[8l 2r 8w, 2r 4l 21r]"
     assert MmaShape.divide(192, 256, 3, widest=192).width == 128
     assert str(spread((8, 128), 1, 4, 1, (False, True))) == "[2l 4r, 4r 16l 2r]"
+
+
+def test_an_operand_that_was_also_stored_is_copied():
+    """Without the copy, ptxas stores a stale register."""
+    plan = planned("gdn_prefill", "j=64 warps=4", file="kernels/gdn_prefill.tile", T=64, H=1)
+    dots = [op for op in walk(plan.plans[0].roles[0].body) if isinstance(op, p.Mma) and isinstance(op.a, Value)]
+    assert [op.copied for op in dots] == [True, False] * 5 + [False]

@@ -144,7 +144,7 @@ def bulk_prefetch(
 
 
 def bulk_write(buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], team: Team) -> None:
-    with when(team.warp == 0):
+    with when(cute.arch.make_warp_uniform(team.thread >> 5) == 0):
         for place, box in boxes(buffer, copier, rows, origin, 0, buffer.extents[0]):
             cute.copy(copier[0], place, box)
         cute.arch.cp_async_bulk_commit_group()
@@ -165,7 +165,15 @@ def mma_operand(buffer: Shared, outer: int, start: Scalar, extent: int) -> Any:
 
 
 def mma(
-    a: Tile | Shared, b: Shared, accumulator: Tile | None, team: Team, *, rows: int, groups: tuple[int, int], width: int
+    a: Tile | Shared,
+    b: Shared,
+    accumulator: Tile | None,
+    team: Team,
+    *,
+    rows: int,
+    groups: tuple[int, int],
+    width: int,
+    copied: bool = False,
 ) -> Tile:
     """Starts `a @ b + accumulator`. The warpgroups form a grid of `groups`; an instruction is 64 x `width`."""
     depth, share = b.extents[b.dims[0]], b.extents[b.dims[1]] // groups[1]
@@ -187,7 +195,10 @@ def mma(
         fragment = cute.make_rmem_tensor(tiled.partition_shape_A((64, depth)), b.dtype)
         words = cute.recast_tensor(fragment, Int32)
         for i, (k, row) in enumerate(np.ndindex(depth // 8, 2)):
-            words[i] = pack(*a.registers[2 * m + row, 2 * k : 2 * k + 2])
+            word = pack(*a.registers[2 * m + row, 2 * k : 2 * k + 2])
+            # If a vector store had the same words and two are equal, ptxas 13.4 fills in the second only after that
+            # store. A launch has one axis, so this changes no bit, but it cannot be folded away.
+            words[i] = word ^ (cute.arch.grid_dim()[2] - 1) if copied else word
         return fragment
 
     def right(n: int) -> Any:

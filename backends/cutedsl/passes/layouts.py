@@ -18,6 +18,7 @@ from tilec.backends.cutedsl.passes.homes import Homes
 from tilec.backends.cutedsl.plan import (
     Access,
     Buffer,
+    Fill,
     FmaDot,
     Fragment,
     Gather,
@@ -33,7 +34,7 @@ from tilec.backends.cutedsl.plan import (
     layout_of,
 )
 from tilec.errors import Location
-from tilec.ir import F32, Arrange, Block, Dot, For, If, Op, Reduce, Scan, Value, Window
+from tilec.ir import F32, Arrange, Block, Dot, For, If, Map, Op, Reduce, Scan, Value, Window
 from tilec.ir.walk import substitute, uses
 from tilec.variant import ALIGNMENT
 
@@ -63,7 +64,16 @@ class _Rewriter:
         self.homes, self.geometry = homes, context.geometry
         self.fragments: dict[tuple[Value, Layout], Value] = {}
         self.views: dict[Value, View] = {}
+        self.stored: set[Value] = set()  # before any casts and transposes
         self.ops: list[Op] = []
+
+    def origin(self, value: Value) -> Value:
+        while True:
+            match self.homes.defined.get(value):
+                case Map(function="cast", operands=(operand,)) | Arrange(operand=operand) | Fill(operand=operand):
+                    value = operand
+                case _:
+                    return value
 
     def get(self, value: Value, layout: Layout) -> Value:
         return self.fragments[value, layout] if value.shape else value
@@ -88,6 +98,7 @@ class _Rewriter:
             if value in self.homes.shared and value not in self.views:
                 layout = self.homes.computed[value][0]
                 view = self.views[value] = self.buffer(value, layout)
+                self.stored.add(self.origin(value))
                 self.ops.append(
                     WriteShared(view, self.get(value, layout), (), transfer(view, layout), location=location)
                 )
@@ -113,6 +124,7 @@ class _Rewriter:
             case If():
                 self.rewrite_branch(op)
             case Write():
+                self.stored.add(self.origin(op.value))
                 layout = self.homes.input[op]
                 self.ops.append(replace(op, access=self.access(op.access, layout), value=self.get(op.value, layout)))
             case WriteShared():
@@ -170,7 +182,8 @@ class _Rewriter:
             self.views[second],
         )
         a, b = operands[:: -1 if transposed else 1]
-        return Mma(result, a, b, accumulator, self.geometry.shapes[op.result], transposed, location=op.location)
+        shape, copied = self.geometry.shapes[op.result], held and self.origin(first) in self.stored
+        return Mma(result, a, b, accumulator, shape, transposed, copied, location=op.location)
 
     def collective(self, op: Reduce | Scan) -> Op:
         layout = layout_of(op.operand)
