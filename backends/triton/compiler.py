@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -44,7 +45,7 @@ def compile_launch(module: Module, launch: Launch, target: Target) -> Any:
         (position,): [["tt.divisibility", ALIGNMENT]] for position, p in enumerate(launch.parameters) if p.aligned
     }
     options = launch.plan.launch_options()
-    with LANGUAGE_LOCK:
+    with LANGUAGE_LOCK, getattr(function, "assembler", nullcontext)():
         return triton.compile(ASTSource(function, signature, constexprs, aligned), _gpu_target(target), options)
 
 

@@ -15,12 +15,14 @@ from tilec.variant import Target, Variant
 
 _MULTIPLY_ADDS = {"8-bit": 3400, "16-bit": 1860, "tf32": 700, "f32": 80}  # a cycle
 _SMALL_DOT_RATE = 0.55  # of that, below the 64 rows that a warpgroup's instruction takes
-_L2_BYTES, _MEMORY_BYTES = 50, 16  # a cycle, for one multiprocessor
+_L2_BYTES, _MEMORY_BYTES = 50, 18  # a cycle, for one multiprocessor
+_WIDTH_RATES = {16: 0.1, 32: 0.3, 64: 0.88, 256: 0.98}  # of the rate at 128 columns
+_CROWDED = 1.15  # an overlapped launch fills whatever room it finds, so with room to spare it lands unevenly
 _LINE_BYTES = 128
 _SHALLOW = {1: 1.4, 2: 1.15}  # with so few stages, resident blocks seldom keep memory busy between them
 _LANES = 96  # elementwise results a cycle
 _MEMORY_LATENCY, _STEP_LATENCY, _START_LATENCY, _LAUNCH_LATENCY = 1400, 100, 2500, 6000
-_WAIT_LATENCY = 300  # of a product that is read at once, or of an exchange between warps
+_WAIT_LATENCY = 500  # of a product that is read at once, or of an exchange between four warps
 _REGISTERS, _THREAD_REGISTERS, _ADDRESS_REGISTERS = 65536, 255, 56
 
 
@@ -59,6 +61,7 @@ class Tiled:
                 self.elementwise += turns * elements(op.result, self.size)
             if isinstance(op, (Reduce, Scan, Pick)) or (isinstance(op, Dot) and survey.is_awaited(op)):
                 self.waits += turns
+        self.awaits = any(survey.is_awaited(dot) for dot, turns in self.dots if turns > 1) or survey.chained
         self.steps = sum(steps.values())
         self.memory_cycles = sum(traffic.values()) / (_MEMORY_BYTES * target.multiprocessors)
         self.held = self._held_elements() if self.dots else 0
@@ -112,22 +115,30 @@ class Tiled:
         for dot, turns in self.dots:
             rows, inner, columns = map(self.size, (*dot.a.shape, dot.b.shape[1]))
             rate = _MULTIPLY_ADDS[_kind(dot)] * (_SMALL_DOT_RATE if rows < 64 and _kind(dot) != "f32" else 1)
+            rate *= 1 if _kind(dot) == "f32" else _WIDTH_RATES.get(columns, 1)
             cycles += turns * max(rows, 16 * warps if self.survey.chained else 0) * inner * columns / rate
         return cycles
 
     def cycles(self, warps: int, stages: int, shared: int, parts: int, sums: tuple[Value, ...]) -> float:
         """`sums` are the values that each of the `parts` of a split loop stores."""
         registers, threads = self.registers(warps), warps * lanes_of(self.target)
-        # Between chained dots ptxas finds a use for every register that it may have.
-        taken = _THREAD_REGISTERS if self.survey.chained else min(registers, _THREAD_REGISTERS)
+        # Between dots that it waits for, ptxas finds a use for every register that it may have.
+        taken = _THREAD_REGISTERS if self.awaits else min(registers, _THREAD_REGISTERS)
         resident = min(_REGISTERS // (taken * threads), self.target.shared_bytes // shared)
         each_gets = -(-self.blocks * parts // self.target.multiprocessors)
+        crowded = resident > each_gets
         resident = max(min(resident, each_gets, 2048 // threads), 1)
 
         tensor, vector, loading = self.dot_cycles(warps), self.elementwise / _LANES, self.loaded / _L2_BYTES
         unhidden = self.steps * _MEMORY_LATENCY
+        shares = warps > 4 and all(self.size(dot.a.shape[0]) >= 16 * warps for dot, _ in self.dots)
         # One warpgroup cannot keep the tensor cores busy while it issues loads and waits.
-        alone = tensor + vector + self.waits * _WAIT_LATENCY + self.steps * _STEP_LATENCY * (1 if warps <= 4 else 0.3)
+        alone = (
+            tensor
+            + vector
+            + self.waits * _WAIT_LATENCY * warps / 4
+            + self.steps * _STEP_LATENCY * (0.3 if shares else 1)
+        )
         # Triton refills a stage at the end of a turn, so with two the next turn starts by waiting for it.
         exposed = unhidden / max(stages - 1.5, 0.5)
         alone = max(alone, loading, exposed) + 0.05 * exposed if stages > 2 else alone + max(loading, unhidden)
@@ -139,9 +150,10 @@ class Tiled:
 
         total = max(compute, self.memory_cycles) + 0.15 * min(compute, self.memory_cycles)
         total *= _SHALLOW.get(stages, 1) if self.steps > 1 and (stages == 1 or not self.waits) else 1
+        total *= _CROWDED if crowded else 1
         if parts > 1:
             partials = 2 * parts * self.blocks * sum(byte_size(value, self.size) for value in sums)
-            total += _LAUNCH_LATENCY + partials / (2 * _MEMORY_BYTES * self.target.multiprocessors)
+            total += _LAUNCH_LATENCY + partials / (_MEMORY_BYTES * self.target.multiprocessors)
         return total
 
 

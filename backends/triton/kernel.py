@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.memory import Memory
@@ -167,8 +168,11 @@ class KernelBody:
         variable = self.names.fresh(f"{each.index.name}_forward") if each.reverse else index
         bounds = f"{start}, {stop}" + (f", {step}" if step > 1 else "")
         in_order = self.plan.stages > 1 and reads_its_stores(op)
-        with self.out.block(
-            f"for {variable} in {f'tl.range({bounds}, num_stages=1)' if in_order else f'range({bounds})'}:"
+        turns = f"tl.range({bounds}, num_stages=1)" if in_order else f"range({bounds})"
+        guarded = op in self.plan.guarded
+        with (
+            self.out.block(f"if {start} < {stop}:") if guarded else nullcontext(),
+            self.out.block(f"for {variable} in {turns}:"),
         ):
             if each.reverse:
                 last = f"{stop} - 1" if step == 1 else f"{start} + ({stop} - 1 - {start}) // {step} * {step}"

@@ -12,7 +12,24 @@ from tilec.backends.triton.pins import pin_vectors
 from tilec.backends.triton.prefetch import prefetch_vectors
 from tilec.backends.triton.survey import Survey, byte_size, elements
 from tilec.errors import BackendError, ScheduleError
-from tilec.ir import I32, Arrange, Axis, Const, Dot, Grid, Index, Load, Map, Program, Range, Span, Store, Tensor, Value
+from tilec.ir import (
+    I32,
+    Arrange,
+    Axis,
+    Const,
+    Dot,
+    For,
+    Grid,
+    Index,
+    Load,
+    Map,
+    Program,
+    Range,
+    Span,
+    Store,
+    Tensor,
+    Value,
+)
 from tilec.ir.walk import results, walk, written
 from tilec.passes import lower, options_of
 from tilec.passes.bounds import Bounds
@@ -53,6 +70,7 @@ class Plan:
         self.constants = constants(program) | {op.result: op.value for op in walk([self.grid]) if isinstance(op, Const)}
         self.survey = Survey(self.grid)
         capability = _capability(variant.target)
+        self.uses_wgmma = capability == _HOPPER and bool(self.survey.dots)
         can_overlap = (capability or 0) >= _HOPPER
         self.overlaps = can_overlap if options.overlap_launch is None else options.overlap_launch
         if self.overlaps and not can_overlap:
@@ -62,6 +80,10 @@ class Plan:
         self.group = (options.group or 1) if len(grid.ranges) > 1 else 1
         self.resident = variant.target.multiprocessors * (options.blocks or 1) if options.persistent else None
         self._check(options)
+        # If a loop whose products run on can be skipped, ptxas may wait for each of its instructions in turn.
+        self.guarded = {
+            op for op in walk(self.grid.body) if self.uses_wgmma and isinstance(op, For) and self._runs_on(op)
+        }
         self.ranges = {each.axis: each for each in self.survey.ranges if each.axis}
         self.written = set(written(grid.body))
         self.accesses = [each.op for each in self.survey.placed if isinstance(each.op, (Load, Store))]
@@ -86,6 +108,9 @@ class Plan:
     def is_full(self, axis: Axis) -> bool:
         """Whether an axis never has padding."""
         return self.size(axis) == axis.capacity and (axis not in self.ranges or self.bounds.is_full(self.ranges[axis]))
+
+    def _runs_on(self, loop: For) -> bool:
+        return self.stages > 1 and any(isinstance(op, Dot) and not self.survey.is_awaited(op) for op in loop.body)
 
     def _check(self, options: GridSchedule) -> None:
         location = self.grid.location

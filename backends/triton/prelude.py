@@ -83,6 +83,21 @@ def overlap_launch():
     tl.extra.cuda.gdc_wait()
 
 
+def carefully_assembled(kernel):
+    """Triton 3.6 gives Hopper to ptxas 12.8, which can lose a wgmma's descriptor. Its ptxas for Blackwell does not."""
+    tools = triton.knobs.nvidia
+
+    @contextlib.contextmanager
+    def assembler():
+        with tools.scope():
+            if tools.ptxas.version == "12.8":
+                tools.ptxas = tools.ptxas_blackwell.path
+            yield
+
+    kernel.assembler, kernel._do_compile = assembler, assembler()(kernel._do_compile)
+    return kernel
+
+
 def descriptor(tensor, shape, strides, block):
     """TMA cannot describe an empty tensor. Every load from one gives zeros, as it does from this stand-in."""
     if 0 in shape:

@@ -177,8 +177,8 @@ class _GridChooser:
         self.grow(tiles, along_memory, budget, enough)
         # Reductions are cheapest within a warp, so they get small tiles with few threads.
         reduces = any(isinstance(each.op, (Reduce, Scan)) for each in self.survey.placed)
-        self.grow(tiles, free[::-1], budget // 4 if reduces else budget, enough)
-        self.grow(tiles, along_memory + free[::-1], min(budget, _SMALLEST_STREAMED_TILE), 0)
+        self.grow(tiles, free[::-1], budget // 4 if reduces else budget, 16 * enough if reduces else enough)
+        self.grow(tiles, along_memory + free[::-1], min(budget, _SMALLEST_STREAMED_TILE // (1 + reduces)), 0)
 
         tiled = self.tiled(tiles)
         per_thread = 32 if reduces else 16

@@ -235,6 +235,8 @@ class Writer(Draft):
 
     def binary(self, axes, depth):
         operands = [self.tame(self.value(axes, depth)), self.smaller(axes, depth)]
+        if operands[0] == operands[1]:  # with fused multiply-adds, a product less itself is not quite zero
+            return operands[0]
         self.random.shuffle(operands)
         return self.define(self.random.choice(BINARY).format(*operands), axes, size=sum(v.size for v in operands))
 

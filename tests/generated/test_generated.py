@@ -7,8 +7,14 @@ from hypothesis import HealthCheck, given, settings
 from tests.generated import trial
 from tests.generated.programs import programs
 from tests.generated.trial import numbered, try_program
+from tilec.backends import triton
+from tilec.harness.problems import example_call
+from tilec.language import load_text
+from tilec.passes import tilings
 from tilec.passes.simplify import simplify
 from tilec.passes.specialise import specialise
+from tilec.schedule import Schedule
+from tilec.variant import Target, describe
 
 ON_GPU = [pytest.mark.gpu] * torch.cuda.is_available()
 
@@ -18,10 +24,20 @@ def check(source, backend, **options):
     assert not result.kind, f"{result.kind}\n{result.schedule}\n{result.detail}\n{source}"
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@pytest.mark.parametrize("number", range(60, 100))
+def test_the_shared_passes_keep_the_meaning(number):
+    check(numbered(0, number), "interpreter")
+
+
+# Hypothesis's examples change with the modules that are loaded, so the checks that compare numbers use plain seeds.
+@settings(max_examples=30, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(programs)
-def test_the_shared_passes_keep_the_meaning(source):
-    check(source, "interpreter")
+def test_any_program_is_accepted_and_printed_for_triton(source):
+    (definition,) = load_text(source).values()
+    call, _ = example_call(definition, definition.examples[0], {})
+    variant = describe(call.program, call.arguments, Target())
+    tiles = {tiling.name: tiling.fixed or 16 for tiling in tilings(call.program)}
+    assert compile(triton.emit(variant, Schedule(tiles)), "emitted.py", "exec")
 
 
 @pytest.mark.parametrize("number", range(30))

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tests.triton.compiled import compile_text
+from tests.triton.test_targets import MATRICES, PRODUCT, SQUARE
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("update", ["total + tc.max(x[m, k], axis=1)", "total * 0.5 + tc.sum(x[m, k], axis=1)"])
@@ -39,3 +40,17 @@ def test_a_loop_that_triton_will_not_pipeline_has_no_descriptors():
     signature, shapes = "x: tc.Tensor[K, N], out: tc.Tensor[M, M, K, K]", {"x": (256, 128), "out": (2, 2, 256, 256)}
     code = compile_text(body, signature, "k=64 stages=2", dtype=torch.bfloat16, **shapes)
     assert "descriptor_load" not in code["ttir"]
+
+
+def test_hopper_products_are_not_assembled_by_ptxas_12_8():
+    body = "for m in tc.grid(tc.tiles(M)):\n    x[m, :] = (x[m, :] @ w[:, :].T).to(x.dtype) @ w[:, :]"
+    signature, before = "x: tc.Tensor[M, N], w: tc.Tensor[K, N]", triton.knobs.nvidia.ptxas
+    code = compile_text(body, signature, "m=64", dtype=torch.bfloat16, x=(64, 16), w=(64, 16))
+    assert "wgmma" in code["ptx"] and ".version 8.7" not in code["ptx"]
+    assert triton.knobs.nvidia.ptxas == before
+
+
+def test_a_wide_product_waits_once_a_turn():
+    schedule = "m=128 n=256 k=64 warps=8 stages=4"
+    sass = compile_text(PRODUCT, MATRICES, schedule, dtype=torch.bfloat16, **SQUARE)["sass"]
+    assert sass.count("HGMMA") == 4 and sass.count("WARPGROUP.DEPBAR") == 2
