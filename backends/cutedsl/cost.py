@@ -295,7 +295,8 @@ def _plain(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, large
         sizes[min(growing, key=lambda name: sizes[name] / (32 if name in contiguous else 1))] *= 2
     elements = _largest_tile(work, sizes)
     warps = 4 if elements <= 4096 else min(32, 1 << (elements // 1024 - 1).bit_length())
-    warps = 1 if elements <= (min(one_warp, 2048) if sums else 128) else warps
+    if elements <= (min(one_warp, 2048) if sums else 128):
+        warps = 2 if elements > 512 and work.items(sizes) < 2 * plenty else 1  # a small grid's time is one block's
     return _Choice({name: sizes[name] for name in free}, _pin(GridSchedule(warps=warps), pinned))
 
 

@@ -17,7 +17,7 @@ from tilec.ir.walk import definitions, free_values, walk
 from tilec.schedule import Schedule, format_schedule
 from tilec.variant import Variant
 
-LOCALS = ("team", "copy", "warp", "shared", "private", "tensor_memory", "stream", "LAUNCHES")
+LOCALS = ("team", "copy", "tenant", "warp", "shared", "private", "tensor_memory", "stream", "LAUNCHES")
 AWAIT_PREVIOUS = "cute.arch.griddepcontrol_wait()"
 LET_NEXT_START = "cute.arch.griddepcontrol_launch_dependents()"
 MOST_BLOCKS = 2**31 - 2**20
@@ -78,7 +78,7 @@ class _Kernel:
     def text(self) -> str:
         out, head = Writer(), Writer()
         printer = BlackwellStatements if self.variant.target.arch in BLACKWELL else Statements
-        statements = printer(out, self.names, self.known, self.plan.cluster)
+        statements = printer(out, self.names, self.known, self.plan.cluster, self.plan.tenants)
         self.write_kernel(out, statements)
         out.line("\n")
         self.write_host(out, statements)
@@ -105,23 +105,29 @@ class _Kernel:
                 box = (each.dims, each.panel, each.rows, repr(each.kind))
                 described = call("tensor_map", name(each.tensor), *box, cta_group=each.paired and "cta_group_of(True)")
                 out.line(f"{name(each)} = {described}")
+            blocks, tenants = statements.text(plan.blocks), plan.tenants
             shape = call(
                 "launch",
-                grid=f"({statements.text(plan.blocks)}, 1, 1)",
-                block=(plan.warps * 32, 1, 1),
+                grid=f"(({blocks} + {tenants - 1}) // {tenants}, 1, 1)" if tenants > 1 else f"({blocks}, 1, 1)",
+                block=(plan.warps * 32, tenants, 1),
                 cluster=plan.cluster > 1 and (plan.cluster, 1, 1),
-                smem=plan.memory.bytes,
-                min_blocks_per_mp=plan.options.blocks,
+                smem=plan.memory.bytes + self.tenant_bytes * (tenants - 1),
+                min_blocks_per_mp=1 if tenants > 1 else plan.options.blocks,
                 preferred_smem_carveout=self.carveout(),
                 use_pdl=plan.options.overlap_launch,
                 stream="stream",
             )
             out.line(f"{call(self.kernel, *self.arguments())}.{shape}")
 
+    @property
+    def tenant_bytes(self) -> int:
+        return -(-self.plan.memory.bytes // 1024) * 1024
+
     def carveout(self) -> int | None:
         """The percentage of the L1 that resident blocks need as shared memory. CuTe DSL would ask a GPU for it."""
         blocks, whole = self.plan.options.blocks or 1, self.variant.target.shared_bytes + RESERVED_BYTES
-        return min(100, -(-100 * blocks * (self.plan.memory.bytes + RESERVED_BYTES) // whole)) if blocks > 1 else None
+        share = min(100, -(-100 * blocks * (self.plan.memory.bytes + RESERVED_BYTES) // whole))
+        return share if blocks > self.plan.tenants else None
 
     def write_kernel(self, out: Writer, statements: Statements) -> None:
         plan, name = self.plan, self.names.of
@@ -157,7 +163,10 @@ class _Kernel:
 
     def write_shared_memory(self, out: Writer) -> None:
         memory, name = self.plan.memory, self.names.of
-        if memory.bytes:
+        if self.plan.tenants > 1:
+            out.line(f"tenant = tenant_index()  # {self.plan.tenants} blocks are launched as one")
+            out.line(f"shared = shared_memory() + tenant * {self.tenant_bytes}")
+        elif memory.bytes:
             out.line("shared = shared_memory()")
         self.write_buffers(out, "shared", lambda buffer: not buffer.private)
         for ring, slots in memory.slots.items():
@@ -194,7 +203,8 @@ class _Kernel:
                 first = stop
 
     def write_role(self, out: Writer, statements: Statements, role: p.Role, first: int) -> None:
-        out.line(f"team, copy = {call('join', 'warp', first, role.warps, role.copies)}")
+        joined = call("join", "warp", first, role.warps, role.copies, tenant=self.plan.tenants > 1 and "tenant")
+        out.line(f"team, copy = {joined}")
         if role is self.plan.roles[0] and any(buffer.private for buffer in self.plan.memory.offsets):
             step = self.plan.memory.private_bytes
             if step:

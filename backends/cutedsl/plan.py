@@ -419,6 +419,7 @@ class Plan:
     memory: Memory
     notes: tuple[str, ...] = ()  # the reasons, for `tilec explain`
     prefetch: Block = ()  # what the loader does while the previous kernel finishes
+    tenants: int = 1  # blocks of the plan that are launched as one, each with its own warps and shared memory
 
     @property
     def warps(self) -> int:

@@ -24,7 +24,7 @@ from tilec.backends.cutedsl.passes.orient import Orientation
 from tilec.backends.cutedsl.passes.overlap import overlap
 from tilec.backends.cutedsl.passes.pad import pad
 from tilec.backends.cutedsl.passes.peel import peel_short_tiles
-from tilec.backends.cutedsl.passes.persist import distribute
+from tilec.backends.cutedsl.passes.persist import distribute, tenants_of
 from tilec.backends.cutedsl.passes.pingpong import take_turns
 from tilec.backends.cutedsl.passes.place import Placement, place_loads
 from tilec.backends.cutedsl.passes.prefetch import first_tiles
@@ -116,7 +116,8 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
     early = (
         first_tiles(roles[1].body, blocks) if placement.bulk and options.overlap_launch and not tensor_memory else ()
     )
-    return Plan(grid, options, setup, launch.blocks, options.cluster or 1, tuple(roles), memory, notes, early)
+    plan = Plan(grid, options, setup, launch.blocks, options.cluster or 1, tuple(roles), memory, notes, early)
+    return plan if tensor_memory else replace(plan, tenants=tenants_of(plan))
 
 
 def _staged_stores(
@@ -149,9 +150,7 @@ def _completed(options: GridSchedule, grid: Grid, has_dots: bool) -> GridSchedul
     if options.pingpong and options.persistent is False:
         raise ScheduleError("ping-pong needs a persistent grid", grid.location)
     persistent = bool(options.persistent or options.pingpong)
-    # Blocks that start early gather on the first multiprocessors to fall idle, and so would the longer shares of work.
-    crowds = persistent and (options.blocks or 1) > 1
-    early = not crowds if options.overlap_launch is None else options.overlap_launch
+    early = options.overlap_launch is not False
     blocks = options.blocks or (1 if has_dots or persistent else None)  # None leaves the registers to ptxas
     return replace(options, warps=warps, cluster=cluster, blocks=blocks, persistent=persistent, overlap_launch=early)
 

@@ -35,8 +35,8 @@ def call(function: str, *arguments: object, **keywords: object) -> str:
 class Statements:
     """The locals `team` and `copy` say which thread and which copy of the role this is."""
 
-    def __init__(self, out: Writer, names: Names, known: Mapping[Value, str], cluster: int) -> None:
-        self.out, self.names, self.cluster = out, names, cluster
+    def __init__(self, out: Writer, names: Names, known: Mapping[Value, str], cluster: int, tenants: int) -> None:
+        self.out, self.names, self.cluster, self.tenants = out, names, cluster, tenants
         self.known = known
         self.texts: dict[Value, str] = {}  # of constants and of inlined expressions
         self.layouts: dict[Layout, str] = {}
@@ -224,6 +224,8 @@ class Statements:
                 return call("arrive", *barrier, "team", expect=op.bytes, cluster=op.everywhere and self.cluster)
             case p.MmaWait():
                 return call("mma_wait", op.pending, *map(self.text, op.ready))
+            case p.Identity(of="block") if self.tenants > 1:
+                return "cute.arch.block_idx()[0] + tenant * cute.arch.grid_dim()[0]"
             case p.Identity():
                 return "cute.arch.block_idx()[0]" if op.of == "block" else "copy"
         return {p.Sync: "sync(team)", p.Pin: "pin()", p.Fence: "fence()", p.BulkWait: "bulk_wait()"}[type(op)]

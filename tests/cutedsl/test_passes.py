@@ -30,6 +30,12 @@ def test_a_carried_operand_stays_in_registers():
     assert scratch == {"mixed"}
 
 
+@pytest.mark.parametrize(("persistent", "tenants"), [("true", 2), ("false", 1)])
+def test_a_persistent_grids_resident_blocks_are_launched_as_one(persistent, tenants):
+    plan = planned("mamba2", f"t=64 chunk=64 warps=4 blocks=2 persistent={persistent}", **SMALL_SCAN)
+    assert plan.plans[-1].tenants == tenants
+
+
 def test_rows_that_only_pad_a_tile_are_not_loaded():
     plan = planned("product", f"m=40 n=256 k=64 warps=4 {PLAIN}")
     assert {op.buffer.extents[0] - op.skipped for op in plan.ops(p.BulkRead) if op.map.tensor.name == "a"} == {40}

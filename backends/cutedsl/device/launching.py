@@ -49,11 +49,15 @@ def warp_index() -> Scalar:
     return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
 
 
-def join(warp: Scalar, first: int, warps: int, copies: int = 1) -> tuple[Team, Scalar]:
+def tenant_index() -> Scalar:
+    return cute.arch.make_warp_uniform(cute.arch.thread_idx()[1])
+
+
+def join(warp: Scalar, first: int, warps: int, copies: int = 1, tenant: Scalar = 0) -> tuple[Team, Scalar]:
     """This thread's team among the role's, whose warps begin at `first`, and the team's number."""
     copy = (warp - first) // warps if copies > 1 else Int32(0)
     first = first + copy * warps
-    return Team(warp - first, first * 32, warps * 32, copy + 1), copy
+    return Team(warp - first, first * 32, warps * 32, tenant * copies + copy + 1), copy
 
 
 def sync_cluster() -> None:

@@ -18,7 +18,7 @@ from tilec.backends.cutedsl.context import Context
 from tilec.backends.cutedsl.flow import Flow
 from tilec.backends.cutedsl.passes.edges import count_of
 from tilec.backends.cutedsl.passes.place import Placement, untransposed
-from tilec.backends.cutedsl.plan import Cut, Identity, Read, Write
+from tilec.backends.cutedsl.plan import Cut, Identity, Plan, Read, Write
 from tilec.errors import ScheduleError
 from tilec.ir import I32, Block, Dot, For, Grid, Map, Op, Range, Value
 from tilec.ir.builder import Builder
@@ -85,9 +85,20 @@ def distribute(
         return Launch(host.finish(), blocks, (*head.finish(), work), rank, multicast, item)
     if options.persistent:
         left = head.map("add", head.map("sub", items, worker), head.map("sub", workers, 1))
+        left = head.map("maximum", left, 0)  # a spare tenant has no item
         turns = Range(turn, head.const(0, I32), head.map("udiv", left, workers, name="turns"))
         body = (For((), turns, (), (), body, (), location=grid.location),)
     return Launch(host.finish(), blocks, head.finish() + body, rank, multicast)
+
+
+def tenants_of(plan: Plan) -> int:
+    """The resident blocks of a persistent grid are launched as one, if whole warpgroups of them fit.
+
+    The hardware gives neighbouring blocks to one multiprocessor, so some would get two of the longer shares of work.
+    """
+    resident = plan.options.blocks or 1
+    fits = plan.cluster == 1 and plan.warps % 4 == 0 and plan.warps * resident <= 32 and len(plan.roles) > 1
+    return resident if plan.options.persistent and fits else 1
 
 
 def _count(host: Builder, each: Range, context: Context) -> Value:
