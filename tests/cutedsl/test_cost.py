@@ -10,6 +10,7 @@ from tests.simulator.plans import ROOT, kernels_of
 from tilec.backends import cutedsl
 from tilec.schedule import format_schedule
 
+SHIPPED = [path for path in sorted(ROOT.glob("*/schedules/*.json")) if "cutedsl" in path.read_text()]
 MATMUL = ("kernels/matmul.tile", "matmul")
 
 
@@ -34,7 +35,7 @@ def test_candidates_start_with_the_default_and_differ():
     assert len({(each.tiles["m"], each.tiles["n"]) for each in first}) >= 4
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("*/schedules/*.json")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
 def test_every_shipped_schedule_can_be_planned(path):
     content = json.loads(path.read_text())
     file = f"{path.parts[-3]}/{path.name.split('.')[0]}.tile"
