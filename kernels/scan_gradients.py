@@ -38,14 +38,9 @@ def _backward(
     dz = None
     if z is not None:
         dy, dz = _kernels.silu_gate_backward(dy, scan(x, dt, A, B, C, span, D, D_channel, **options), z)
-    skip = D_channel if D is None else D[:, None].expand(x.shape[2:])
-    dx, ddt, dA, dB, dC, dskip, dbias, dinitial = _kernels.mamba2_backward(
-        dy, x, dt, A, B, C, skip, dfinal=dfinal, chunk=_chunk(x, B), **options
-    )
-    return {
-        "x": dx, "dt": ddt, "A": dA, "B": dB, "C": dC, "D": None if D is None else dskip.sum(1), "D_channel": dskip,
-        "z": dz, "dt_bias": dbias, "initial_states": dinitial,
-    }  # fmt: skip
+    found = _kernels.mamba2_backward(dy, x, dt, A, B, C, D, D_channel, dfinal=dfinal, chunk=_chunk(x, B), **options)
+    names = ("x", "dt", "A", "B", "C", "D", "D_channel", "dt_bias", "initial_states")
+    return dict(zip(names, found, strict=True)) | {"z": dz}
 
 
 def _chunk(x: torch.Tensor, B: torch.Tensor) -> int:

@@ -38,6 +38,7 @@ class Homes:
                 self.references[shape] = self.coalesced(access)
 
         self.home: dict[Value, Layout] = {}
+        self.products: dict[Shape, Layout] = {}
         self.carried: dict[Value, Layout] = {}
         known = -1
         while known < len(self.carried):
@@ -87,9 +88,11 @@ class Homes:
                 self.home |= {value: self.carried[value] for value in op.carried if value in self.carried}
             for inner in blocks(op):
                 self.forwards(inner)
+            if isinstance(op, Reduce) and op.operand not in self.home:
+                self.reduce_beside_dot(op)
             match op:
                 case Dot():
-                    self.home[op.result] = self.geometry.accumulator(op)
+                    self.home[op.result] = self.products[op.result.shape] = self.geometry.accumulator(op)
                 case Map():
                     self.inherit(op.result, *op.operands)
                 case Fill() | Scan():
@@ -105,6 +108,12 @@ class Homes:
                 case If():
                     for values in zip(op.results, op.then_yields, op.otherwise_yields, strict=True):
                         self.inherit(*values)
+
+    def reduce_beside_dot(self, op: Reduce) -> None:
+        """Row sums of a tile that has a product's axes will meet that product, so they take its layout."""
+        layout = self.products.get(op.operand.shape)
+        if layout and not layout.crosses_warps(op.dim) and isinstance(self.defined.get(op.operand), (Map, Fill)):
+            self.home[op.operand] = layout
 
     def inherit(self, result: Value, *sources: Value) -> None:
         if homes := [self.home[source] for source in sources if source in self.home]:
