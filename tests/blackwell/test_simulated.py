@@ -91,3 +91,11 @@ def test_generated_programs(number):
 def test_too_many_columns_are_refused():
     with pytest.raises(ScheduleError, match="needs 512 columns of tensor memory and a block has 256"):
         planned("product", "m=256 n=256 k=16 warps=8 blocks=2 stages=1", ARCH)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("mamba2_backward", {"Batch": 1, "L": 136, "H": 2}), ("gdn_prefill", {"T": 136, "H": 1})],
+)
+def test_long_chains_of_dots(name, sizes):
+    planned(name, "", ARCH, file=f"kernels/{name}.tile", **sizes).check()

@@ -13,6 +13,11 @@ INSTRUCTIONS = {
     ("kernels/dual_gemm.tile", "dual_gemm"): ("HGMMA.64x16x16", "UTMALDG", "UTMAPF"),
     ("kernels/mamba2.tile", "mamba2"): (*DOTS, "LDSM", "USETMAXREG"),
     ("kernels/gdn_decode.tile", "gdn_decode"): ("LDG.E.128", "STG.E.EF.128", "SHFL"),
+    ("kernels/gdn_prefill.tile", "gdn_prefill"): DOTS,
+    ("kernels/mamba2_backward.tile", "mamba2_backward"): DOTS,
+    ("kernels/dual_gemm_backward.tile", "dual_gemm_backward"): DOTS,
+    ("kernels/scaled_gemm.tile", "scaled_matmul"): ("QGMMA", "UTMALDG", "UTMASTG"),
+    ("kernels/scaled_gemm.tile", "scaled_dual_gemm"): ("QGMMA", "UTMALDG"),
     ("examples/flash_attention.tile", "flash_attention"): DOTS,
     ("examples/rms_norm.tile", "rms_norm"): ("LDG.E.128", "STG.E.128"),
 }
@@ -21,7 +26,7 @@ INSTRUCTIONS = {
 def assert_tight(sass):
     assert set(re.findall(r"STACK:(\d+)", sass)) == {"0"}
     # Where ptxas serialises the tensor cores, it waits after every instruction.
-    assert 2 * sass.count("WARPGROUP.DEPBAR") <= sass.count("HGMMA")
+    assert 2 * sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA")
 
 
 @pytest.mark.parametrize(("file", "name"), INSTRUCTIONS)
