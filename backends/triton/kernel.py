@@ -264,8 +264,11 @@ class KernelBody:
         return f"tl.where({stretched(real, [op.dim], len(op.result.shape))}, {values.typed(op.operand)}, {fill})"
 
     def pick(self, op: Pick) -> str:
-        """Triton cannot index a tile, so this sums one with every other slice zeroed."""
+        """Triton cannot index a tile, so this gathers from a vector that spans warps, and else sums one slice."""
         values, axis, dtype = self.values, op.operand.shape[op.dim], op.result.dtype
+        if not op.result.shape and dtype in (F32, I32, I64) and self.plan.warps > 1 and self.plan.size(axis) > 32:
+            limit = f"tl.minimum({values.reals[axis]}, {axis.capacity})" if axis in values.reals else axis.capacity
+            return f"element({values.whole(op.operand)}, {values.typed(op.index)}, {limit})"
         chosen = f"{values.positions(axis)} == {bracketed(values.loose(op.index))}"
         chosen = f"({chosen}) & ({real})" if (real := values.real(axis)) else chosen
         summed = F32 if dtype.kind == "float" else I32 if dtype == BOOL else dtype

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from tilec.backends.triton.plan import Descriptor
 from tilec.backends.triton.values import Values, bracketed, stretched
 from tilec.ir import I64, Index, Load, Span, Store, Tensor, Value
+from tilec.variant import NARROW_LIMIT
 
 
 def _all_of(conditions: list[str]) -> str:
@@ -32,10 +33,16 @@ class Memory:
 
     def bulk_load(self, op: Load, descriptor: Descriptor) -> str:
         indices = [op.indices[dim] for dim in descriptor.order]
-        offsets = ", ".join(self.values.loose(index.offset if isinstance(index, Span) else index) for index in indices)
+        offsets = ", ".join(self.coordinate(index.offset if isinstance(index, Span) else index) for index in indices)
         text = f"{self.values.names.of(descriptor)}.load([{offsets}])"
         text = text if len(indices) == 2 else f"tl.reshape({text}, {descriptor.box[-2:]})"
         return text if descriptor.order[-2] < descriptor.order[-1] else f"tl.trans({text})"
+
+    def coordinate(self, offset: Value) -> str:
+        """TMA takes 32 bits. The variant is narrow, so whatever is clipped is outside the tensor either way."""
+        if offset.dtype != I64:
+            return self.values.loose(offset)
+        return f"tl.minimum(tl.maximum({self.values.typed(offset)}, -{NARROW_LIMIT}), {NARROW_LIMIT}).to(tl.int32)"
 
     def locate(self, op: Load | Store, rank: int) -> tuple[str, str]:
         """Prints the address and the mask of a tile, and gives their names. A scalar's are given as expressions."""

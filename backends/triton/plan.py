@@ -13,7 +13,6 @@ from tilec.backends.triton.prefetch import prefetch_vectors
 from tilec.backends.triton.survey import Survey, byte_size, elements
 from tilec.errors import BackendError, ScheduleError
 from tilec.ir import (
-    I32,
     Arrange,
     Axis,
     Const,
@@ -131,11 +130,10 @@ class Plan:
                     raise ScheduleError(message, each.op.location, "use smaller tiles")
 
     def _descriptor(self, op: Load) -> Descriptor | None:
-        """TMA serves an aligned matrix that only dots read, if its zeros outside the tensor are mask enough."""
+        """TMA serves an aligned matrix, if its zeros outside the tensor are mask enough."""
         storage = self.variant.storage_of(op.tensor)
         spans = {dim: index for dim, index in enumerate(op.indices) if isinstance(index, Span)}
-        contracted = list(self._contracted_dims(op.result))
-        offsets = [index.offset if isinstance(index, Span) else index for index in op.indices]
+        padded = set(self._dims_needing_zeros(op.result)) if len(op.result.shape) == 2 else set()
         suits = (
             (_capability(self.variant.target) or 0) >= _HOPPER
             and self.stages > 1
@@ -146,8 +144,6 @@ class Plan:
             and op.result.dtype.is_short_float
             and len(op.indices) <= _TMA_RANK
             and len(spans) == len(op.result.shape) == 2
-            and None not in contracted
-            and all(offset.dtype == I32 for offset in offsets)
             and all(self.size(axis) <= _TMA_BOX for axis in op.result.shape)
             and byte_size(op.result, self.size) >= _SMALLEST_TMA_BYTES
         )
@@ -159,23 +155,21 @@ class Plan:
         if not all(
             self._pads_outside(span, op.tensor.sizes[dim])
             for at, (dim, span) in enumerate(spans.items())
-            if at in contracted
+            if at in padded
         ):
             return None
         order = tuple(sorted(range(len(op.indices)), key=lambda dim: (dim in spans, dim == unit)))
         return Descriptor(op.tensor, order, tuple(self.size(spans[dim].axis) if dim in spans else 1 for dim in order))
 
-    def _contracted_dims(self, value: Value) -> Iterator[int | None]:
-        """The dim of a matrix that each of its readers contracts, or None for one that is not a dot."""
+    def _dims_needing_zeros(self, value: Value) -> Iterator[int]:
+        """A dot needs zeros in the padding of the dim that it contracts, and any other reader may in both."""
         for user in self.survey.users.get(value, ()):
-            if isinstance(user, Dot):
-                yield from (
-                    dim for dim, operand in ((1, user.a), (0, user.b), (None, user.accumulator)) if operand is value
-                )
+            if isinstance(user, Dot) and user.accumulator is not value:
+                yield from (dim for dim, operand in ((1, user.a), (0, user.b)) if operand is value)
             elif isinstance(user, Arrange) and len(user.dims) == len(user.result.shape):
-                yield from (dim if dim is None else user.dims.index(dim) for dim in self._contracted_dims(user.result))
+                yield from map(user.dims.index, self._dims_needing_zeros(user.result))
             else:
-                yield None
+                yield from (0, 1)
 
     def _pads_outside(self, span: Span, size: Value) -> bool:
         each = self.ranges.get(span.axis)

@@ -66,6 +66,14 @@ def reduce_min(x, axis: tl.constexpr):
 
 
 @triton.jit
+def element(x, index, count):
+    """`x[index]`, or zero outside the first `count`."""
+    inside = (index >= 0) & (index < count)
+    at = tl.zeros((1,), tl.int32) + tl.where(inside, index, 0).to(tl.int32)
+    return tl.where(inside, tl.sum(tl.gather(x, at, 0), 0), 0)
+
+
+@triton.jit
 def latter(a, b):
     return b
 
