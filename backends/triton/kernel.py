@@ -228,6 +228,9 @@ class KernelBody:
             arguments.append(f'input_precision="{"tf32" if op.tf32 else "ieee"}"')
         elif op.a.dtype.itemsize == 1:
             arguments.append(f"max_num_imprecise_acc={min(self.plan.size(op.a.shape[1]), _IMPRECISE_TERMS)}")
+            if op.accumulator and self.plan.uses_wgmma:  # given the sum, Triton waits after every instruction
+                total = bracketed(arguments.pop(2))
+                return f"{total} + tl.dot({', '.join(arguments)})"
         return f"tl.dot({', '.join(arguments)})"
 
     def map(self, op: Map) -> str:
