@@ -11,7 +11,7 @@ from tilec.kernels.gemm import as_rows, find_activation, with_leading_axes
 
 _kernels = tc.load(Path(__file__).with_name("scaled_gemm.tile"))
 _OPERANDS = (torch.float8_e4m3fn, torch.float8_e5m2)
-_RESULTS = {torch.bfloat16: tc.bf16, torch.float16: tc.f16, torch.float32: tc.f32}
+_RESULTS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def scaled_matmul(
@@ -30,7 +30,7 @@ def scaled_matmul(
     _check_operands(out_dtype, a=a, b=b)
     rows = as_rows(a)
     scales = _spread("scale_a", scale_a, rows.shape[0]), _spread("scale_b", scale_b, b.shape[-1])
-    return with_leading_axes(a, _kernels.scaled_matmul(rows, b, *scales, bias, _RESULTS[out_dtype]))
+    return with_leading_axes(a, _kernels.scaled_matmul(rows, b, *scales, bias, out_dtype))
 
 
 def scaled_dual_gemm(
@@ -50,7 +50,7 @@ def scaled_dual_gemm(
     else:
         halves = _spread("weight_scale", weight_scale, 2 * inner).unflatten(0, (2, inner))
     scales = _spread("x_scale", x_scale, rows.shape[0]), halves
-    out = _kernels.scaled_dual_gemm(rows, gate_up_weight, *scales, find_activation(activation), _RESULTS[out_dtype])
+    out = _kernels.scaled_dual_gemm(rows, gate_up_weight, *scales, find_activation(activation), out_dtype)
     return with_leading_axes(x, out)
 
 

@@ -49,6 +49,16 @@ def test_scaled_dual_gemm(device, count, activation):
     assert_close(kernels.scaled_dual_gemm(*arguments), reference.scaled_dual_gemm(*arguments))
 
 
+def test_under_torch_compile():
+    def layer(x, weight, x_scale, weight_scale):
+        gated = kernels.scaled_dual_gemm(x, weight, x_scale, weight_scale, out_dtype=torch.float16)
+        return gated, kernels.scaled_matmul(x, weight.T, x_scale, weight_scale)
+
+    arguments = normal("cpu", 2, 5, 32), normal("cpu", 48, 32), scales("cpu", 2, 5, 1), scales("cpu", 48)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert all(map(torch.equal, compiled(*arguments), layer(*arguments)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton", "cutedsl"])
 def test_long_sums_are_as_accurate_as_torchs(backend):
