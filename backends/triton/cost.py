@@ -115,7 +115,10 @@ class Tiled:
         for dot, turns in self.dots:
             rows, inner, columns = map(self.size, (*dot.a.shape, dot.b.shape[1]))
             rate = _MULTIPLY_ADDS[_kind(dot)] * (_SMALL_DOT_RATE if rows < 64 and _kind(dot) != "f32" else 1)
-            rate *= 1 if _kind(dot) == "f32" else _WIDTH_RATES.get(columns, 1)
+            # Without tensor cores, reading the operands is the limit until a thread has 8 x 8 of the result.
+            side = 2 * rows * columns / (rows + columns) / math.sqrt(warps * lanes_of(self.target))
+            reuse = min(side / 8, 1)
+            rate *= reuse if _kind(dot) == "f32" else _WIDTH_RATES.get(columns, 1)
             cycles += turns * max(rows, 16 * warps if self.survey.chained else 0) * inner * columns / rate
         return cycles
 

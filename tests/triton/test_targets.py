@@ -96,3 +96,8 @@ def test_the_source_stands_alone_and_checks_its_arguments(tmp_path):
     a = torch.zeros(16, 16, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="axis 0 of b must be a multiple of 8"):
         runpy.run_path(str(tmp_path / "emitted.py"))["kernel"](a, a.T, a.clone())
+
+
+def test_a_large_f32_product_gives_each_thread_many_elements():
+    _, schedule = planned(PRODUCT, MATRICES, **SQUARE)
+    assert schedule.tiles["m"] * schedule.tiles["n"] >= 64 * 32 * schedule.grid(0).warps
