@@ -112,7 +112,7 @@ def _gated_case(m: int, k: int, i: int, dtype: str) -> Case:
         f"M={m} K={k} I={i} {dtype}",
         partial(_gated_inputs, m, k, i, _DTYPES[dtype]),
         partial(_call, kernels.dual_gemm),
-        (Peer("cuBLAS + activation", _cublas_then_activation, 1), Peer("QuACK, untuned", _quack_gated, 1)),
+        (Peer("cuBLAS + activation", _cublas_then_activation, 1),),
         _gated_expected,
         moved=(m * k + 2 * i * k + m * i) * 2,
         operations=4 * m * i * k,
@@ -134,10 +134,3 @@ def _cublas_then_activation(inputs: Inputs) -> Callable[[], Any]:
 
     x, weight = inputs["x"], inputs["weight"].T
     return lambda: silu_and_multiply(x @ weight)
-
-
-def _quack_gated(inputs: Inputs) -> Callable[[], Any]:
-    from quack.gemm_interface import gemm_act
-
-    x, weight = inputs["x"], inputs["weight"].T
-    return lambda: gemm_act(x, weight, activation="swiglu", store_preact=False, tuned=False, concat_layout=("B",))[1]

@@ -297,7 +297,7 @@ def _only_compiling(part: int, parts: int) -> Iterator[None]:
     def run(self: Any, *arguments: Any, **keywords: Any) -> None:
         every = self.configs
         try:
-            for config in every[part::parts]:
+            for config in every[part::parts] or every[-1:]:  # its caller may need its result, or `best_config`
                 self.configs = [config]
                 with suppress(TritonError):  # as the autotuner passes over a candidate that cannot be built
                     original(self, *arguments, **keywords)
