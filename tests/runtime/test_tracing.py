@@ -63,6 +63,19 @@ def test_a_changed_constant_kernel_or_whole_dimension_is_noticed():
         function(halves.with_schedule("rows=8"), torch.ones(4, 5), tc.abs)
 
 
+def test_a_dtype_from_a_table_is_a_constant():
+    @tc.kernel
+    def converted(x: tc.Tensor[M], dtype: tc.Const):
+        out = tc.empty([M], dtype)
+        for m in tc.grid(tc.tiles(M)):
+            out[m] = x[m]
+        return out
+
+    table = {torch.bfloat16: tc.bf16, torch.float16: tc.f16}
+    function = compiled(lambda x, dtype: converted(x, table[dtype]))
+    assert [function(torch.ones(3), dtype).dtype for dtype in table] == list(table)
+
+
 def test_the_backend_is_chosen_when_the_graph_runs():
     function = compiled(lambda x: affine(x))
     function(torch.ones(2, 3))

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from tilec.ir import DTYPES, DType
 from tilec.language.surface import Builtin
 from tilec.runtime.kernel import KERNELS
 
 _PLAIN = (torch.Tensor, bool, int, float, str, torch.dtype)
-_BUILTIN, _OBJECT = "\0builtin ", "\0object "
+_BUILTIN, _DTYPE, _OBJECT = "\0builtin ", "\0dtype ", "\0object "
 
-_objects: dict[str, object] = {}
+_objects: dict[str, object] = {_DTYPE + dtype.name: dtype for dtype in DTYPES}
 
 
 def call_in_graph(token: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -28,8 +29,8 @@ def _encoded(value: Any) -> Any:
         return value
     if isinstance(value, tuple):
         return tuple(_encoded(each) for each in value)
-    if isinstance(value, Builtin):
-        return _BUILTIN + value.name
+    if isinstance(value, (Builtin, DType)):
+        return (_BUILTIN if isinstance(value, Builtin) else _DTYPE) + value.name
     return _remembered(value, id(value))  # `id` makes Dynamo guard on which object it is
 
 
