@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.blackwell.plan import StealWork
 from tilec.backends.cutedsl.blackwell.statements import BlackwellStatements
 from tilec.backends.cutedsl.blackwell.target import BLACKWELL
 from tilec.backends.cutedsl.passes.allocate import RESERVED_BYTES
@@ -61,6 +62,8 @@ class _Kernel:
         self.direct = list(
             dict.fromkeys(op.access.tensor for op in ops if isinstance(op, (p.Read, p.Write, p.CopyOut)))
         )
+        # Work stealing signals its cluster's first block even if that is the only one.
+        self.clustered = plan.cluster > 1 or any(isinstance(op, StealWork) for op in ops)
         self.scalars = [value for value in free_values(body) if value not in numbers]
         computed = definitions(plan.setup)
         given = [v for v in (*free_values(plan.setup), *self.scalars) if v not in numbers and v not in computed]
@@ -78,7 +81,7 @@ class _Kernel:
     def text(self) -> str:
         out, head = Writer(), Writer()
         printer = BlackwellStatements if self.variant.target.arch in BLACKWELL else Statements
-        statements = printer(out, self.names, self.known, self.plan.cluster, self.plan.tenants)
+        statements = printer(out, self.names, self.known, self.plan)
         self.write_kernel(out, statements)
         out.line("\n")
         self.write_host(out, statements)
@@ -110,7 +113,7 @@ class _Kernel:
                 "launch",
                 grid=f"(({blocks} + {tenants - 1}) // {tenants}, 1, 1)" if tenants > 1 else f"({blocks}, 1, 1)",
                 block=(plan.warps * 32, tenants, 1),
-                cluster=plan.cluster > 1 and (plan.cluster, 1, 1),
+                cluster=self.clustered and (plan.cluster, 1, 1),
                 smem=plan.memory.bytes + self.tenant_bytes * (tenants - 1),
                 min_blocks_per_mp=1 if tenants > 1 else plan.options.blocks,
                 preferred_smem_carveout=self.carveout(),
@@ -140,7 +143,7 @@ class _Kernel:
                 if scalar.dtype.is_short_float:
                     out.line(f"{name(scalar)} = cast({name(scalar)}, {TYPES[scalar.dtype.name]})")
             out.line("warp = warp_index()")
-            self.write_shared_memory(out)
+            self.write_shared_memory(out, statements)
             if plan.options.overlap_launch:
                 self.write_overlap(out, statements)
             self.write_roles(out, statements)
@@ -161,7 +164,7 @@ class _Kernel:
             shared = call("Shared", *place, panel=buffer.panel, slot_bytes=buffer.ring and memory.strides[buffer])
             out.line(f"{self.names.of(buffer)} = {shared}")
 
-    def write_shared_memory(self, out: Writer) -> None:
+    def write_shared_memory(self, out: Writer, statements: Statements) -> None:
         memory, name = self.plan.memory, self.names.of
         if self.plan.tenants > 1:
             out.line(f"tenant = tenant_index()  # {self.plan.tenants} blocks are launched as one")
@@ -177,9 +180,7 @@ class _Kernel:
         with out.block(f"if warp == {self.plan.roles[0].warps * self.plan.roles[0].copies}:"):
             for each in self.maps:
                 out.line(f"cpasync.prefetch_descriptor({name(each)}[0])")
-        with out.block("if cute.arch.thread_idx()[0] == 0:"):
-            for ring in memory.barriers:
-                out.line(call("initialise", name(ring), ring.fillers, ring.drainers))
+        statements.set_up(memory.barriers)
         out.line("cute.arch.mbarrier_init_fence()")
         out.line("sync_cluster()" if self.plan.cluster > 1 else "cute.arch.sync_threads()")
 

@@ -9,7 +9,7 @@ from tilec.backends.cutedsl.blackwell.columns import use_tensor_memory
 from tilec.backends.cutedsl.blackwell.pair import pair_blocks
 from tilec.backends.cutedsl.blackwell.pieces import read_in_pieces
 from tilec.backends.cutedsl.blackwell.rewriting import Draft
-from tilec.backends.cutedsl.blackwell.steal import await_commits, steal_work
+from tilec.backends.cutedsl.blackwell.steal import await_releases, steal_work
 from tilec.backends.cutedsl.blackwell.target import BLACKWELL, TensorShape, column_budget, uses_tensor_memory
 from tilec.backends.cutedsl.context import Context
 from tilec.backends.cutedsl.layout import MmaShape
@@ -104,7 +104,7 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
 
     memory = allocate_memory(roles, pipelines + staging + turns, options, variant.target, grid.location)
     roles[0] = replace(roles[0], body=synchronise(roles[0].body, options.warps, memory, once))
-    roles = await_commits(roles, memory) if tensor_memory else roles
+    roles = await_releases(roles, memory) if tensor_memory else roles
     roles = allocate_registers(roles, blocks, grid.location)
     roles = [replace(role, body=vectorise(role.body, context)) for role in roles]
     roles[0] = replace(roles[0], body=peel_short_tiles(roles[0].body))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-MODULES = ("scalars", "tiles", "collectives", "memory", "shared", "hopper", "blackwell", "launching")
+MODULES = ("scalars", "tiles", "collectives", "memory", "shared", "hopper", "blackwell", "pipelines", "launching")
 IMPORTS = """\
 import itertools
 import math

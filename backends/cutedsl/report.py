@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.cutedsl.blackwell.report import describe_blackwell, tensor_memory_section
+from tilec.backends.cutedsl.blackwell.report import describe_blackwell, pipelines_section, tensor_memory_section
 from tilec.backends.cutedsl.passes.allocate import register_limit, register_pressure, shared_budget
 from tilec.ir import Op, Reduce, Scan, Value
 from tilec.ir.walk import defines, walk
@@ -28,6 +28,7 @@ def explain_plans(name: str, schedule: Schedule, plans: list[p.Plan], target: Ta
                 plan
             ),
             **tensor_memory_section(plan),
+            **pipelines_section(plan),
             "notes": iter(plan.notes),
         }
         for title, entries in sections.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import takewhile
 
 from tilec.backends.cutedsl import plan as p
@@ -35,8 +35,8 @@ def call(function: str, *arguments: object, **keywords: object) -> str:
 class Statements:
     """The locals `team` and `copy` say which thread and which copy of the role this is."""
 
-    def __init__(self, out: Writer, names: Names, known: Mapping[Value, str], cluster: int, tenants: int) -> None:
-        self.out, self.names, self.cluster, self.tenants = out, names, cluster, tenants
+    def __init__(self, out: Writer, names: Names, known: Mapping[Value, str], plan: p.Plan) -> None:
+        self.out, self.names, self.cluster, self.tenants = out, names, plan.cluster, plan.tenants
         self.known = known
         self.texts: dict[Value, str] = {}  # of constants and of inlined expressions
         self.layouts: dict[Layout, str] = {}
@@ -208,10 +208,18 @@ class Statements:
                 tile = [slot, self.names.of(op.map), str(op.map.rows), tuple_of(map(text, op.origin))]
                 if isinstance(op, p.BulkWrite):
                     return call("bulk_write", *tile, "team")
-                barrier = call("barrier_of", self.names.of(op.buffer.ring), "'full'", text(op.slot))
+                barrier = self.full_barrier(op.buffer.ring, op.slot)
                 sharing = {"rank": self.optional(op.rank), "cluster": op.rank and self.cluster}
                 return call("bulk_read", *tile, barrier, **sharing, skipped=op.skipped)
         return None
+
+    def set_up(self, rings: Iterable[p.Ring]) -> None:
+        with self.out.block("if cute.arch.thread_idx()[0] == 0:"):
+            for ring in rings:
+                self.out.line(call("initialise", self.names.of(ring), ring.fillers, ring.drainers))
+
+    def full_barrier(self, ring: p.Ring | None, slot: Value | None) -> str:
+        return call("barrier_of", self.names.of(ring), "'full'", self.text(slot))
 
     def ordering(self, op: Op) -> str:
         match op:

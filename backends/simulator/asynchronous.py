@@ -10,7 +10,7 @@ from tilec.backends.simulator.faults import BARRIER, EARLY_READ, ILLEGAL, UNFINI
 from tilec.backends.simulator.onchip import POISON, Touch
 from tilec.backends.simulator.ordering import Barrier, Clock, Phase, Slot
 from tilec.backends.simulator.team import Pause, Running, Steps, Team, ThreadBlock, executes
-from tilec.ir import Value
+from tilec.ir import Op, Value
 
 
 @executes(p.Advance)
@@ -39,12 +39,18 @@ def _wait(team: Team, op: p.Wait) -> Steps:
     team.clock.learn(barrier.published.items())
 
 
+def arrive_in(team: Team, op: Op, block: ThreadBlock, ring: p.Ring, side: str, slot: Value, expect: int = 0) -> None:
+    barrier, warps = barrier_of(team, ring, side, slot, block), team.role.warps
+    if block is not team.block:
+        block.incoming[barrier] = barrier.ending, op
+    barrier.arrive(warps, team.clock, team.now, warps * expect)
+
+
 @executes(p.Arrive)
 def _arrive(team: Team, op: p.Arrive) -> Steps:
-    warps = team.role.warps
     for block in team.cluster.blocks if op.everywhere else [team.block]:
         yield Pause()
-        barrier_of(team, op.ring, op.side, op.slot, block).arrive(warps, team.clock, team.now, warps * op.bytes)
+        arrive_in(team, op, block, op.ring, op.side, op.slot, op.bytes)
 
 
 @executes(p.Sync)

@@ -8,7 +8,7 @@ from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.blackwell import plan as b
 from tilec.backends.cutedsl.blackwell.target import COLUMNS, LANES, LEAST_COLUMNS, column_budget
 from tilec.backends.simulator.arithmetic import poisoned, product
-from tilec.backends.simulator.asynchronous import barrier_of, start_read
+from tilec.backends.simulator.asynchronous import arrive_in, barrier_of, start_read
 from tilec.backends.simulator.faults import (
     EARLY_READ,
     ILLEGAL,
@@ -27,7 +27,6 @@ from tilec.ir import Value
 from tilec.ir.functions import torch_dtype
 
 COLUMN_BYTES = 4 * LANES
-ANSWER_BYTES = 16
 
 
 class TensorMemory(Log):
@@ -169,7 +168,7 @@ def _commit(team: Team, op: b.Commit) -> None:
         yield Pause()
         while len(team.unfinished) > team.issued - issued:
             team.unfinished.pop(0)()
-        block.commits[barrier] = barrier.ending, op
+        block.incoming[barrier] = barrier.ending, op
         barrier.arrive(1, clock, barrier.ending)
 
     for block in _group(team, {"block": 1, "pair": 2, "cluster": len(team.cluster.blocks)}[op.reach]):
@@ -179,7 +178,7 @@ def _commit(team: Team, op: b.Commit) -> None:
 @executes(b.ArriveAtLeader)
 def _arrive_at_leader(team: Team, op: b.ArriveAtLeader) -> Steps:
     yield Pause()
-    barrier_of(team, op.ring, "empty", op.slot, _group(team, op.group)[0]).arrive(team.role.warps, team.clock, team.now)
+    arrive_in(team, op, _group(team, op.group)[0], op.ring, "empty", op.slot)
 
 
 @executes(b.PairRead)
@@ -214,12 +213,12 @@ def _steal(team: Team, op: b.StealWork) -> None:
         yield Pause()
         slot.fill_(answer)
         touch.done.append(barrier.ending)
-        barrier.land(ANSWER_BYTES, clock)
+        barrier.land(b.ANSWER_BYTES, clock)
 
     for block in cluster.blocks:
         barrier = barrier_of(team, op.view.buffer.ring, "full", op.view.slot, block)
         touch = team.touch(op, writes=True, asynchronous=True)
-        barrier.arrive(1, clock, team.now, ANSWER_BYTES)
+        barrier.arrive(1, clock, team.now, b.ANSWER_BYTES)
         team.start(op, land(touch, team.view(touch, op.view, block), barrier))
 
 
@@ -232,8 +231,11 @@ def _read_work(team: Team, op: b.ReadWork) -> None:
 
 def check_released(block: ThreadBlock, known: Clock) -> None:
     """`known` is all that the block's own teams knew when they ended."""
-    if isinstance(block.columns, TensorMemory) and not block.columns.freed:
+    if not isinstance(block.columns, TensorMemory):
+        return
+    if not block.columns.freed:
         raise fault(UNFINISHED, f"block {block.number} exits without freeing its tensor memory")
-    for barrier, (moment, op) in block.commits.items():
+    for barrier, (moment, op) in block.incoming.items():
         if not known.knows(moment):
-            raise fault(UNFINISHED, f"a commit may arrive on {barrier.name} after that block has gone", op.location)
+            what = "a commit" if isinstance(op, b.Commit) else "another block"
+            raise fault(UNFINISHED, f"{what} may arrive on {barrier.name} after that block has gone", op.location)

@@ -84,7 +84,7 @@ class ThreadBlock:
             for slot in range(memory.slots[ring])
         }
         self.columns: Log | None = None  # its tensor memory
-        self.commits: dict[Barrier, tuple[Moment, Op]] = {}  # the latest to arrive
+        self.incoming: dict[Barrier, tuple[Moment, Op]] = {}  # the latest commit, or arrival from another block
 
 
 @dataclass(eq=False)

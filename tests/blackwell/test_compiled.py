@@ -38,6 +38,13 @@ def test_the_instructions(file, name, arch):
     assert ("UTC" in sass) == bool(INSTRUCTIONS[file, name])
 
 
+@pytest.mark.parametrize(
+    ("file", "name"), [(file, name) for file in FILES for name in kernels_of(file) if (file, name) not in INSTRUCTIONS]
+)
+def test_no_other_kernel_spills(file, name):
+    assert set(re.findall(r"STACK:(\d+)", disassemble(*scheduled(file, name, "sm_103a")))) == {"0"}
+
+
 @pytest.mark.parametrize("file", FILES)
 def test_every_kernel_is_within_the_budgets(file):
     for name in kernels_of(file):
@@ -53,7 +60,8 @@ def test_a_kernel_without_dots_is_the_same_as_for_hopper():
     assert cutedsl.emit(blackwell, schedule) == cutedsl.emit(variant, schedule).replace("sm_90a", "sm_100a")
 
 
-def test_explain_shows_the_pair_and_the_columns():
+def test_explain_shows_the_pair_the_columns_and_the_pipelines():
     text = cutedsl.explain(*scheduled("kernels/matmul.tile", "matmul", "sm_100a"))
     assert re.search(r"mma: dot acc by tcgen05 256x\d+ on two SMs", text)
     assert "tensor memory, 512 columns:\n    at 0: acc, 2 slots of" in text
+    assert "acc: PipelineUmmaAsync of 2" in text

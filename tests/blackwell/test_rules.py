@@ -132,6 +132,12 @@ def test_a_block_outlives_the_commits_that_arrive_in_it():
     assert fault.kind == faults.UNFINISHED and "commit" in fault.message
 
 
+@pytest.mark.parametrize(("role", "ring"), [("mma", "acc"), ("scheduler", "work")])
+def test_a_block_outlives_the_releases_of_the_others(role, ring):
+    fault = paired().without(role, For, lambda op: op.range.index.name == "turn").fault()
+    assert fault.kind == faults.UNFINISHED and "another block" in fault.message and ring in fault.message
+
+
 def test_an_answer_is_fenced_before_the_next_overwrites_it():
     assert product(1).without("loader", p.Fence).fault().kind == faults.NO_FENCE
 

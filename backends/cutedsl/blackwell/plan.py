@@ -152,6 +152,8 @@ class ArriveAtLeader(Op):
 
 # Cluster launch control
 
+ANSWER_BYTES = 16
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WorkLoop(For):

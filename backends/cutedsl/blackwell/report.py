@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilec.backends.cutedsl.blackwell import plan as b
+from tilec.backends.cutedsl.blackwell.protocols import protocols_of
 from tilec.backends.cutedsl.plan import Plan
 from tilec.ir import Op
 from tilec.ir.walk import walk
@@ -23,6 +24,11 @@ def describe_blackwell(op: Op) -> str | None:
         case b.ReadWork():
             return "take the next item by cluster launch control"
     return None
+
+
+def pipelines_section(plan: Plan) -> dict[str, list[str]]:
+    protocols = protocols_of(plan).items()
+    return {"pipelines": [f"{ring.name}: Pipeline{each.kind} of {plan.memory.slots[ring]}" for ring, each in protocols]}
 
 
 def tensor_memory_section(plan: Plan) -> dict[str, list[str]]:

@@ -2,15 +2,65 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
 from tilec.backends.cutedsl.blackwell import plan as b
-from tilec.backends.cutedsl.plan import View, layout_of
+from tilec.backends.cutedsl.blackwell.protocols import bytes_read, protocols_of
+from tilec.backends.cutedsl.plan import Advance, Arrive, Plan, Ring, View, Wait, layout_of
 from tilec.backends.cutedsl.statements import TYPES, Statements, call
-from tilec.backends.naming import tuple_of
-from tilec.ir import For, Op, Value
+from tilec.backends.naming import Names, Writer, tuple_of
+from tilec.ir import Block, For, If, Op, Value
+from tilec.ir.walk import walk
+
+
+@dataclass(frozen=True, eq=False)
+class _Acquire(Op):
+    """A wait for an empty slot and the arrival that expects its bytes, which a pipeline makes in one call."""
+
+    wait: Wait
+    bytes: int
 
 
 class BlackwellStatements(Statements):
     """The local `tensor_memory` is the address of the block's columns."""
+
+    def __init__(self, out: Writer, names: Names, known: Mapping[Value, str], plan: Plan) -> None:
+        super().__init__(out, names, known, plan)
+        self.protocols, self.ops = protocols_of(plan), [op for role in plan.roles for op in walk(role.body)]
+
+    def pipeline(self, ring: Ring | None) -> str:
+        assert ring in self.protocols
+        return self.names.of((ring, "pipeline"), f"{ring.name}_pipeline")
+
+    def set_up(self, rings: Iterable[Ring]) -> None:
+        for ring, each in self.protocols.items():
+            how = {"warps": each.warps, "cluster": each.cluster > 1 and each.cluster, "paired": each.paired}
+            how |= {"multicast": each.multicast, "tx_count": each.bytes}
+            made = call("make_pipeline", f"pipelines.Pipeline{each.kind}", self.names.of(ring), **how)
+            self.out.line(f"{self.pipeline(ring)} = {made}")
+            self.out.line(call("check_arrivals", self.pipeline(ring), ring.fillers, ring.drainers))
+        if others := [ring for ring in rings if ring not in self.protocols]:
+            super().set_up(others)
+
+    def full_barrier(self, ring: Ring | None, slot: Value | None) -> str:
+        if ring not in self.protocols:
+            return super().full_barrier(ring, slot)
+        return call("producer_barrier", self.pipeline(ring), self.text(slot))
+
+    def block(self, block: Block) -> None:
+        ops: list[Op] = []
+        for op in block:
+            match ops[-1:], op:
+                case [Wait(side="empty") as wait], (Arrive() as arrive) | If(then=(Arrive() as arrive,)) if (
+                    arrive.bytes and arrive.slot is wait.slot and wait.ring in self.protocols
+                ):
+                    ops[-1] = _Acquire(wait, arrive.bytes, location=wait.location)
+                case [Wait(side="empty") as wait], b.StealWork():
+                    ops[-1:] = _Acquire(wait, b.ANSWER_BYTES, location=wait.location), op
+                case _:
+                    ops.append(op)
+        super().block(tuple(ops))
 
     def operand(self, view: View | b.TensorView) -> str:
         if isinstance(view, View):
@@ -21,9 +71,15 @@ class BlackwellStatements(Statements):
         return call("TensorTile", TYPES[buffer.dtype.name], address, buffer.extents, buffer.height, **how)
 
     def loop(self, op: For) -> None:
-        if not isinstance(op, b.WorkLoop):
-            super().loop(op)
-            return
+        match op:
+            case b.WorkLoop():
+                self.work_loop(op)
+            case For(body=(Advance(ring=ring), Wait(side="empty"))) if ring in self.protocols:
+                self.out.line(call("producer_tail", self.pipeline(ring), self.names.of((ring, "cursor"))))
+            case _:
+                super().loop(op)
+
+    def work_loop(self, op: b.WorkLoop) -> None:
         index = (op.range.index,)
         variables = self.declare(index, (op.range.start,))
         with self.out.block(f"while value({variables[0]}) < {self.text(op.range.stop)}:"):
@@ -31,7 +87,7 @@ class BlackwellStatements(Statements):
             self.body(op.body, (op.following,), variables)
 
     def expression(self, op: Op) -> str:
-        return self.tensor_memory(op) or self.between_blocks(op) or super().expression(op)
+        return self.tensor_memory(op) or self.handshake(op) or self.between_blocks(op) or super().expression(op)
 
     def tensor_memory(self, op: Op) -> str | None:
         text = self.text
@@ -59,23 +115,37 @@ class BlackwellStatements(Statements):
                 return call("tensor_mma", *operands, "team", adds=adds, width=op.shape.width, paired=op.paired)
         return None
 
+    def handshake(self, op: Op) -> str | None:
+        text = self.text
+        match op:
+            case _Acquire(wait=wait):
+                pipeline, moved = self.pipeline(wait.ring), bytes_read(self.ops, wait.slot)
+                if moved != self.protocols[wait.ring].bytes:
+                    pipeline = call("with_tx_count", pipeline, moved)
+                return call("producer_acquire", pipeline, text(wait.slot), text(wait.phase), expect=op.bytes)
+            case Wait() if op.ring in self.protocols:
+                function = "consumer_wait" if op.side == "full" else "producer_acquire"
+                return call(function, self.pipeline(op.ring), text(op.slot), text(op.phase))
+            case Arrive(side="full") if op.ring in self.protocols:
+                assert not op.bytes, "bytes are expected straight after the wait for their slot"
+                return call("producer_commit", self.pipeline(op.ring), text(op.slot))
+            case Arrive() | b.ArriveAtLeader() if op.ring in self.protocols:
+                return call("consumer_release", self.pipeline(op.ring), text(op.slot))
+            case b.Commit():
+                return call("commit_dots", self.pipeline(op.ring), text(op.slot), "team")
+        return None
+
     def between_blocks(self, op: Op) -> str | None:
         text, name = self.text, self.names.of
         match op:
-            case b.Commit():
-                barrier = call("barrier_of", name(op.ring), repr(op.side), text(op.slot))
-                group = {"block": 0, "pair": 2, "cluster": self.cluster}[op.reach]
-                return call("commit_dots", barrier, "team", group=group, paired=op.paired)
-            case b.ArriveAtLeader():
-                return call("arrive_at_leader", name(op.ring), text(op.slot), "team", op.group)
             case b.PairRead():
                 slot, pairs = call("view", name(op.buffer), slot=text(op.slot)), self.cluster // 2
-                barrier = call("barrier_of", name(op.buffer.ring), "'full'", text(op.slot))
+                barrier = self.full_barrier(op.buffer.ring, op.slot)
                 tile = (slot, name(op.map), op.map.rows, tuple_of(map(text, op.origin)), barrier)
                 return call("pair_read", *tile, pairs=op.map.kind == "multicast" and pairs, skipped=op.skipped)
             case b.StealWork():
-                barrier = call("barrier_of", name(op.view.buffer.ring), "'full'", text(op.view.slot))
-                return call("steal_work", text(op.view), barrier, "team", self.cluster)
+                barrier = self.full_barrier(op.view.buffer.ring, op.view.slot)
+                return call("steal_work", text(op.view), barrier, self.cluster)
             case b.ReadWork():
                 return call("read_work", text(op.view), text(op.otherwise), self.cluster)
         return None

@@ -1,4 +1,4 @@
-"""Feeds the work loop by cluster launch control, and keeps a block alive until its commits have landed.
+"""Feeds the work loop by cluster launch control, and keeps a block alive until all that arrives in it has landed.
 
     for item in range(worker, items):       scheduler:   wait empty;  try to cancel a cluster that has not started
         body                                every role:  body;  wait full;  item = the answer;  release
@@ -16,7 +16,7 @@ from tilec.backends.cutedsl.blackwell.rewriting import Draft
 from tilec.backends.cutedsl.flow import Flow
 from tilec.backends.cutedsl.passes.persist import Launch
 from tilec.backends.cutedsl.passes.roles import Pipeline, advance
-from tilec.backends.cutedsl.plan import Buffer, BulkRead, Fence, Memory, Ring, Role, View, Wait
+from tilec.backends.cutedsl.plan import Arrive, Buffer, Fence, Memory, Ring, Role, View, Wait
 from tilec.ir import I32, Block, For, If, Op, Range, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import expand, walk
@@ -51,14 +51,30 @@ def steal_work(draft: Draft, launch: Launch, cluster: int) -> Draft:
     return Draft([*roles, Role("scheduler", 1, scheduler)], [*draft.pipelines, Pipeline(ring, SLOTS, SLOTS)])
 
 
-def await_commits(roles: list[Role], memory: Memory) -> list[Role]:
-    """The loader goes once more round each ring that commits release. Nothing else waits for the last of them."""
-    commits = (op for role in roles for op in walk(role.body) if isinstance(op, Commit) and op.side == "empty")
-    builder = Builder()
-    for ring in dict.fromkeys(op.ring for op in commits):
-        step = advance(ring)
-        turns = Range(Value(I32, name="turn"), builder.const(0, I32), builder.const(memory.slots[ring], I32))
-        builder.emit(For((), turns, (), (), (step, Wait(ring, "empty", *step.results)), ()))
-    tail = builder.finish()
-    loads = [any(isinstance(op, BulkRead) for op in walk(role.body)) for role in roles]
-    return [replace(role, body=role.body + tail) if each else role for role, each in zip(roles, loads, strict=True)]
+def await_releases(roles: list[Role], memory: Memory) -> list[Role]:
+    """A producer goes once more round each ring that commits or other blocks release.
+
+    Nothing else waits for the last of them: the barrier at a cluster's exit is relaxed, and orders no arrival.
+    A role that has taken no slot, as in a pair's odd block, passes at once.
+    """
+
+    def drained(role: Role) -> Role:
+        builder = Builder()
+        for ring in dict.fromkeys(op.ring for op in walk(role.body) if isinstance(op, Wait) and op.side == "empty"):
+            if ring in late:
+                step = advance(ring)
+                turns = Range(Value(I32, name="turn"), builder.const(0, I32), builder.const(memory.slots[ring], I32))
+                builder.emit(For((), turns, (), (), (step, Wait(ring, "empty", *step.results)), ()))
+        return replace(role, body=role.body + builder.finish())
+
+    late = {_released_late(op) for role in roles for op in walk(role.body)}
+    return [roles[0], *map(drained, roles[1:])]
+
+
+def _released_late(op: Op) -> Ring | None:
+    match op:
+        case Commit(side="empty") | Arrive(side="empty", everywhere=True):
+            return op.ring
+        case ArriveAtLeader() if op.group > 1:
+            return op.ring
+    return None

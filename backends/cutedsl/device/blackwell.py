@@ -8,11 +8,11 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import numpy as np
-from cutlass import Boolean, Float32, Int16, Int32
-from cutlass.cute.nvgpu import OperandMajorMode
+from cutlass import Boolean, Float32, Int32
+from cutlass.cute.nvgpu import OperandMajorMode, cpasync
 
 from tilec.backends.cutedsl.device.collectives import Team
-from tilec.backends.cutedsl.device.hopper import Ring, barrier_of, boxes, mma_operand, shared_pointer
+from tilec.backends.cutedsl.device.hopper import boxes, mma_operand, shared_pointer
 from tilec.backends.cutedsl.device.scalars import Scalar, choose, itemsize, ptx, reinterpret, to_words
 from tilec.backends.cutedsl.device.shared import Shared
 from tilec.backends.cutedsl.device.tiles import (
@@ -176,39 +176,25 @@ def tensor_mma(
                 cute.gemm(tiled, total, left[None, None, k], right[None, None, k], total)
 
 
-def leader_of(group: int) -> Scalar:
-    """The rank in the cluster of the first of this block's `group` neighbours."""
-    return cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster()) & -group
-
-
-def commit_dots(barrier: Any, team: Team, group: int = 1, paired: bool = False) -> None:
-    """Arrives in each of `group` blocks when this thread's dots have finished."""
-    with in_first_warp(team):
-        mask = Int16(Int32((1 << group) - 1) << leader_of(group)) if group > 1 else None
-        with cute.arch.elect_one():
-            tcgen05.commit(barrier, mask, cta_group_of(paired))
-
-
-def arrive_at_leader(ring: Ring, slot: Scalar, team: Team, group: int) -> None:
-    leader = leader_of(group) if group > 1 else None
-    cute.arch.sync_warp()
-    with when(team.thread & 31 == 0):
-        cute.arch.mbarrier_arrive(barrier_of(ring, "empty", slot), leader)
+def cluster_layout(cluster: int, paired: bool) -> Any:
+    """A cluster's blocks by (half of a pair, rows, columns, depth). They differ in rows, and share second operands."""
+    return cute.tiled_divide(cute.make_layout((cluster, 1, 1)), (1 + paired,))
 
 
 def pair_read(
     buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], barrier: Any, pairs: int = 1, skipped: int = 0
 ) -> None:
     """The copy atom itself sends the bytes to the barrier of the pair's even block."""
-    share, rank = (buffer.extents[0] - skipped) // pairs, leader_of(1)
-    multicast = {"mcast_mask": Int16(Int32(int("01" * pairs, 2)) << (rank & 1))} if pairs > 1 else {}
-    for place, box in boxes(buffer, copier, rows, origin, (rank >> 1) * share if pairs > 1 else 0, share):
+    share, first, multicast = (buffer.extents[0] - skipped) // pairs, 0, {}
+    if pairs > 1:
+        blocks = cluster_layout(2 * pairs, True)
+        mine = blocks.get_flat_coord(cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster()))
+        first, multicast = mine[1] * share, {"mcast_mask": cpasync.create_tma_multicast_mask(blocks, mine, 1)}
+    for place, box in boxes(buffer, copier, rows, origin, first, share):
         cute.copy(copier[0], box, place, tma_bar_ptr=barrier, **multicast)
 
 
-def steal_work(answer: Shared, barrier: Any, team: Team, cluster: int) -> None:
-    with when(team.thread < cluster):
-        cute.arch.mbarrier_arrive_and_expect_tx(barrier, 16, team.thread if cluster > 1 else None)
+def steal_work(answer: Shared, barrier: Any, cluster: int) -> None:
     cute.arch.sync_warp()
     with cute.arch.elect_one():
         cute.arch.issue_clc_query(barrier, shared_pointer(Int32, answer.address, 16), multicast=cluster > 1)

@@ -1,0 +1,149 @@
+"""CuTe DSL's pipelines count and signal as the plan does, which is what the simulator has run."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.cutedsl.compiled import scheduled
+from tests.simulator.plans import planned
+from tilec.backends import cutedsl
+from tilec.backends.cutedsl.blackwell import plan as b
+from tilec.backends.cutedsl.blackwell.protocols import protocols_of
+from tilec.backends.cutedsl.build import compile_launches
+from tilec.backends.cutedsl.emitter import emit_module
+from tilec.backends.cutedsl.plan import Arrive
+from tilec.ir.walk import expand, walk
+
+cutlass = pytest.importorskip("cutlass")
+
+from cutlass import Int32, cute  # noqa: E402
+from cutlass._mlir.dialects import llvm  # noqa: E402
+
+from tilec.backends.cutedsl.device.hopper import Ring  # noqa: E402
+from tilec.backends.cutedsl.device.launching import shared_memory  # noqa: E402
+from tilec.backends.cutedsl.device.pipelines import check_arrivals, make_pipeline  # noqa: E402
+
+ARCH = "sm_100a"
+TWO_LOOPS = """\
+import tilec as tc
+
+P, Q, N, K = tc.dims("P Q N K")
+
+
+@tc.kernel
+@tc.example(P=104, Q=120, N=64, K=136, dtype=tc.bf16)
+def kernel(x: tc.Tensor[P, K], y: tc.Tensor[Q, K], w: tc.Tensor[K, N]):
+    first, second = tc.empty([P, N], x.dtype), tc.empty([Q, N], x.dtype)
+    for n in tc.grid(tc.tiles(N)):
+        upper, lower = tc.zeros([P, n]), tc.zeros([Q, n])
+        for k in tc.tiles(K):
+            upper += x[:, k] @ w[k, n]
+        for j in tc.tiles(K):
+            lower += y[:, j] @ w[j, n]
+        first[:, n] = upper
+        second[:, n] = lower
+    return first, second
+"""
+
+
+def product(rows, cluster):
+    return scheduled(None, "product", ARCH, f"m={rows} n=128 k=64 warps=4 split=1 persistent=true cluster={cluster}")
+
+
+def ops_of(plan):
+    return [op for role in plan.roles for op in walk(role.body)]
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "kinds"),
+    [
+        ("kernels/matmul.tile", "matmul", {"TmaUmma", "UmmaAsync", "ClcFetchAsync"}),
+        ("kernels/mamba2.tile", "mamba2", {"TmaAsync", "TmaMultiConsumersAsync", "UmmaAsync", "Async"}),
+    ],
+)
+def test_only_the_columns_are_handed_over_without_a_pipeline(file, name, kinds):
+    kernels = cutedsl.emit(*scheduled(file, name, ARCH)).partition("# The kernel")[2]
+    assert set(re.findall(r"make_pipeline\(pipelines.Pipeline(\w+)", kernels)) >= kinds
+    assert set(re.findall(r"\b(?:initialise|wait|arrive|barrier_of)\((\w+)", kernels)) == {"columns_ring"}
+
+
+def test_tracing_fails_if_the_plan_counts_other_arrivals():
+    source = cutedsl.emit(*product(128, 4))
+    wrong = source.replace("check_arrivals(a_b_pipeline, 1, 2)", "check_arrivals(a_b_pipeline, 1, 4)")
+    with pytest.raises(Exception, match=r"a pipeline counts \(1, 2\) arrivals, and the plan \(1, 4\)"):
+        compile_launches(wrong)
+
+
+def test_tracing_fails_if_the_plan_expects_other_bytes():
+    def halved(op):
+        return [replace(op, bytes=op.bytes // 2) if isinstance(op, Arrive) else op]
+
+    variant, schedule = product(128, 2)
+    program, (plan,) = cutedsl.plan_program(variant, schedule)
+    plan = replace(plan, roles=tuple(replace(role, body=expand(role.body, halved)) for role in plan.roles))
+    with pytest.raises(Exception, match="a pipeline expects 49152 bytes, and the plan 24576"):
+        compile_launches(emit_module(variant, schedule, program, [plan]))
+
+
+def test_loops_that_share_a_ring_each_expect_their_own_bytes(tmp_path):
+    (file := tmp_path / "two_loops.tile").write_text(TWO_LOOPS)
+    options = "n=32 k=64 j=64 warps=4 cluster=1 split=1"
+    planned("kernel", options, ARCH, str(file)).check()
+    source = cutedsl.emit(*scheduled(str(file), "kernel", ARCH, options))
+    assert source.count("make_pipeline(pipelines.PipelineTmaUmma") == 1
+    ptx = compile_launches(source)[0].assembly
+    counts = re.findall(r"mov.b32\s+(%r\d+), (\d+);\s+mbarrier.arrive.expect_tx.* \1;", ptx)
+    assert [int(count) for _, count in counts] == [(rows + 32) * 64 * 2 for rows in (104, 120)]
+
+
+def signalled(op, rank, cluster):
+    """By the plan: a commit's mask of blocks, or the rank of the block that a warp arrives in."""
+    if isinstance(op, b.ArriveAtLeader):
+        return rank // op.group * op.group
+    size = {"block": 1, "pair": 2, "cluster": cluster}[op.reach]
+    return (1 << size) - 1 << rank // size * size
+
+
+@pytest.mark.parametrize(("rows", "cluster"), [(128, 2), (128, 4), (64, 2), (64, 4)])
+def test_each_block_signals_those_that_the_plan_says(rows, cluster, monkeypatch, tmp_path):
+    """With the block's rank a constant, what each pipeline has worked out can be read from the PTX."""
+    (plan,) = cutedsl.plan_program(*product(rows, cluster))[1]
+    protocols, expected = protocols_of(plan), []
+    signals = [op for op in ops_of(plan) if isinstance(op, (b.Commit, b.ArriveAtLeader))]
+
+    def probe(found, wanted):
+        llvm.inline_asm(None, [Int32(found).ir_value()], "// probe $0", "n", has_side_effects=True)
+        expected.append(int(wanted))
+
+    def probe_block(rank):
+        monkeypatch.setattr(cute.arch, "block_idx_in_cluster", lambda **_: Int32(rank))
+        monkeypatch.setattr(cute.arch, "block_idx", lambda **_: (Int32(cluster + rank), Int32(0), Int32(0)))
+        monkeypatch.setattr(cute.arch, "make_warp_uniform", lambda x, **_: x)
+        for op in signals:
+            each = protocols[op.ring]
+            kind, ring = getattr(cutlass.pipeline, f"Pipeline{each.kind}"), Ring(1, shared_memory())
+            made = make_pipeline(kind, ring, each.warps, each.cluster, each.paired, each.multicast, each.bytes)
+            check_arrivals(made, op.ring.fillers, op.ring.drainers)
+            target = made.producer_mask if getattr(op, "side", "empty") == "full" else made.consumer_mask
+            probe(1 << rank if target is None else target, signalled(op, rank, cluster))
+            if isinstance(op, b.Commit):
+                assert (made.cta_group == cute.nvgpu.tcgen05.CtaGroup.TWO) == op.paired == (rows == 128)
+            if each.kind == "TmaUmma":
+                probe(made.is_leader_cta, not (op.paired and rank % 2))
+
+    def probe_blocks():
+        for rank in range(cluster):
+            probe_block(rank)
+
+    @cute.kernel
+    def kernel():
+        probe_blocks()
+
+    @cute.jit
+    def host():
+        kernel().launch(grid=(cluster, 1, 1), block=(32, 1, 1), smem=16)
+
+    cute.compile(host, options=f"--gpu-arch {ARCH} --keep-ptx --dump-dir '{tmp_path}'")
+    found = re.findall(r"// probe (\d+)", next(tmp_path.glob("*.ptx")).read_text())
+    assert list(map(int, found)) == expected and len(expected) > 4 * cluster
