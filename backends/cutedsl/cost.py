@@ -17,7 +17,7 @@ from tilec.backends.cutedsl.passes.roles import DEEPEST
 from tilec.backends.cutedsl.planner import plan_grid, require_supported
 from tilec.backends.cutedsl.workload import Workload, free_tiling, size_of
 from tilec.errors import ScheduleError
-from tilec.ir import Grid, Load, Program, Reduce
+from tilec.ir import F32, Grid, Load, Program, Reduce
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.passes import lower, options_of, tilings
 from tilec.passes.bounds import Bounds
@@ -182,6 +182,7 @@ def _timed(
     work: Workload, tiles: Mapping[str, int], free: Mapping[str, int], teams: list[GridSchedule]
 ) -> Iterator[tuple[float, _Choice]]:
     sizes, multiprocessors = {**tiles, **free}, work.variant.target.multiprocessors
+    in_f32 = any(dot.a.dtype == F32 for dot in work.dots)  # whose threads are the limit, so none should wait its turn
     group, items, fewest_blocks = _group(work, sizes), work.items(sizes), min(team.blocks or 1 for team in teams)
     for warps, some in itertools.groupby(teams, key=lambda team: team.warps or 4):
         if warps % 4:
@@ -196,7 +197,7 @@ def _timed(
                 loops = work.is_even and items * split > multiprocessors * (team.blocks or 1)
                 persistent = bool(loops or team.pingpong) if team.persistent is None else team.persistent
                 options = replace(team, persistent=persistent, cluster=cluster, split=split, group=team.group or group)
-                idles = options.pingpong and len(teams) > 1 and items * split <= multiprocessors
+                idles = options.pingpong and len(teams) > 1 and (items * split <= multiprocessors or in_f32)
                 if not idles and (time := cycles(work, one, options)) is not None:
                     yield time, _Choice(free, options)
 
@@ -287,8 +288,9 @@ def _plain(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, large
             return False
         if elements == _largest_tile(work, sizes) / scale:
             return sizes[name] < 1024 and any(free_tiling(axis) == name for step in work.steps for axis in step.shape)
-        if sums and not (name in along_rows and sizes[name] < 32):
-            return elements <= one_warp
+        if sums:  # rows shorter than a line waste memory's time, unless the GPU is mostly idle
+            short_rows = name in along_rows and sizes[name] < 32 and work.items(doubled) >= plenty // 16
+            return elements <= (4096 if short_rows else one_warp)
         return elements <= 1024 or (elements <= 4096 and work.items(doubled) >= min(plenty, work.items(sizes)))
 
     while growing := list(filter(grows, free[:GROWN_TILINGS])):

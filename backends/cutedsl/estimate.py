@@ -24,7 +24,7 @@ from tilec.backends.cutedsl.workload import Step, Workload, size_of
 from tilec.ir import F32, Dot, Load, Map, Store, Value
 from tilec.schedule import GridSchedule
 
-F32_MACS_PER_CYCLE = 48
+F32_MACS_PER_CYCLE = 128
 LANES = 128
 MEMORY_BYTES_PER_CYCLE = 3200  # for the whole GPU
 L2_BYTES_PER_CYCLE = 16000
@@ -49,6 +49,9 @@ REQUESTED_BYTES_PER_CYCLE = 160
 EPILOGUE_CYCLES = 2.2
 START_CYCLES = 4100
 NARROW_PANELS = 0.03  # what rows shorter than a line cost the dots
+LOCKSTEP = 0.03  # what waiting for a partner costs, when a round or two of blocks gain nothing by sharing
+LONG_STREAM = 12 * 2**20  # bytes, over which neighbouring blocks drift so far apart that they miss the L2
+DRIFT = 0.004  # what that costs, for each byte that they load in a cycle
 SPILL_FACTOR = 3
 LIVE_OPERANDS = 4  # a longer chain of computed operands reuses their memory
 STAGING_BYTES = 8192
@@ -96,6 +99,8 @@ class _Counter:
         self.scratch: list[int] = []  # bytes of each computed operand in shared memory
         self.passing = 0  # bytes of registers that loads go through
         self.dot_loops = {step.loops for step in work.steps if isinstance(step.op, Dot)}
+        # Warpgroups that get no share of any dot hold the same tiles as the others, and repeat their arithmetic.
+        self.copies = min(map(self.repeats, work.dots))
         one = self.one = Footprint(prod(self.counts))
         for step in work.steps:
             self.count(step, prod(work.count(each, tiles) for each in step.loops))
@@ -107,7 +112,11 @@ class _Counter:
         one.sums = max((sum(map(self.size, values)) for values in work.carried), default=0)
         fresh = max((sum(sorted(sizes)[-2:]) for sizes in self.fresh.values()), default=0)
         live = one.sums + fresh + max(map(self.size, work.computed_operands), default=0) + self.passing
-        one.registers = max(live, *(self.size(dot.result) for dot in work.dots)) // (warps * 32 * 4)
+        one.registers = max(live, *(self.size(dot.result) for dot in work.dots)) * self.copies // (warps * 32 * 4)
+
+    def repeats(self, dot: Dot) -> int:
+        shape = self.geometry.shapes[dot.result]
+        return self.warps // 4 // (shape.row_groups * shape.column_groups)
 
     def size(self, value: Value) -> int:
         return prod(self.geometry.extents(value.shape)) * value.dtype.itemsize
@@ -122,16 +131,21 @@ class _Counter:
                 return None
         if isinstance(op, (Load, Store)) and self.access(op, step, times):
             return None
-        cycles = times * prod(self.geometry.extents(step.shape)) / LANES * (1 if isinstance(op, (Map, Dot)) else 3)
+        elements = times * self.copies * prod(self.geometry.extents(step.shape))
+        cycles = elements / LANES * (1 if isinstance(op, (Map, Dot)) else 3)
         one.arithmetic += cycles
         one.loop_arithmetic += cycles if step.loops else 0
         return None
 
     def dot(self, dot: Dot, times: int, in_loop: bool) -> None:
         one, shape, depth = self.one, self.geometry.shapes[dot.result], self.geometry.padded[dot.a.shape[1]]
-        repeats = self.warps // 4 / (shape.row_groups * shape.column_groups)
-        macs, itemsize = times * shape.rows * shape.columns * depth * repeats, dot.a.dtype.itemsize
-        one.tensor += macs / (F32_MACS_PER_CYCLE if dot.a.dtype == F32 else MACS_PER_CYCLE * 2 / itemsize)
+        macs, itemsize = times * shape.rows * shape.columns * depth * self.repeats(dot), dot.a.dtype.itemsize
+        if dot.a.dtype == F32:  # each thread reads its own rows and columns
+            rows, columns = shape.accumulator().fragment
+            one.tensor += macs / F32_MACS_PER_CYCLE * (1 + 2 * (rows + columns) / (rows * columns) + 1 / self.warps)
+            self.passing = max(self.passing, (4 * rows + 40) * self.warps * 32 * 4)
+        else:
+            one.tensor += macs / (MACS_PER_CYCLE * 2 / itemsize)
         one.waits += 0 if self.work.unbroken else times
         first, second = (dot.b, dot.a) if dot.result in self.geometry.transposed else (dot.a, dot.b)
         in_registers = self.work.is_computed(first) and itemsize > 1 and shape.column_groups == 1
@@ -228,8 +242,12 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
     total = items // resident * round_of(resident) + (round_of(items % resident) if items % resident else 0)
     total += START_CYCLES + CLUSTER_CYCLES * (cluster > 1) + BLOCK_CYCLES * bool(options.persistent)
     total += edges * (blocks * copies > 1 and not 0 < items % resident <= target.multiprocessors)
+    if items <= 2 * target.multiprocessors:
+        total *= 1 + LOCKSTEP * (cluster > 1)
+    elif one.loaded / split > LONG_STREAM:
+        total *= 1 + DRIFT * from_l2 / tensor
     if split > 1:
         total += LAUNCH_CYCLES + items * partial / PARTIAL_BYTES_PER_CYCLE
     warps = 4 * groups * copies
     registers = max(register_limit(warps + 1, blocks), traded_registers(warps, blocks, 32 if warps > 8 else 40))
-    return total * (SPILL_FACTOR if one.registers + SPARE_REGISTERS > registers else 1)
+    return total * (SPILL_FACTOR if one.registers + SPARE_REGISTERS > min(registers, 240) else 1)

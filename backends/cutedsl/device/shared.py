@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from cutlass import Float32, Int32, Int64
 
-from tilec.backends.cutedsl.device.collectives import Team, each
+from tilec.backends.cutedsl.device.collectives import Team
 from tilec.backends.cutedsl.device.memory import Cut, Global, byte_offset, first_holder, inside
 from tilec.backends.cutedsl.device.scalars import (
     Scalar,
@@ -105,9 +105,23 @@ def locate(buffer: Shared, first: Callable[[Any], list[Any]], steps: list[list[i
 
 
 def vectors(
-    buffer: Shared, layout: Layout, team: Team, shift: Sequence[int], vector: int, clip: bool
+    buffer: Shared,
+    layout: Layout,
+    team: Team,
+    shift: Sequence[int],
+    vector: int,
+    clip: bool,
+    origin: Sequence[Scalar] = (),
 ) -> Iterator[tuple[Any, Scalar]]:
-    """The registers and the address of each vector. `clip` leaves out those beyond the buffer."""
+    """The registers and the address of each vector. `clip` leaves out those beyond the buffer.
+
+    An `origin` moves the fragment at run time, by a multiple of its extents, which must be powers of two.
+    """
+
+    def first(thread: Any) -> list[Any]:
+        moved = origin if origin and not isinstance(thread, np.ndarray) else [0] * len(layout)
+        return [thread_index(axis, thread) + distance for axis, distance in zip(layout, moved, strict=True)]
+
     dim = buffer.dims.index(len(layout) - 1) if layout else None
     beyond = [register_indices(axis) for axis in layout]
     pieces = [
@@ -115,7 +129,7 @@ def vectors(
         for position, registers in runs(fragment_shape(layout), dim, vector)
     ]
     pieces = [piece for piece in pieces if not clip or holds(buffer, piece[1])]
-    found = locate(buffer, lambda t: [thread_index(axis, t) for axis in layout], [step for _, step in pieces], team)
+    found = locate(buffer, first, [step for _, step in pieces], team)
     return zip((registers for registers, _ in pieces), found, strict=True)
 
 
@@ -189,7 +203,7 @@ def element_of(buffer: Shared, number: Scalar) -> list[Scalar]:
 
 
 def clear_shared(buffer: Shared, dim: int, count: Scalar, team: Team) -> None:
-    with loop(team.thread, math.prod(buffer.extents), team.threads, rare=True) as number:
+    with loop(team.thread, math.prod(buffer.extents), team.threads, unrolls=False) as number:
         index = element_of(buffer, number)
         address = buffer.address + offset_in(buffer, index)
         store_vector("shared", address, buffer.dtype, [convert(0, buffer.dtype)], index[dim] >= count)
@@ -198,7 +212,7 @@ def clear_shared(buffer: Shared, dim: int, count: Scalar, team: Team) -> None:
 def copy_out(
     tensor: Global, indices: tuple[Any, ...], buffer: Shared, shift: Sequence[int], team: Team, valid: Scalar = None
 ) -> None:
-    with loop(team.thread, math.prod(buffer.extents), team.threads, rare=True) as number:
+    with loop(team.thread, math.prod(buffer.extents), team.threads, unrolls=False) as number:
         index = element_of(buffer, number)
         element = load_vector("shared", buffer.address + offset_in(buffer, index), buffer.dtype, 1)
         address, positions = tensor.address, iter(zip(index, shift, strict=True))
@@ -211,16 +225,22 @@ def copy_out(
 
 
 def fma_dot(a: Shared, b: Shared, accumulator: Tile | None, layout: Layout, team: Team) -> Any:
-    """A true f32 product, as a loop of outer products."""
+    """A true f32 product, as a loop of four outer products at a time."""
 
-    def line(buffer: Shared, dim: int, k: Scalar) -> Any:
-        first = thread_index(layout[dim], team.thread)
-        indices = [(k, first + i) if dim else (first + i, k) for i in register_indices(layout[dim])]
-        elements = [load_vector("shared", buffer.address + offset_in(buffer, i), Float32, 1)[0] for i in indices]
-        return arrange(Tile(elements, (len(elements),)), (dim,), layout).registers
+    def lines(buffer: Shared, dim: int, k: Scalar) -> Any:
+        """This thread's rows of `a` or columns of `b`, each with four elements from `k` on."""
+        buffer, part = replace(buffer, dims=buffer.dims[:: -1 if dim else 1]), (layout[dim], ((4, 0),))
+        size, stride = (*layout[dim], (1, 0))[0]
+        vector = 4 if buffer.dims[1] == 1 else 1 if stride else math.gcd(size, 4)
+        result = np.empty(fragment_shape(part), object)
+        for registers, address in vectors(buffer, part, team, (0, 0), vector, clip=False, origin=(0, k)):
+            result[registers] = Tile(load_vector("shared", address, Float32, vector), result[registers].shape).registers
+        return result
 
     total = Variable(Float32, layout, accumulator or arrange(0.0, (), layout))
-    with loop(0, a.extents[a.dims[1]]) as k:
-        terms = line(a, 0, k), line(b, 1, k), value(total).registers
-        assign(total, from_array(each(lambda *operands: instruction("fma.rn.f32", *operands), *terms)))
+    with loop(0, a.extents[a.dims[1]], 4, unrolls=False) as k:
+        rows, columns, sums = lines(a, 0, k), lines(b, 1, k), value(total).registers
+        for j, step, i in np.ndindex(len(columns), 4, len(rows)):
+            sums[i, j] = instruction("fma.rn.f32", rows[i, step], columns[j, step], sums[i, j])
+        assign(total, from_array(sums))
     return value(total)
