@@ -94,11 +94,15 @@ def overlap_launch():
 def carefully_assembled(kernel):
     """Triton 3.6 gives Hopper to ptxas 12.8, which can lose a wgmma's descriptor. Its ptxas for Blackwell does not."""
     tools = triton.knobs.nvidia
+    if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter assembles nothing
+        return kernel
 
     @contextlib.contextmanager
     def assembler():
         with tools.scope():
             if tools.ptxas.version == "12.8":
+                # Triton keys every later kernel's cache entry by the first version that it asks for.
+                triton.backends.nvidia.compiler.get_ptxas_version(90)
                 tools.ptxas = tools.ptxas_blackwell.path
             yield
 

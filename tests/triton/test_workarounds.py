@@ -45,9 +45,11 @@ def test_a_loop_that_triton_will_not_pipeline_has_no_descriptors():
 def test_hopper_products_are_not_assembled_by_ptxas_12_8():
     body = "for m in tc.grid(tc.tiles(M)):\n    x[m, :] = (x[m, :] @ w[:, :].T).to(x.dtype) @ w[:, :]"
     signature, before = "x: tc.Tensor[M, N], w: tc.Tensor[K, N]", triton.knobs.nvidia.ptxas
+    version_in_keys = triton.backends.nvidia.compiler.get_ptxas_version
+    version_in_keys.cache_clear()
     code = compile_text(body, signature, "m=64", dtype=torch.bfloat16, x=(64, 16), w=(64, 16))
     assert "wgmma" in code["ptx"] and ".version 8.7" not in code["ptx"]
-    assert triton.knobs.nvidia.ptxas == before
+    assert triton.knobs.nvidia.ptxas == before and version_in_keys(90) == version_in_keys.__wrapped__(90)
 
 
 def test_a_wide_product_waits_once_a_turn():
