@@ -1,5 +1,6 @@
 """The library: ready-made kernels behind the signatures that their callers already use."""
 
+from tilec.kernels._unshadow import step_aside
 from tilec.kernels.delta_rule import chunk_gated_delta_rule, fused_sigmoid_gating_delta_rule_update
 from tilec.kernels.gemm import dual_gemm, matmul
 from tilec.kernels.scaled_gemm import scaled_dual_gemm, scaled_matmul
@@ -14,3 +15,6 @@ __all__ = [
     "scaled_dual_gemm",
     "scaled_matmul",
 ]
+
+if __name__ == "kernels":
+    step_aside()

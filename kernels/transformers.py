@@ -32,9 +32,7 @@ def switch(model: nn.Module) -> list[str]:
         raise tc.ArgumentError("the model has weights that are offloaded or not loaded", hint="load it onto devices")
     forwards = {name: (module, forward) for name, module in model.named_modules() if (forward := _forward_for(module))}
     if not forwards:
-        hint = (
-            "tilec knows Mamba-2, Qwen3-Next, and the MLPs of Llama, Gemma, Mistral and Qwen, as of transformers 5.17"
-        )
+        hint = "tilec knows Mamba-2, Qwen3-Next, and the MLPs of Llama, Gemma, Mistral and Qwen"
         raise tc.ArgumentError(f"{type(model).__name__} has no layer that tilec can run", hint=hint)
     for module, forward in forwards.values():
         if not hasattr(module, "_tilec_replaced"):
@@ -68,20 +66,35 @@ def _forward_for(module: Any) -> Callable[..., Any] | None:
         return None if reason else _gated_forward
     if kind.__name__ == "Qwen3NextGatedDeltaNet":
         return _delta_rule_forward(kind)
-    return _rebound(kind, mamba2_chunk_scan=_scan, mamba2_split_conv1d_scan_combined=_unfused)
+    return _rebound(kind.forward, mamba2_chunk_scan=_scan, mamba2_split_conv1d_scan_combined=_unfused)
 
 
 @cache
-def _rebound(kind: Any, **functions: Callable[..., Any]) -> Callable[..., Any] | None:
-    """The class's own forward, with these in place of its module's functions. None unless it calls the first."""
-    forward = inspect.unwrap(kind.forward)
-    if not isinstance(forward, FunctionType) or next(iter(functions)) not in forward.__code__.co_names:
+def _rebound(function: Any, **replacements: Callable[..., Any]) -> Callable[..., Any] | None:
+    """A copy that calls these in place of its module's functions, as its helpers do. None if none calls the first."""
+    function = inspect.unwrap(function)
+    if not isinstance(function, FunctionType):
+        return None
+    home, names = function.__globals__, function.__code__.co_names
+    helpers = {
+        name: copy
+        for name in names
+        if name.endswith("_forward") and name in home and (copy := _rebound(_plain(home[name]), **replacements))
+    }
+    if not helpers and next(iter(replacements)) not in names:
         return None
     # Without a name, or torch.compile would look the functions up in the module that has it.
-    scope = {name: item for name, item in (forward.__globals__ | functions).items() if name != "__name__"}
-    rebound = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__)
-    rebound.__kwdefaults__ = forward.__kwdefaults__
+    scope = {name: item for name, item in (home | helpers | replacements).items() if name != "__name__"}
+    rebound = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    rebound.__kwdefaults__ = function.__kwdefaults__
     return rebound
+
+
+def _plain(helper: Any) -> Any:
+    """transformers wraps some of its functions in modules, so that kernels from its hub can take their place."""
+    if isinstance(helper, nn.Module):
+        return inspect.getclosurevars(type(helper).forward).nonlocals.get("func")
+    return helper
 
 
 def _scan(*arguments: Any, **keywords: Any) -> Any:
@@ -103,33 +116,39 @@ def _prefill(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **keywords: Any)
 
 @cache
 def _delta_rule_forward(kind: Any) -> Callable[..., Any] | None:
-    general = _rebound(kind, torch_chunk_gated_delta_rule=_prefill)
+    general = _rebound(kind.forward, torch_chunk_gated_delta_rule=_prefill)
     if general is None:
         return None
     home = sys.modules[kind.__module__]
+    cache_name = general.__code__.co_varnames[2]  # which differs between releases
 
-    def forward(
-        self: Any, hidden_states: torch.Tensor, cache_params: Any = None, attention_mask: Any = None, **keywords: Any
-    ) -> Any:
-        continues = cache_params is not None and cache_params.has_previous_state(self.layer_idx)
-        if not continues or hidden_states.shape[1] != 1 or cache_params.layers[self.layer_idx].record_past:
-            return general(self, hidden_states, cache_params, attention_mask, **keywords)
-        tokens = home.apply_mask_to_padding_states(hidden_states, attention_mask)
-        return _decode(self, tokens, cache_params.layers[self.layer_idx], home.causal_conv1d_update)
+    def forward(self: Any, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip((cache_name, "attention_mask"), arguments)) | keywords
+        past = given.get(cache_name)
+        continues = past is not None and past.has_previous_state(self.layer_idx)
+        if not continues or hidden_states.shape[1] != 1 or past.layers[self.layer_idx].record_past:
+            return general(self, hidden_states, *arguments, **keywords)
+        return _decode(self, home.apply_mask_to_padding_states(hidden_states, given.get("attention_mask")), past, home)
 
     return forward
 
 
-def _decode(layer: Any, tokens: torch.Tensor, past: Any, convolve: Callable[..., torch.Tensor]) -> torch.Tensor:
+def _decode(layer: Any, tokens: torch.Tensor, past: Any, home: Any) -> torch.Tensor:
     """One token a sequence. The kernel takes in the gates' arithmetic, the grouping of heads and the cache's update."""
     *parts, z, b, a = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(tokens), layer.in_proj_ba(tokens))
     channels = torch.cat([part.flatten(2) for part in parts], dim=2).mT
-    channels = convolve(channels, past.conv_states[0], layer.conv1d.weight[:, 0], layer.conv1d.bias, layer.activation)
+    states, conv = past.layers[layer.layer_idx], layer.conv1d
+    if hasattr(home, "causal_conv1d_forward"):  # in later releases, where it also counts the tokens
+        channels = home.causal_conv1d_forward(conv, channels, past, layer.layer_idx, activation=layer.activation)
+    else:
+        channels = home.causal_conv1d_update(
+            channels, states.conv_states[0], conv.weight[:, 0], conv.bias, layer.activation
+        )
     mixed = channels.mT.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=2)
     q, k, v = (each.view(part.shape) for each, part in zip(mixed, parts))
     slots = torch.arange(len(tokens), dtype=torch.int32, device=tokens.device)
     out = kernels.fused_sigmoid_gating_delta_rule_update(
-        layer.A_log, a, layer.dt_bias, 1.0, 20.0, q, k, v, b, past.recurrent_states[0].mT, slots, None, True
+        layer.A_log, a, layer.dt_bias, 1.0, 20.0, q, k, v, b, states.recurrent_states[0].mT, slots, None, True
     )
     return layer.out_proj(layer.norm(out.flatten(0, 2), z.flatten(0, 2)).view(len(tokens), 1, -1))  # type: ignore[no-any-return]
 

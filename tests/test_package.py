@@ -49,6 +49,14 @@ for command in ("compile --backend triton", "compile --backend cutedsl", "export
     assert "not run: triton: the triton backend needs the package triton" in done.stdout
 
 
+def test_a_checkout_does_not_hide_another_package_called_kernels(tmp_path):
+    (tmp_path / "kernels.py").write_text("owner = 'another'")
+    use = "from kernels import owner; import tilec; print(owner, tilec.kernels.matmul.__name__)"
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", use], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["another", "matmul"], done.stderr
+
+
 def test_the_quick_start(capsys):
     runpy.run_path(str(ROOT / "examples/quick_start.py"), run_name="__main__")
     assert "matches torch" in capsys.readouterr().out

@@ -54,7 +54,7 @@ def _step(inputs: Inputs) -> Callable[[], Any]:
     model, past = inputs["model"], {}
     if inputs["prompt"] is not None:
         first = model(inputs["prompt"], use_cache=True)
-        past = {name: first[name] for name in ("past_key_values", "cache_params") if name in first}
+        past = {name: first[name] for name in ("past_key_values", "cache_params", "cache") if name in first}
     return lambda: model(inputs["tokens"], use_cache=True, **past).last_hidden_state
 
 

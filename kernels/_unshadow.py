@@ -1,0 +1,15 @@
+"""Python run in a checkout's root finds this folder as `kernels`, the name of a package that transformers needs."""
+
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+
+
+def step_aside() -> None:
+    """Makes `import kernels` give the installed package of that name, if there is one."""
+    root = Path(__file__).resolve().parents[1]
+    spec = PathFinder.find_spec("kernels", [entry for entry in sys.path if Path(entry).resolve() != root])
+    if spec and spec.loader:
+        module = sys.modules["kernels"] = module_from_spec(spec)
+        spec.loader.exec_module(module)
