@@ -124,7 +124,7 @@ def _delta_rule_forward(kind: Any) -> Callable[..., Any] | None:
 
     def forward(self: Any, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         given = dict(zip((cache_name, "attention_mask"), arguments)) | keywords
-        past = given.get(cache_name)
+        past: Any = given.get(cache_name)
         continues = past is not None and past.has_previous_state(self.layer_idx)
         if not continues or hidden_states.shape[1] != 1 or past.layers[self.layer_idx].record_past:
             return general(self, hidden_states, *arguments, **keywords)
