@@ -82,13 +82,6 @@ class Read(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Prefetch(Op):
-    """Asks the L2 for one element. That is no read, and no address can make it fault."""
-
-    access: Access
-
-
-@dataclass(frozen=True, eq=False)
 class Write(Op):
     """Registers to global memory. Of threads that hold copies, one writes. The L2 evicts `streaming` lines first."""
 

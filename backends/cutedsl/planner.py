@@ -109,8 +109,7 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
     roles = [replace(role, body=vectorise(role.body, context)) for role in roles]
     roles[0] = replace(roles[0], body=peel_short_tiles(roles[0].body))
     setup, roles = use_reciprocals(launch.setup, roles, bounds)
-    if not dots:
-        roles = [replace(role, body=loads_first(role.body, bool(options.overlap_launch))) for role in roles]
+    roles = roles if dots else [replace(role, body=loads_first(role.body)) for role in roles]
 
     options = replace(options, stages=max((memory.slots[each.ring] for each in pipelines if each.deepens), default=0))
     notes = tuple(dict.fromkeys(context.notes))

@@ -43,10 +43,10 @@ class Statements:
         self._readers: dict[Value, list[Op]] = {}
 
     def write(self, body: Block, before_memory: str = "") -> None:
-        """`before_memory` is a line to put after the arithmetic and the prefetches that the body starts with."""
+        """`before_memory` is a line to put after the arithmetic that the body starts with."""
         self._readers, self.texts = users(body), dict(self.known)
         if before_memory:
-            head = tuple(takewhile(lambda op: isinstance(op, (Const, Map, p.Identity, p.Prefetch)), body))
+            head = tuple(takewhile(lambda op: isinstance(op, (Const, Map, p.Identity)), body))
             self.block(head)
             self.out.line(before_memory)
             body = body[len(head) :]
@@ -187,8 +187,6 @@ class Statements:
                 return call(
                     "read" if isinstance(op, p.Read) else "write", *self.access(op.access), *tile, "team", **how
                 )
-            case p.Prefetch():
-                return call("prefetch", *self.access(op.access))
             case p.ReadShared():
                 how = {"vector": op.transfer.vector > 1 and op.transfer.vector, "ldmatrix": op.transfer.matrices}
                 return call("read_shared", text(op.view), self.layout(op.result), "team", shift=op.shift, **how)

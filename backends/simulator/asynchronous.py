@@ -58,9 +58,9 @@ def _sync(team: Team, op: p.Sync) -> None:
     team.clock.learn([team.now])
 
 
-@executes(p.Pin, p.Prefetch)
-def _hint(team: Team, op: p.Pin | p.Prefetch) -> None:
-    """They change only how long a launch takes."""
+@executes(p.Pin)
+def _pin(team: Team, op: p.Pin) -> None:
+    """It matters only to ptxas."""
 
 
 @executes(p.Fence)

@@ -83,7 +83,6 @@ def test_loads_wait_together(tokens):
         elif isinstance(op, p.Read):
             waves[-1].add(op.access.tensor.name)
     assert waves == [{"slots", "dt_bias", "A_log", "q", "k", "v", "a", "b"}, {"pool"}, set()]
-    assert [op.access.tensor.name for op in plan.ops(p.Prefetch)] == ["slots"]
     plan.check()
 
 

@@ -110,11 +110,6 @@ def read(
     return from_array(result)
 
 
-def prefetch(tensor: Global, indices: tuple[Scalar, ...]) -> None:
-    offsets = (byte_offset(tensor, dim, index) for dim, index in enumerate(indices))
-    ptx("prefetch.global.L2 [$0];", [], sum(offsets, tensor.address))
-
-
 def pin() -> None:
     """Ends a basic block with an exit that is never taken, as a launch has one axis. The barrier holds the loads."""
     cute.arch.sync_warp()

@@ -15,9 +15,8 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from tilec.backends.cutedsl.flow import Flow
 from tilec.backends.cutedsl.passes.allocate import registers_of
-from tilec.backends.cutedsl.plan import Identity, Pin, Prefetch, Read, Write
+from tilec.backends.cutedsl.plan import Identity, Pin, Read, Write
 from tilec.ir import Arrange, Block, Const, For, If, Iota, Map, Op, Tensor, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import blocks, definitions, expand, free_values, map_blocks, results, walk
@@ -28,28 +27,12 @@ MOST_REGISTERS = 96  # that early loads may fill
 LONGEST_PEELED = 400  # operations
 
 
-def loads_first(body: Block, overlaps: bool) -> Block:
-    """If the launch `overlaps` the previous one, the indices that other loads wait for are prefetched meanwhile."""
+def loads_first(body: Block) -> Block:
     written = {op.access.tensor for op in walk(body) if isinstance(op, Write)}
     loop = next((op for op in body if isinstance(op, For)), None)
     if loop and any(map(_is_load, body[: body.index(loop)])) and _is_short(loop):
         body = tuple(new for op in body for new in (_peeled(loop, written) if op is loop else (op,)))
-    body = _hoisted(body, written)
-    return _with_prefetches(body) if overlaps else body
-
-
-def _with_prefetches(body: Block) -> Block:
-    first = tuple(itertools.takewhile(lambda op: not isinstance(op, Pin), body))
-    flow, reads = Flow(body), [op for op in walk(body) if isinstance(op, Read)]
-    loaded = flow.dependents(op.result for op in reads)
-    hints = []
-    for op in first:
-        if isinstance(op, Read) and not op.result.shape and not loaded.intersection(flow.needs(op)):
-            waiting = flow.dependents([op.result])
-            if any(waiting.intersection(flow.needs(read)) for read in reads):
-                hints.append(Prefetch(replace(op.access, valid=None), location=op.location))
-    head = Flow((*first, *hints)).slice(lambda op: isinstance(op, Prefetch))
-    return (*head, *(op for op in body if op not in head))
+    return _hoisted(body, written)
 
 
 def _is_load(op: Op) -> bool:
