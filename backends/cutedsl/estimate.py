@@ -49,7 +49,7 @@ REQUESTED_BYTES_PER_CYCLE = 160
 EPILOGUE_CYCLES = 2.2
 START_CYCLES = 4100
 NARROW_PANELS = 0.03  # what rows shorter than a line cost the dots
-LOCKSTEP = 0.03  # what waiting for a partner costs, when a round or two of blocks gain nothing by sharing
+PROMOTION_CYCLES = 220  # that the tensor cores idle while an 8-bit product is added to its sum
 LONG_STREAM = 12 * 2**20  # bytes, over which neighbouring blocks drift so far apart that they miss the L2
 DRIFT = 0.004  # what that costs, for each byte that they load in a cycle
 SPILL_FACTOR = 3
@@ -68,6 +68,7 @@ class Footprint:
     loop_arithmetic: float = 0
     turns: int = 0  # of loops with dots
     waits: int = 0
+    promotions: int = 0
     barriers: int = 0  # in loops
     stalls: int = 0  # on loads that no pipeline brings ahead
     shared: float = 0  # bytes that the tensor cores and threads move in shared memory
@@ -146,6 +147,7 @@ class _Counter:
             self.passing = max(self.passing, (4 * rows + 40) * self.warps * 32 * 4)
         else:
             one.tensor += macs / (MACS_PER_CYCLE * 2 / itemsize)
+        one.promotions += times * is_eight_bit(dot)
         one.waits += 0 if self.work.unbroken else times
         first, second = (dot.b, dot.a) if dot.result in self.geometry.transposed else (dot.a, dot.b)
         in_registers = self.work.is_computed(first) and itemsize > 1 and shape.column_groups == 1
@@ -218,7 +220,7 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
     from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split
     unique = (one.unique + one.runs * ROW_BYTES) / items
     ingest = max(one.loaded / SM_BYTES_PER_CYCLE, one.requested / REQUESTED_BYTES_PER_CYCLE) / split
-    dots = max(tensor, shared) + one.turns / split * TURN_CYCLES
+    dots = max(tensor, shared) + (one.turns * TURN_CYCLES + one.promotions * PROMOTION_CYCLES) / split
     dots *= 1 + NARROW_PANELS * (one.requested > one.loaded)
     streaming = (one.turns / split * LOAD_LATENCY + ingest + dots * HELD_STAGES) / stages  # a slot's round trip
     # Warpgroups that never meet at a barrier drift apart, and fill each other's gaps.
@@ -242,9 +244,7 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
     total = items // resident * round_of(resident) + (round_of(items % resident) if items % resident else 0)
     total += START_CYCLES + CLUSTER_CYCLES * (cluster > 1) + BLOCK_CYCLES * bool(options.persistent)
     total += edges * (blocks * copies > 1 and not 0 < items % resident <= target.multiprocessors)
-    if items <= 2 * target.multiprocessors:
-        total *= 1 + LOCKSTEP * (cluster > 1)
-    elif one.loaded / split > LONG_STREAM:
+    if items > 2 * target.multiprocessors and one.loaded / split > LONG_STREAM:
         total *= 1 + DRIFT * from_l2 / tensor
     if split > 1:
         total += LAUNCH_CYCLES + items * partial / PARTIAL_BYTES_PER_CYCLE
