@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilec.harness.bench import Case, Inputs, Peer
 
@@ -22,6 +23,8 @@ _MODELS: dict[str, dict[str, Any]] = {
 # Without these, transformers runs slow reference code, which is no peer.
 _USUAL = {"mamba2": ("mamba-ssm", "mamba_ssm"), "qwen3_next": ("fla", "fla"), "llama": ("cuBLAS", "torch")}
 _PROMPT = 128  # before decoding
+# Not cuDNN's, which makes a plan for each new length, and would charge that to whichever contender got there first.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def cases() -> list[Case]:
@@ -55,7 +58,12 @@ def _step(inputs: Inputs) -> Callable[[], Any]:
     if inputs["prompt"] is not None:
         first = model(inputs["prompt"], use_cache=True)
         past = {name: first[name] for name in ("past_key_values", "cache_params", "cache") if name in first}
-    return lambda: model(inputs["tokens"], use_cache=True, **past).last_hidden_state
+
+    def step() -> Any:
+        with sdpa_kernel(_ATTENTION):
+            return model(inputs["tokens"], use_cache=True, **past).last_hidden_state
+
+    return step
 
 
 def _expected(inputs: Inputs) -> Any:
