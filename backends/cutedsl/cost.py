@@ -7,17 +7,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
-from math import prod
 
 from tilec.backends.cutedsl.blackwell.estimate import timed_options
 from tilec.backends.cutedsl.blackwell.target import uses_tensor_memory
 from tilec.backends.cutedsl.estimate import cycles, footprint
 from tilec.backends.cutedsl.passes.allocate import register_limit, register_pressure
 from tilec.backends.cutedsl.passes.roles import DEEPEST
+from tilec.backends.cutedsl.plain import plain_schedule
 from tilec.backends.cutedsl.planner import plan_grid, require_supported
 from tilec.backends.cutedsl.workload import Workload, free_tiling, size_of
 from tilec.errors import ScheduleError
-from tilec.ir import F32, Grid, Load, Program, Reduce
+from tilec.ir import F32, Grid, Program
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.passes import lower, options_of, tilings
 from tilec.passes.bounds import Bounds
@@ -36,12 +36,10 @@ SPLITS = (1, 2, 3, 4, 6, 8, 16)
 PROBE_TILE = 64
 SMALL_SIZE = 512  # sizes below this are rounded up to a power of two, so that a changing batch has few schedules
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
-WARP_BYTES = 4096  # of a tile that one warp loads and sums
 TRIES = 6
 REFINED = 6
 REPEAT_PENALTY = 12  # places in the ranking
 MOST_REGISTERS = 512
-GROWN_TILINGS = 8  # in a grid with no dots; any more take a middling size
 SPARE_REGISTERS = 16
 
 
@@ -112,7 +110,7 @@ def _complete(variant: Variant, works: list[Workload], pinned: Schedule, largest
     schedule = pinned
     for position, work in sorted(enumerate(works), key=lambda pair: not pair[1].dots):
         fixed = (schedule.tiles, pinned.grid(position))
-        ranked = _varied(_ranked(work, *fixed, largest)) if work.dots else [_plain(work, *fixed, largest)]
+        ranked = _varied(_ranked(work, *fixed, largest)) if work.dots else _lighter(work, *fixed, largest)
         simple = [each for each in ranked[TRIES:] if each.options.cluster == 1 and not each.options.pingpong]
         choices = [*ranked[:TRIES], *simple[:TRIES], *_last_resorts(work, *fixed)]
         schedule = _first_that_fits(variant, position, (_with(schedule, position, choice) for choice in choices))
@@ -150,12 +148,8 @@ def _pin(options: GridSchedule, pinned: GridSchedule) -> GridSchedule:
     return replace(options, **{name: value for name, value in asdict(pinned).items() if value is not None})
 
 
-def _free(work: Workload, tiles: Mapping[str, int]) -> list[str]:
-    return list(dict.fromkeys(name for name in map(free_tiling, work.axes) if name and name not in tiles))
-
-
 def _last_resorts(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule) -> Iterator[_Choice]:
-    small = dict.fromkeys(_free(work, tiles), 16 if work.dots else 1)
+    small = dict.fromkeys(work.open_tilings(tiles), 16 if work.dots else 1)
     for warps, stages in ((4, None), (8, None), (8, 1), (8, 0)) if work.dots else ((16, None),):
         yield _Choice(small, _pin(GridSchedule(warps=warps, stages=stages), pinned))
 
@@ -253,7 +247,7 @@ def _own_tilings(work: Workload, tiles: Mapping[str, int]) -> list[str]:
 def _dot_tiles(work: Workload, tiles: Mapping[str, int], largest: int) -> Iterator[dict[str, int]]:
     """The grid's own tilings vary freely, and its other tilings together."""
     own = _own_tilings(work, tiles)
-    others = [name for name in _free(work, tiles) if name not in own]
+    others = [name for name in work.open_tilings(tiles) if name not in own]
 
     def sizes(names: list[str], options: tuple[int, ...]) -> list[int]:
         longest = max(map(work.longest, names), default=0)
@@ -264,42 +258,16 @@ def _dot_tiles(work: Workload, tiles: Mapping[str, int], largest: int) -> Iterat
         yield dict(zip(own, firsts, strict=True)) | dict.fromkeys(others, rest)  # type: ignore[arg-type]
 
 
-def _largest_tile(work: Workload, tiles: Mapping[str, int]) -> int:
-    return max((prod(size_of(axis, tiles) for axis in step.shape) for step in work.steps), default=1)
-
-
 def _plain(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int, scale: float = 1) -> _Choice:
-    """With no dots, tiles double while threads have room and the grid has many blocks for each multiprocessor."""
-    free = _free(work, tiles)
-    contiguous = [name for name in map(free_tiling, work.contiguous_axes()) if name in free]
-    rest = {name: min(32, largest) if name in contiguous else 1 for name in free[GROWN_TILINGS:]}
-    sizes = {**tiles, **dict.fromkeys(free, 1), **rest}
-    plenty = 16 * work.variant.target.multiprocessors
-    # Where rows are summed, a block of one warp needs no barrier, and its place is free as soon as it ends.
-    sums = any(isinstance(step.op, Reduce) and len(step.shape) > 1 for step in work.steps)
-    matrices = [step.op for step in work.steps if isinstance(step.op, Load) and len(step.shape) > 1]
-    along_rows = {free_tiling(work.contiguous_axis(op)) for op in matrices}
-    one_warp = WARP_BYTES // max((op.tensor.dtype.itemsize for op in matrices), default=4)
+    sizes, options = plain_schedule(work, tiles, largest if largest < max(GRID_TILES) else None, scale)
+    return _Choice(sizes, _pin(options, pinned))
 
-    def grows(name: str) -> bool:
-        doubled = sizes | {name: 2 * sizes[name]}
-        elements = _largest_tile(work, doubled) / scale
-        if sizes[name] >= work.longest(name) or (largest < max(GRID_TILES) and sizes[name] >= largest):
-            return False
-        if elements == _largest_tile(work, sizes) / scale:
-            return sizes[name] < 1024 and any(free_tiling(axis) == name for step in work.steps for axis in step.shape)
-        if sums:  # rows shorter than a line waste memory's time, unless the GPU is mostly idle
-            short_rows = name in along_rows and sizes[name] < 32 and work.items(doubled) >= plenty // 16
-            return elements <= (4096 if short_rows else one_warp)
-        return elements <= 1024 or (elements <= 4096 and work.items(doubled) >= min(plenty, work.items(sizes)))
 
-    while growing := list(filter(grows, free[:GROWN_TILINGS])):
-        sizes[min(growing, key=lambda name: sizes[name] / (32 if name in contiguous else 1))] *= 2
-    elements = _largest_tile(work, sizes)
-    warps = 4 if elements <= 4096 else min(32, 1 << (elements // 1024 - 1).bit_length())
-    if elements <= (min(one_warp, 2048) if sums else 128):
-        warps = 2 if elements > 512 and work.items(sizes) < 2 * plenty else 1  # a small grid's time is one block's
-    return _Choice({name: sizes[name] for name in free}, _pin(GridSchedule(warps=warps), pinned))
+def _lighter(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
+    """The usual tiles of a grid with no dots, then smaller ones for as many threads."""
+    first = _plain(work, tiles, pinned, largest)
+    same = replace(pinned, warps=first.options.warps)
+    return [first, *(_plain(work, tiles, same, largest, scale) for scale in (0.5, 0.25))]
 
 
 def _plain_variations(work: Workload) -> list[_Choice]:

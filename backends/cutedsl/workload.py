@@ -74,6 +74,9 @@ class Workload:
     def items(self, tiles: Mapping[str, int]) -> int:
         return prod(self.count(each, tiles) for each in self.grid.ranges)
 
+    def open_tilings(self, tiles: Mapping[str, int]) -> list[str]:
+        return list(dict.fromkeys(name for name in map(free_tiling, self.axes) if name and name not in tiles))
+
     def longest(self, tiling: str) -> int:
         return max((length for each, length in self.lengths.items() if free_tiling(each.axis) == tiling), default=1)
 
@@ -89,10 +92,6 @@ class Workload:
         """The axis along which an access has a stride of 1."""
         dim = self.variant.storage_of(op.tensor).unit_dim
         return None if dim is None else getattr(op.indices[dim], "axis", None)
-
-    def contiguous_axes(self) -> list[Axis]:
-        accesses = [step.op for step in self.steps if isinstance(step.op, (Load, Store))]
-        return [axis for axis in map(self.contiguous_axis, accesses) if axis]
 
 
 def _steps(block: Block, loops: tuple[Range, ...]) -> Iterator[Step]:

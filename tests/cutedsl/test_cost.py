@@ -11,6 +11,7 @@ from tilec.backends import cutedsl
 from tilec.schedule import format_schedule
 
 SHIPPED = [path for path in sorted(ROOT.glob("*/schedules/*.json")) if "cutedsl" in path.read_text()]
+PLAIN = "tests/cutedsl/plain.tile"
 MATMUL = ("kernels/matmul.tile", "matmul")
 
 
@@ -21,6 +22,22 @@ def test_the_tiles_of_a_product_fill_the_multiprocessors(m, n, k):
     schedule = scheduled(*MATMUL, M=m, N=n, K=k)[1]
     items = ceil(m / schedule.tiles["m"]) * ceil(n / schedule.tiles["n"]) * schedule.grids[0].split
     assert items / (ceil(items / 132) * 132) > 0.8
+
+
+@pytest.mark.parametrize(("m", "n"), [(4096, 8192), (128, 262144), (262144, 128), (8192, 4096)])
+@pytest.mark.parametrize(
+    ("name", "own", "looped"), [("row_norms", "m", "n"), ("log_softmax", "r", "v"), ("column_sums", "n", "m")]
+)
+def test_a_loop_with_no_dots_keeps_megabytes_in_flight(name, own, looped, m, n):
+    schedule = scheduled(PLAIN, name, M=m, N=n)[1]
+    length, tiles = n if name == "column_sums" else m, schedule.tiles
+    blocks = ceil(length / tiles[own]) * (schedule.grids[0].split or 1)
+    assert blocks >= 128 and 2 * blocks * tiles[own] * tiles[looped] >= 4 * 2**20
+    assert tiles["v" if name == "log_softmax" else "n"] >= 64
+
+
+def test_a_vector_does_not_shorten_the_rows_of_a_matrix():
+    assert scheduled(PLAIN, "scale_rows")[1].tiles["n"] >= 256
 
 
 def test_what_is_pinned_is_kept():

@@ -1,0 +1,128 @@
+"""Sizes the tiles of a grid with no dots. Memory is its limit, so the aim is long runs and many bytes in flight."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+
+from tilec.backends.cutedsl.workload import Workload, free_tiling, size_of
+from tilec.ir import Load, Reduce, Shape, Store
+from tilec.passes.split import MOST_PARTS
+from tilec.schedule import GridSchedule
+
+BLOCKS_EACH = 16  # that keep a multiprocessor busy
+WARP_BYTES = 4096  # of a tile that one warp loads and sums
+LINE_BYTES = 128
+BYTES_IN_FLIGHT = 48 * 1024  # for each multiprocessor, that cover memory's latency
+WARP_ELEMENTS, USUAL_ELEMENTS, MOST_ELEMENTS = 1024, 4096, 16384  # in a tile
+LEAST_TURNS = 4  # of a loop's part, or the launch that sums the parts costs more than they gain
+GROWN_TILINGS = 8  # any more take a middling size
+
+
+def plain_schedule(
+    work: Workload, tiles: Mapping[str, int], largest: int | None = None, scale: float = 1
+) -> tuple[dict[str, int], GridSchedule]:
+    """Sizes for the tilings that `tiles` leaves open, of at most `largest`. Tiles hold `scale` times the usual."""
+    sizer = _Sizer(work, tiles, largest, scale)
+    options = sizer.streaming() if sizer.streamed else sizer.at_once()
+    return {name: sizer.sizes[name] for name in sizer.free}, options
+
+
+class _Sizer:
+    """Sizes start at 1 and double."""
+
+    def __init__(self, work: Workload, tiles: Mapping[str, int], largest: int | None, scale: float) -> None:
+        self.work, self.largest, self.scale, self.free = work, largest, scale, work.open_tilings(tiles)
+        self.plenty = BLOCKS_EACH * work.variant.target.multiprocessors
+        accesses = [(step.op, len(step.shape)) for step in work.steps if isinstance(step.op, (Load, Store))]
+        rank = max((rank for _, rank in accesses), default=0)
+        widest = [op for op, each in accesses if each == rank]  # the vectors beside a matrix hardly count
+        self.contiguous = {free_tiling(work.contiguous_axis(op)) for op in widest}
+        self.matrices = [op for op, each in accesses if each > 1 and isinstance(op, Load)]
+        self.itemsize = max((op.tensor.dtype.itemsize for op in self.matrices or widest), default=4)
+        self.grown = self.free[:GROWN_TILINGS]
+        loops = {free_tiling(each.axis) for step in work.steps for each in step.loops}
+        self.streamed = [name for name in self.grown if name in loops]
+        rest = {name: min(32, largest or 32) if name in self.contiguous else 1 for name in self.free[GROWN_TILINGS:]}
+        self.sizes = {**tiles, **dict.fromkeys(self.free, 1), **rest}
+
+    def elements(self, sizes: Mapping[str, int]) -> int:
+        return max((prod(size_of(axis, sizes) for axis in step.shape) for step in self.work.steps), default=1)
+
+    def doubled(self, name: str) -> dict[str, int]:
+        return self.sizes | {name: 2 * self.sizes[name]}
+
+    def has_room(self, name: str) -> bool:
+        return self.sizes[name] < min(self.work.longest(name), self.largest or MOST_ELEMENTS)
+
+    def grow(self, names: list[str], elements: float, items: int = 0) -> None:
+        """Up to tiles of `elements`, while the grid has `items`. Contiguous axes get 32 times the others' size."""
+
+        def grows(name: str) -> bool:
+            doubled, shape = self.doubled(name), self.widest_with(name)
+            fits = bool(shape) and prod(size_of(axis, doubled) for axis in shape) <= elements
+            return fits and self.has_room(name) and self.work.items(doubled) >= items
+
+        while growing := list(filter(grows, names)):
+            self.sizes = self.doubled(min(growing, key=self.precedence))
+
+    def widest_with(self, name: str) -> Shape:
+        shapes = (step.shape for step in self.work.steps if name in map(free_tiling, step.shape))
+        return max(shapes, key=lambda shape: prod(size_of(axis, self.sizes) for axis in shape), default=())
+
+    def precedence(self, name: str) -> float:
+        return self.sizes[name] / (32 if name in self.contiguous else 1)
+
+    def streaming(self) -> GridSchedule:
+        """A block waits for its loads in each turn of a loop, so the loop's tiles grow before the grid's."""
+        work, usual = self.work, USUAL_ELEMENTS * self.scale
+        own = [name for name in self.grown if name not in self.streamed]
+        for name in (name for name in own if name in self.contiguous):
+            while self.sizes[name] * self.itemsize < LINE_BYTES and self.has_room(name):
+                self.sizes = self.doubled(name)
+        self.grow([name for name in own if name in self.contiguous], usual / 16, self.plenty // 2)
+        self.grow(self.streamed, usual)
+        self.grow(own, usual, self.plenty)
+
+        def shortfall() -> float:
+            wanted = BYTES_IN_FLIGHT * work.variant.target.multiprocessors * self.scale
+            return wanted / (work.items(self.sizes) * self.elements(self.sizes) * self.itemsize)
+
+        turns = min(work.longest(name) // self.sizes[name] for name in self.streamed)
+        parts = min(round(shortfall()), turns // LEAST_TURNS, MOST_PARTS) if work.splits else 1
+        parts = 1 << parts.bit_length() - 1 if parts > 2 else 1
+        self.grow(self.streamed, min(self.elements(self.sizes) * shortfall() / parts * 1.5, MOST_ELEMENTS))
+        return GridSchedule(warps=_warps(self.elements(self.sizes)), split=parts if parts > 1 else None)
+
+    def at_once(self) -> GridSchedule:
+        """Tiles double while threads have room and the grid has many blocks for each multiprocessor."""
+        work, plenty = self.work, self.plenty
+        # Where rows are summed, a block of one warp needs no barrier, and its place is free as soon as it ends.
+        sums = any(isinstance(step.op, Reduce) and len(step.shape) > 1 for step in work.steps)
+        along_rows = {free_tiling(work.contiguous_axis(op)) for op in self.matrices}
+        one_warp = WARP_BYTES // max((op.tensor.dtype.itemsize for op in self.matrices), default=4)
+
+        def grows(name: str) -> bool:
+            doubled = self.doubled(name)
+            elements, items = self.elements(doubled) / self.scale, work.items(doubled)
+            if not self.has_room(name):
+                return False
+            if self.elements(doubled) == self.elements(self.sizes):
+                return self.sizes[name] < WARP_ELEMENTS and bool(self.widest_with(name))
+            if sums:  # rows shorter than a line waste memory's time, unless the GPU is mostly idle
+                short_rows = name in along_rows and self.sizes[name] < 32 and items >= plenty // BLOCKS_EACH
+                return elements <= (USUAL_ELEMENTS if short_rows else one_warp)
+            many = items >= min(plenty, work.items(self.sizes))
+            return elements <= (USUAL_ELEMENTS if many else WARP_ELEMENTS)
+
+        while growing := list(filter(grows, self.grown)):
+            self.sizes = self.doubled(min(growing, key=self.precedence))
+        elements = self.elements(self.sizes)
+        if elements > (min(one_warp, 2048) if sums else 128):
+            return GridSchedule(warps=max(4, _warps(elements)))
+        small = work.items(self.sizes) < 2 * plenty  # so that its time is one block's
+        return GridSchedule(warps=2 if elements > 512 and small else 1)
+
+
+def _warps(elements: int) -> int:
+    return min(32, 1 << (max(elements // WARP_ELEMENTS, 1) - 1).bit_length())
