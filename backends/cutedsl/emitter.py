@@ -148,7 +148,7 @@ class _Kernel:
                 self.write_overlap(out, statements)
             self.write_roles(out, statements)
             if plan.cluster > 1:
-                out.line("sync_cluster()  # the other blocks may still arrive on this one's barriers")
+                out.line("leave_cluster()  # the other blocks may still arrive on this one's barriers")
 
     def write_overlap(self, out: Writer, statements: Statements) -> None:
         compute, *producers = self.plan.roles

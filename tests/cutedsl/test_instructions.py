@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.cutedsl.compiled import disassemble, scheduled
+from tilec.backends import cutedsl
 
 DOTS = ("HGMMA", "UTMALDG", "UTMASTG", "STSM", "SYNCS")
 INSTRUCTIONS = {
@@ -44,3 +45,8 @@ def test_tiles_that_take_nearly_every_register(schedule):
 def test_unaligned_operands_still_use_the_tensor_cores():
     sass = disassemble(*scheduled("kernels/matmul.tile", "matmul", M=129, N=131, K=77))
     assert "HGMMA" in sass and "UTMALDG" not in sass
+
+
+def test_a_cluster_orders_its_arrivals_before_a_block_exits():
+    (binary,) = cutedsl.binaries(*scheduled("kernels/matmul.tile", "matmul", pinned="cluster=2 split=1"))
+    assert ["relaxed" in each for each in re.findall(r"barrier.cluster.arrive\S*", binary.assembly)] == [True, False]

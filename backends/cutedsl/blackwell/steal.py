@@ -54,7 +54,7 @@ def steal_work(draft: Draft, launch: Launch, cluster: int) -> Draft:
 def await_releases(roles: list[Role], memory: Memory) -> list[Role]:
     """A producer goes once more round each ring that commits or other blocks release.
 
-    Nothing else waits for the last of them: the barrier at a cluster's exit is relaxed, and orders no arrival.
+    CuTe DSL's pipelines end so, and nothing else waits for the last commits.
     A role that has taken no slot, as in a pair's odd block, passes at once.
     """
 
