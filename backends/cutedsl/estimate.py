@@ -20,7 +20,7 @@ from tilec.backends.cutedsl.passes.allocate import register_limit, shared_budget
 from tilec.backends.cutedsl.passes.eight_bits import is_eight_bit
 from tilec.backends.cutedsl.passes.orient import MACS_PER_CYCLE
 from tilec.backends.cutedsl.passes.pad import pad
-from tilec.backends.cutedsl.workload import Step, Workload, size_of
+from tilec.backends.cutedsl.workload import Step, Workload, free_tiling, size_of
 from tilec.ir import F32, Dot, Load, Map, Store, Value
 from tilec.schedule import GridSchedule
 
@@ -158,6 +158,12 @@ class _Counter:
                 self.scratch.append(self.size(operand))
                 one.barriers += times * in_loop
 
+    def is_cut_short(self, step: Step) -> bool:
+        """Whether a tile is padded along an axis that has several, so that only threads can store it."""
+        sizes = {axis: size_of(axis, self.tiles) for axis in step.shape}
+        cut = [axis for axis, size in sizes.items() if (name := free_tiling(axis)) and size < self.work.longest(name)]
+        return any(sizes[axis] < self.geometry.padded[axis] for axis in cut)
+
     def access(self, op: Load | Store, step: Step, times: int) -> bool:
         """Whether the copy engine does all of it."""
         one, itemsize = self.one, op.tensor.dtype.itemsize
@@ -175,6 +181,7 @@ class _Counter:
             one.fixed += STAGING_BYTES * (itemsize == 2)
             one.shared += 2 * times * size
             one.barriers += times * bool(step.loops)
+            one.stalls += times * (bool(step.loops) and self.is_cut_short(step))
             return False
         if op.result not in self.work.loaded_operands and step.loops not in self.dot_loops:
             if self.work.accumulates_only:  # an epilogue holds it beside the sums

@@ -40,6 +40,10 @@ def test_a_vector_does_not_shorten_the_rows_of_a_matrix():
     assert scheduled(PLAIN, "scale_rows")[1].tiles["n"] >= 256
 
 
+def test_idle_multiprocessors_do_not_buy_tiles_that_must_be_padded():
+    assert scheduled("kernels/gdn_prefill.tile", "gdn_prefill", H=8)[1].tiles["j"] == 64
+
+
 def test_what_is_pinned_is_kept():
     text = format_schedule(scheduled(*MATMUL, pinned="n=96 warps=8 cluster=1")[1]).split()
     assert {"n=96", "warps=8", "cluster=1"} <= set(text)

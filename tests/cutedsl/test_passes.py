@@ -123,3 +123,16 @@ def test_an_operand_that_was_also_stored_is_copied():
     plan = planned("gdn_prefill", "j=64 warps=4", file="kernels/gdn_prefill.tile", T=64, H=1)
     dots = [op for op in walk(plan.plans[0].roles[0].body) if isinstance(op, p.Mma) and isinstance(op.a, Value)]
     assert [op.copied for op in dots] == [True, False] * 5 + [False]
+
+
+def test_a_padded_tile_is_stored_from_its_registers():
+    """Staged, it would take the slow copy that is meant for a tensor's last tile."""
+    plan = planned("product", f"m=48 n=48 k=64 warps=4 {PLAIN}")
+    assert not plan.ops(p.CopyOut) and "its tile is padded" in plan.plans[0].notes[0]
+    plan.check()
+
+
+def test_a_transpose_reads_and_writes_whole_vectors():
+    plan = planned("transpose", "m=64 n=64 warps=4", file="tests/cutedsl/plain.tile", M=200, N=136)
+    assert [max(op.vector for op in plan.ops(kind)) for kind in (p.Read, p.Write)] == [8, 8]
+    plan.check()

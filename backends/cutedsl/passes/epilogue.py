@@ -55,6 +55,8 @@ def stage_stores(body: Block, once: set[Tensor], piece_bytes: int, context: Cont
         if whole.bytes < SMALLEST_STAGED or not transfer(View(whole, (0, 1)), layout).matrices:
             return (op,)
         obstacle = context.bulk_obstacle(op.access)
+        if any(_always_short(index, context) for index in op.access.indices):
+            obstacle = "its tile is padded, and the copy engine would write the padding too"
         if op.access.tensor not in once:
             obstacle = "the grid also reads it, or may write an element twice"
         if obstacle:
@@ -66,6 +68,10 @@ def stage_stores(body: Block, once: set[Tensor], piece_bytes: int, context: Cont
     if not any(isinstance(op, BulkWrite) for op in walk(body)):
         return body, []
     return (*body, BulkWait()), [Pipeline(ring, 2, 2)]
+
+
+def _always_short(index: object, context: Context) -> bool:
+    return isinstance(index, Cut) and bool(index.count) and index.axis.capacity < context.geometry.padded[index.axis]
 
 
 def _grain(layout: Layout, dim: int) -> int:

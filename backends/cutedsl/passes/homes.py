@@ -79,7 +79,7 @@ class Homes:
             if digit.across_warps:
                 break
             run *= digit.size
-        in_lanes = any(0 < digit.stride and not digit.across_warps for digit in layout.axes[dim])
+        in_lanes = self.has_dots and any(0 < digit.stride and not digit.across_warps for digit in layout.axes[dim])
         return not in_lanes and run * access.tensor.dtype.itemsize < SECTOR_BYTES and run < layout.extents[dim]
 
     def forwards(self, block: Block) -> None:
