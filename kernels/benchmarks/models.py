@@ -57,7 +57,8 @@ def _step(inputs: Inputs) -> Callable[[], Any]:
     model, past = inputs["model"], {}
     if inputs["prompt"] is not None:
         first = model(inputs["prompt"], use_cache=True)
-        past = {name: first[name] for name in ("past_key_values", "cache_params", "cache") if name in first}
+        name = next(name for name in ("cache", "past_key_values", "cache_params") if name in first)
+        past = {name: first[name]}
 
     def step() -> Any:
         with sdpa_kernel(_ATTENTION):
