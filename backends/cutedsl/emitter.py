@@ -55,7 +55,7 @@ class _Kernel:
         self.kernel, self.host, self.launch = titles
         self.globals: list[str] = []  # that `text` has defined
         body = tuple(op for role in plan.roles for op in role.body)
-        ops = list(walk(body))
+        ops = plan.ops
         numbers = constants(program) | constants(Program("", (), (), (), plan.setup, None))
         self.known = {value: constant(number, value.dtype) for value, number in numbers.items()}
         self.maps = list(dict.fromkeys(op.map for op in ops if isinstance(op, (p.BulkRead, p.BulkWrite))))

@@ -6,6 +6,7 @@ the other arithmetic, the path from the L2, memory, or one block's own chain of 
 
 The resources are combined by a soft maximum, so the rates are not the hardware's own. They were fitted to 750
 timed schedules of products, scans and attention on an H200, in cycles of the 1.5 GHz that it holds under load.
+Those for f32, for 8-bit products and for long streams follow a few timings on an H100.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from math import prod
 
 from tilec.backends.cutedsl.context import SWIZZLE_BYTES, Geometry
 from tilec.backends.cutedsl.layout import MMA_ROWS
-from tilec.backends.cutedsl.passes.allocate import register_limit, shared_budget, traded_registers
+from tilec.backends.cutedsl.passes.allocate import MOST_TRADED, register_limit, shared_budget, traded_registers
 from tilec.backends.cutedsl.passes.eight_bits import is_eight_bit
 from tilec.backends.cutedsl.passes.orient import MACS_PER_CYCLE
 from tilec.backends.cutedsl.passes.pad import pad
@@ -257,4 +258,4 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
         total += LAUNCH_CYCLES + items * partial / PARTIAL_BYTES_PER_CYCLE
     warps = 4 * groups * copies
     registers = max(register_limit(warps + 1, blocks), traded_registers(warps, blocks, 32 if warps > 8 else 40))
-    return total * (SPILL_FACTOR if one.registers + SPARE_REGISTERS > min(registers, 240) else 1)
+    return total * (SPILL_FACTOR if one.registers + SPARE_REGISTERS > min(registers, MOST_TRADED) else 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 
 from tilec.backends.cutedsl.workload import Workload, free_tiling, size_of
@@ -55,16 +55,20 @@ class _Sizer:
     def has_room(self, name: str) -> bool:
         return self.sizes[name] < min(self.work.longest(name), self.largest or MOST_ELEMENTS)
 
+    def double_while(self, names: list[str], grows: Callable[[str], bool]) -> None:
+        """The smallest first, where contiguous axes get 32 times the others' size."""
+        while growing := [name for name in names if self.has_room(name) and grows(name)]:
+            self.sizes = self.doubled(min(growing, key=self.precedence))
+
     def grow(self, names: list[str], elements: float, items: int = 0) -> None:
-        """Up to tiles of `elements`, while the grid has `items`. Contiguous axes get 32 times the others' size."""
+        """Up to tiles of `elements`, while the grid has `items`."""
 
         def grows(name: str) -> bool:
             doubled, shape = self.doubled(name), self.widest_with(name)
             fits = bool(shape) and prod(size_of(axis, doubled) for axis in shape) <= elements
-            return fits and self.has_room(name) and self.work.items(doubled) >= items
+            return fits and self.work.items(doubled) >= items
 
-        while growing := list(filter(grows, names)):
-            self.sizes = self.doubled(min(growing, key=self.precedence))
+        self.double_while(names, grows)
 
     def widest_with(self, name: str) -> Shape:
         shapes = (step.shape for step in self.work.steps if name in map(free_tiling, step.shape))
@@ -77,10 +81,9 @@ class _Sizer:
         """A block waits for its loads in each turn of a loop, so the loop's tiles grow before the grid's."""
         work, usual = self.work, USUAL_ELEMENTS * self.scale
         own = [name for name in self.grown if name not in self.streamed]
-        for name in (name for name in own if name in self.contiguous):
-            while self.sizes[name] * self.itemsize < LINE_BYTES and self.has_room(name):
-                self.sizes = self.doubled(name)
-        self.grow([name for name in own if name in self.contiguous], usual / 16, self.plenty // 2)
+        along_memory = [name for name in own if name in self.contiguous]
+        self.double_while(along_memory, lambda name: self.sizes[name] * self.itemsize < LINE_BYTES)
+        self.grow(along_memory, usual / 16, self.plenty // 2)
         self.grow(self.streamed, usual)
         self.grow(own, usual, self.plenty)
 
@@ -105,8 +108,6 @@ class _Sizer:
         def grows(name: str) -> bool:
             doubled = self.doubled(name)
             elements, items = self.elements(doubled) / self.scale, work.items(doubled)
-            if not self.has_room(name):
-                return False
             if self.elements(doubled) == self.elements(self.sizes):
                 return self.sizes[name] < WARP_ELEMENTS and bool(self.widest_with(name))
             if sums:  # rows shorter than a line waste memory's time, unless the GPU is mostly idle
@@ -115,8 +116,7 @@ class _Sizer:
             many = items >= min(plenty, work.items(self.sizes))
             return elements <= (USUAL_ELEMENTS if many else WARP_ELEMENTS)
 
-        while growing := list(filter(grows, self.grown)):
-            self.sizes = self.doubled(min(growing, key=self.precedence))
+        self.double_while(self.grown, grows)
         elements = self.elements(self.sizes)
         if elements > (min(one_warp, 2048) if sums else 128):
             return GridSchedule(warps=max(4, _warps(elements)))

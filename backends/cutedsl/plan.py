@@ -17,7 +17,7 @@ from typing import Literal
 
 from tilec.backends.cutedsl.layout import Layout, MmaShape
 from tilec.ir import Axis, Block, DType, Grid, Op, Reduce, Scan, Tensor, Value
-from tilec.ir.walk import Operand
+from tilec.ir.walk import Operand, walk
 from tilec.schedule import GridSchedule
 
 
@@ -136,6 +136,10 @@ class Buffer:
     def bytes(self) -> int:
         return prod(self.extents) * self.dtype.itemsize
 
+    def bytes_moved(self, skipped: int) -> int:
+        """By a bulk copy that leaves out the last `skipped` rows."""
+        return self.bytes // self.extents[0] * (self.extents[0] - skipped)
+
     @property
     def private(self) -> bool:
         """Whether it stays inside one role."""
@@ -244,7 +248,7 @@ class BulkPrefetch(Op):
 
     @property
     def bytes(self) -> int:
-        return self.buffer.bytes // self.buffer.extents[0] * (self.buffer.extents[0] - self.skipped)
+        return self.buffer.bytes_moved(self.skipped)
 
 
 @dataclass(frozen=True, eq=False)
@@ -420,6 +424,11 @@ class Plan:
     notes: tuple[str, ...] = ()  # the reasons, for `tilec explain`
     prefetch: Block = ()  # what the loader does while the previous kernel finishes
     tenants: int = 1  # blocks of the plan that are launched as one, each with its own warps and shared memory
+
+    @property
+    def ops(self) -> list[Op]:
+        """Of every role, at any depth."""
+        return [op for role in self.roles for op in walk(role.body)]
 
     @property
     def warps(self) -> int:

@@ -79,7 +79,7 @@ def _takes_bytes(operand: Value | p.View | b.TensorView, depth: int) -> bool:
 
 def _of_pairs(plan: p.Plan) -> Iterator[str]:
     kinds = (b.AllocateColumns, b.FreeColumns, b.TensorMma, b.Commit)
-    if len({op.paired for role in plan.roles for op in walk(role.body) if isinstance(op, kinds)}) > 1:
+    if len({op.paired for op in plan.ops if isinstance(op, kinds)}) > 1:
         yield "a launch mixes the instructions of pairs with those of single blocks"
     for role in plan.roles[1:]:
         if any(isinstance(op, (b.LoadTensor, b.StoreTensor)) for op in walk(role.body)):

@@ -13,7 +13,7 @@ from tilec.backends.cutedsl.blackwell.protocols import protocols_of
 from tilec.backends.cutedsl.build import compile_launches
 from tilec.backends.cutedsl.emitter import emit_module
 from tilec.backends.cutedsl.plan import Arrive
-from tilec.ir.walk import expand, walk
+from tilec.ir.walk import expand
 
 cutlass = pytest.importorskip("cutlass")
 
@@ -49,10 +49,6 @@ def kernel(x: tc.Tensor[P, K], y: tc.Tensor[Q, K], w: tc.Tensor[K, N]):
 
 def product(rows, cluster):
     return scheduled(None, "product", ARCH, f"m={rows} n=128 k=64 warps=4 split=1 persistent=true cluster={cluster}")
-
-
-def ops_of(plan):
-    return [op for role in plan.roles for op in walk(role.body)]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +106,7 @@ def test_each_block_signals_those_that_the_plan_says(rows, cluster, monkeypatch,
     """With the block's rank a constant, what each pipeline has worked out can be read from the PTX."""
     (plan,) = cutedsl.plan_program(*product(rows, cluster))[1]
     protocols, expected = protocols_of(plan), []
-    signals = [op for op in ops_of(plan) if isinstance(op, (b.Commit, b.ArriveAtLeader))]
+    signals = [op for op in plan.ops if isinstance(op, (b.Commit, b.ArriveAtLeader))]
 
     def probe(found, wanted):
         llvm.inline_asm(None, [Int32(found).ir_value()], "// probe $0", "n", has_side_effects=True)

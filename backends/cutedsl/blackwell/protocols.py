@@ -34,8 +34,8 @@ class Protocol:
 
 
 def protocols_of(plan: Plan) -> dict[Ring, Protocol]:
-    """None for a launch that has nothing of Blackwell's."""
-    ops = [op for role in plan.roles for op in walk(role.body)]
+    """Empty for a launch that has nothing of Blackwell's."""
+    ops = plan.ops
     if not any(isinstance(op, (b.AllocateColumns, b.StealWork)) for op in ops):
         return {}
     columns = rings_in(op for op in ops if isinstance(op, b.AllocateColumns))
@@ -46,8 +46,7 @@ def protocols_of(plan: Plan) -> dict[Ring, Protocol]:
 def bytes_read(ops: list[Op], slot: Value) -> int:
     """What one turn's reads count on a slot's barrier. A pair's even block counts for both."""
     reads = [op for op in ops if isinstance(op, BulkRead) and op.slot is slot]
-    rows = [(op.buffer.extents[0] - op.skipped) * (1 + isinstance(op, b.PairRead)) for op in reads]
-    return sum(count * op.buffer.extents[1] * op.buffer.dtype.itemsize for count, op in zip(rows, reads, strict=True))
+    return sum(op.buffer.bytes_moved(op.skipped) * (1 + isinstance(op, b.PairRead)) for op in reads)
 
 
 def _protocol(ring: Ring, plan: Plan, ops: list[Op]) -> Protocol | None:

@@ -6,7 +6,6 @@ from tilec.backends.cutedsl.blackwell import plan as b
 from tilec.backends.cutedsl.blackwell.protocols import protocols_of
 from tilec.backends.cutedsl.plan import Plan
 from tilec.ir import Op
-from tilec.ir.walk import walk
 
 
 def describe_blackwell(op: Op) -> str | None:
@@ -32,7 +31,7 @@ def pipelines_section(plan: Plan) -> dict[str, list[str]]:
 
 
 def tensor_memory_section(plan: Plan) -> dict[str, list[str]]:
-    ops = [op for role in plan.roles for op in walk(role.body)]
+    ops = plan.ops
     views = [view for op in ops if isinstance(op, b.TensorMma) for view in (op.sums, op.a)]
     entries = []
     for buffer in sorted((view.buffer for view in views if isinstance(view, b.TensorView)), key=lambda b: b.offset):

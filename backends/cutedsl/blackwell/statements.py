@@ -11,7 +11,6 @@ from tilec.backends.cutedsl.plan import Advance, Arrive, Plan, Ring, View, Wait,
 from tilec.backends.cutedsl.statements import TYPES, Statements, call
 from tilec.backends.naming import Names, Writer, tuple_of
 from tilec.ir import Block, For, If, Op, Value
-from tilec.ir.walk import walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +26,7 @@ class BlackwellStatements(Statements):
 
     def __init__(self, out: Writer, names: Names, known: Mapping[Value, str], plan: Plan) -> None:
         super().__init__(out, names, known, plan)
-        self.protocols, self.ops = protocols_of(plan), [op for role in plan.roles for op in walk(role.body)]
+        self.protocols, self.ops = protocols_of(plan), plan.ops
 
     def pipeline(self, ring: Ring | None) -> str:
         assert ring in self.protocols

@@ -203,7 +203,7 @@ def element_of(buffer: Shared, number: Scalar) -> list[Scalar]:
 
 
 def clear_shared(buffer: Shared, dim: int, count: Scalar, team: Team) -> None:
-    with loop(team.thread, math.prod(buffer.extents), team.threads, unrolls=False) as number:
+    with loop(team.thread, math.prod(buffer.extents), team.threads) as number:
         index = element_of(buffer, number)
         address = buffer.address + offset_in(buffer, index)
         store_vector("shared", address, buffer.dtype, [convert(0, buffer.dtype)], index[dim] >= count)
@@ -212,7 +212,7 @@ def clear_shared(buffer: Shared, dim: int, count: Scalar, team: Team) -> None:
 def copy_out(
     tensor: Global, indices: tuple[Any, ...], buffer: Shared, shift: Sequence[int], team: Team, valid: Scalar = None
 ) -> None:
-    with loop(team.thread, math.prod(buffer.extents), team.threads, unrolls=False) as number:
+    with loop(team.thread, math.prod(buffer.extents), team.threads) as number:
         index = element_of(buffer, number)
         element = load_vector("shared", buffer.address + offset_in(buffer, index), buffer.dtype, 1)
         address, positions = tensor.address, iter(zip(index, shift, strict=True))
@@ -238,7 +238,7 @@ def fma_dot(a: Shared, b: Shared, accumulator: Tile | None, layout: Layout, team
         return result
 
     total = Variable(Float32, layout, accumulator or arrange(0.0, (), layout))
-    with loop(0, a.extents[a.dims[1]], 4, unrolls=False) as k:
+    with loop(0, a.extents[a.dims[1]], 4) as k:
         rows, columns, sums = lines(a, 0, k), lines(b, 1, k), value(total).registers
         for j, step, i in np.ndindex(len(columns), 4, len(rows)):
             sums[i, j] = instruction("fma.rn.f32", rows[i, step], columns[j, step], sums[i, j])

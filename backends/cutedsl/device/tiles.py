@@ -135,11 +135,10 @@ def when(condition: Scalar) -> Iterator[None]:
 
 
 @contextmanager
-def loop(start: Scalar, stop: Scalar, step: int = 1, unrolls: bool = True) -> Iterator[Scalar]:
-    """A `for` for device functions."""
+def loop(start: Scalar, stop: Scalar, step: int = 1) -> Iterator[Scalar]:
+    """A `for` for device functions, which is never unrolled."""
     statement = scf.ForOp(*(Int32(x).ir_value() for x in (start, stop, step)))
-    if not unrolls:
-        statement.attributes["loop_annotation"] = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
+    statement.attributes["loop_annotation"] = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
     with ir.InsertionPoint(statement.body):
         yield Int32(statement.induction_variable)
         scf.YieldOp([])

@@ -21,6 +21,7 @@ from tilec.schedule import GridSchedule
 from tilec.variant import Target
 
 RESERVED_BYTES = 1024  # the driver's, in each block
+MOST_TRADED = 240  # registers that a trade gives one thread
 REGISTER_FILE = 512  # for each lane of each of a multiprocessor's four schedulers
 ADDRESS_REGISTERS = 40
 
@@ -163,7 +164,7 @@ def traded_registers(warps: int, blocks: int, producers: int, givers: int = 1) -
     """What each compute thread can have once `givers` producer warpgroups have given up all but `producers`."""
     groups = warps // 4
     pool = register_limit(warps + 4 * givers, blocks) * (groups + givers)
-    return min(240, (pool - producers * givers) // groups // 8 * 8)
+    return min(MOST_TRADED, (pool - producers * givers) // groups // 8 * 8)
 
 
 def allocate_registers(roles: list[Role], blocks: int, location: Location) -> list[Role]:
