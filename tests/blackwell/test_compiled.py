@@ -8,7 +8,7 @@ from tests.cutedsl.compiled import disassemble, scheduled
 from tests.simulator.plans import ROOT, kernels_of
 from tilec.backends import cutedsl
 from tilec.backends.cutedsl.blackwell import plan as b
-from tilec.backends.cutedsl.blackwell.target import COLUMNS
+from tilec.backends.cutedsl.blackwell.target import BLACKWELL, COLUMNS
 from tilec.ir.walk import walk
 
 FILES = sorted(
@@ -27,10 +27,8 @@ INSTRUCTIONS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("file", "name", "arch"),
-    [*((*kernel, "sm_100a") for kernel in INSTRUCTIONS), *((*kernel, "sm_103a") for kernel in list(INSTRUCTIONS)[:3])],
-)
+@pytest.mark.parametrize("arch", BLACKWELL)
+@pytest.mark.parametrize(("file", "name"), INSTRUCTIONS)
 def test_the_instructions(file, name, arch):
     sass = disassemble(*scheduled(file, name, arch))
     assert arch in sass and set(re.findall(r"STACK:(\d+)", sass)) == {"0"}
@@ -38,11 +36,12 @@ def test_the_instructions(file, name, arch):
     assert ("UTC" in sass) == bool(INSTRUCTIONS[file, name])
 
 
+@pytest.mark.parametrize("arch", BLACKWELL)
 @pytest.mark.parametrize(
     ("file", "name"), [(file, name) for file in FILES for name in kernels_of(file) if (file, name) not in INSTRUCTIONS]
 )
-def test_no_other_kernel_spills(file, name):
-    assert set(re.findall(r"STACK:(\d+)", disassemble(*scheduled(file, name, "sm_103a")))) == {"0"}
+def test_no_other_kernel_spills(file, name, arch):
+    assert set(re.findall(r"STACK:(\d+)", disassemble(*scheduled(file, name, arch)))) == {"0"}
 
 
 @pytest.mark.parametrize("file", FILES)
