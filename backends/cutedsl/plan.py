@@ -412,7 +412,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Plan:
-    """One launch. Barriers are set up before the roles start, and a cluster's blocks exit together."""
+    """One launch. Barriers are set up before the roles start, and a block exits when its own roles have ended."""
 
     grid: Grid
     options: GridSchedule  # with every choice made

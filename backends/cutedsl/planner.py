@@ -9,12 +9,13 @@ from tilec.backends.cutedsl.blackwell.columns import use_tensor_memory
 from tilec.backends.cutedsl.blackwell.pair import pair_blocks
 from tilec.backends.cutedsl.blackwell.pieces import read_in_pieces
 from tilec.backends.cutedsl.blackwell.rewriting import Draft
-from tilec.backends.cutedsl.blackwell.steal import await_releases, steal_work
+from tilec.backends.cutedsl.blackwell.steal import steal_work
 from tilec.backends.cutedsl.blackwell.target import BLACKWELL, TensorShape, column_budget, uses_tensor_memory
 from tilec.backends.cutedsl.context import Context
 from tilec.backends.cutedsl.layout import MmaShape
 from tilec.backends.cutedsl.passes.allocate import allocate_memory, allocate_registers, registers_of, widest_instruction
 from tilec.backends.cutedsl.passes.disjoint import written_once
+from tilec.backends.cutedsl.passes.drain import await_releases
 from tilec.backends.cutedsl.passes.edges import make_edges_explicit
 from tilec.backends.cutedsl.passes.eight_bits import promote_sums, widen_unfit_dots
 from tilec.backends.cutedsl.passes.epilogue import stage_stores
@@ -104,7 +105,7 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
 
     memory = allocate_memory(roles, pipelines + staging + turns, options, variant.target, grid.location)
     roles[0] = replace(roles[0], body=synchronise(roles[0].body, options.warps, memory, once))
-    roles = await_releases(roles, memory) if tensor_memory else roles
+    roles = await_releases(roles, memory)
     roles = allocate_registers(roles, blocks, grid.location)
     roles = [replace(role, body=vectorise(role.body, context)) for role in roles]
     roles[0] = replace(roles[0], body=peel_short_tiles(roles[0].body))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from itertools import takewhile
 
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.layout import Layout
@@ -42,15 +41,15 @@ class Statements:
         self.layouts: dict[Layout, str] = {}
         self._readers: dict[Value, list[Op]] = {}
 
-    def write(self, body: Block, before_memory: str = "") -> None:
-        """`before_memory` is a line to put after the arithmetic that the body starts with."""
+    def write(self, body: Block, lines: Mapping[int, str] | None = None) -> None:
+        """Each of `lines` goes after that many of the body's operations."""
         self._readers, self.texts = users(body), dict(self.known)
-        if before_memory:
-            head = tuple(takewhile(lambda op: isinstance(op, (Const, Map, p.Identity)), body))
-            self.block(head)
-            self.out.line(before_memory)
-            body = body[len(head) :]
-        self.block(body)
+        done = 0
+        for position, line in sorted((lines or {}).items()):
+            self.block(body[done:position])
+            self.out.line(line)
+            done = position
+        self.block(body[done:])
 
     def text(self, item: Value | p.View | None) -> str:
         if isinstance(item, p.View):

@@ -229,13 +229,6 @@ def _read_work(team: Team, op: b.ReadWork) -> None:
     team.values[op.result] = team.get(op.otherwise) if team.refused else answer
 
 
-def check_released(block: ThreadBlock, known: Clock) -> None:
-    """`known` is all that the block's own teams knew when they ended."""
-    if not isinstance(block.columns, TensorMemory):
-        return
-    if not block.columns.freed:
+def check_freed(block: ThreadBlock) -> None:
+    if isinstance(block.columns, TensorMemory) and not block.columns.freed:
         raise fault(UNFINISHED, f"block {block.number} exits without freeing its tensor memory")
-    for barrier, (moment, op) in block.incoming.items():
-        if not known.knows(moment):
-            what = "a commit" if isinstance(op, b.Commit) else "another block"
-            raise fault(UNFINISHED, f"{what} may arrive on {barrier.name} after that block has gone", op.location)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.blackwell.plan import Commit
 from tilec.backends.simulator.asynchronous import check_finished
-from tilec.backends.simulator.blackwell import check_released
+from tilec.backends.simulator.blackwell import check_freed
 from tilec.backends.simulator.faults import DEADLOCK, ILLEGAL, UNFINISHED, Fault, fault
 from tilec.backends.simulator.ordering import Clock
 from tilec.backends.simulator.rules import check_plan
@@ -94,9 +95,13 @@ def _interleave(cluster: Cluster) -> None:
 
 def _check_exit(cluster: Cluster, teams: list[Team]) -> None:
     """What lands after its block has gone would overwrite another's memory."""
-    known = _knowledge(teams)
     for block in cluster.blocks:
-        check_released(block, _knowledge([team for team in teams if team.block is block]))
+        known = _knowledge([team for team in teams if team.block is block])
+        check_freed(block)
+        for barrier, (moment, op) in block.incoming.items():
+            if not known.knows(moment):
+                what = "a commit" if isinstance(op, Commit) else "another block"
+                raise fault(UNFINISHED, f"{what} may arrive on {barrier.name} after that block has gone", op.location)
         for touch in block.shared.log.touches:
             if not touch.precedes(known):
                 raise fault(UNFINISHED, f"nothing waits for {touch}", touch.op.location)

@@ -114,14 +114,14 @@ class GlobalMemory:
         indices, positions = [], []
         for dim, size in enumerate(tensor.shape):
             found = np.arange(lengths.get(dim, 1)) + origin[copier.dims.index(dim)]
-            # The descriptor of an empty tensor has sizes of at least one.
+            # A single zero stands in for an empty tensor.
             kept = (found >= 0) & (found < max(size, 1))
             indices.append(found[kept])
             positions += [kept.nonzero()[0]] * (dim in lengths)
         if not all(map(len, indices)):
             return None
-        require(tensor.numel(), OUT_OF_BOUNDS, f"a bulk copy reaches into {name}, which is empty")
-        return Region(copier.tensor, indices, positions)
+        require(tensor.numel() or copier.kind != "write", OUT_OF_BOUNDS, f"a bulk write to {name}, which is empty")
+        return Region(copier.tensor, indices, positions) if tensor.numel() else None
 
     def check_vectors(self, region: Region, access: p.Access, layout: Layout, vector: int) -> None:
         tensor = self.tensors[region.tensor]

@@ -48,14 +48,14 @@ class Scope:
 
 
 class Draft:
-    def __init__(self, random, dtype=None):
+    def __init__(self, random, dtype=None, empty=False):
         self.random = random
         self.half = dtype or self.weighted(bf16=6, f16=3, f32=1)  # of most tensors and dots
         self.aligned = self.chance(0.75)
         self.sizes = {dim: self.tiled_size() for dim in TILED}
         self.sizes |= {dim: self.whole_size() for dim in WHOLE}
         self.sizes |= {dim: random.choice((2, 1, 3)) for dim in PLAIN}
-        if self.chance(0.06):
+        if self.chance(0.06) or empty:
             self.sizes[random.choice(TILED + PLAIN)] = 0
         self.tensors, self.lines, self.scopes = [], [], [Scope()]
         self.used = set()

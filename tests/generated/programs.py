@@ -17,13 +17,16 @@ UNARY = (
     "tc.exp(tc.minimum({}, 0.5))", "tc.exp2(-tc.abs({}))", "tc.log(2.0 + tc.abs({}))", "tc.sqrt(1.0 + tc.abs({}))",
     "tc.rsqrt(1.0 + {0} * {0})", "1.0 / (1.0 + tc.abs({}))", "{} * gain", "{} + 0.5", "-{}",
 )  # fmt: skip
-BINARY = ("{} + {}", "{} * {}", "{} - {}", "tc.maximum({}, {})", "tc.minimum({}, {})", "{} / (2.0 + tc.abs({}))")
+BINARY = (
+    "{} + {}", "{} * {}", "tc.maximum({}, {})", "tc.minimum({}, {})", "{} / (2.0 + tc.abs({}))",
+    "{} - 0.5 * {}",  # with fused multiply-adds, a product less itself is not quite zero
+)  # fmt: skip
 LARGEST_RANK_3 = 2**15  # elements, if a loop's tiles hold 32
 
 
-def write_program(random, dtype=None):
+def write_program(random, dtype=None, empty=False):
     """`random` is a `random.Random`. `dtype` names that of the dots, which is otherwise bf16, f16 or f32."""
-    writer = Writer(random, dtype)
+    writer = Writer(random, dtype, empty)
     for _ in range(1 + writer.chance(0.1)):
         writer.grid()
     return writer.source()
@@ -235,8 +238,6 @@ class Writer(Draft):
 
     def binary(self, axes, depth):
         operands = [self.tame(self.value(axes, depth)), self.smaller(axes, depth)]
-        if operands[0] == operands[1]:  # with fused multiply-adds, a product less itself is not quite zero
-            return operands[0]
         self.random.shuffle(operands)
         return self.define(self.random.choice(BINARY).format(*operands), axes, size=sum(v.size for v in operands))
 

@@ -21,6 +21,7 @@ def read_options():
     add("--seed", type=int, default=0)
     add("--only", help="these programs instead, such as 3,17")
     add("--dtype", help="of every program's dots and most of its tensors, such as e4m3")
+    add("--empty", action="store_true", help="give every program a dimension of size 0")
     add("--backends", default="interpreter,triton,simulator")
     add("--workers", type=int, help="child processes, by default one a core; 0 runs in this one")
     add("--seconds", type=float, default=float("inf"), help="stop after this long, and report what has run")
@@ -33,12 +34,13 @@ def read_options():
     return parser.parse_args()
 
 
+def source_of(options, number):
+    return numbered(options.seed, number, options.dtype, options.empty)
+
+
 def results(options, cases):
     settings = {"compile_only": options.compile_only, "arch": options.arch, "pinned": options.schedule}
-    tasks = [
-        partial(try_program, numbered(options.seed, number, options.dtype), backend, **settings)
-        for number, backend in cases
-    ]
+    tasks = [partial(try_program, source_of(options, number), backend, **settings) for number, backend in cases]
     deadline = time.monotonic() + options.seconds
     with Workers(options.workers, options.timeout) as workers:
         for position, result in workers.each(tasks):
@@ -53,11 +55,11 @@ def main():
     numbers = [int(each) for each in options.only.split(",")] if options.only else numbers
     backends = options.backends.split(",")
     for number in numbers if options.show else ():
-        print(f"# program {number}\n{numbered(options.seed, number, options.dtype)}", flush=True)
+        print(f"# program {number}\n{source_of(options, number)}", flush=True)
     faults, totals = defaultdict(dict), {backend: Counter() for backend in backends}
     with open(options.out, "w", buffering=1) as out:
         for number, backend, result in results(options, [(n, backend) for n in numbers for backend in backends]):
-            source = numbered(options.seed, number, options.dtype) if result.kind else None
+            source = source_of(options, number) if result.kind else None
             print(json.dumps({"number": number, "backend": backend, **asdict(result), "source": source}), file=out)
             totals[backend] += Counter(
                 run=1, failed=bool(result.kind), compared=result.compared, seconds=result.seconds

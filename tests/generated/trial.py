@@ -39,8 +39,8 @@ class Result:
     seconds: float = 0.0
 
 
-def numbered(seed, number, dtype=None):
-    return write_program(Random(f"{seed}/{number}"), dtype)
+def numbered(seed, number, dtype=None, empty=False):
+    return write_program(Random(f"{seed}/{number}"), dtype, empty)
 
 
 def random_schedule(random, program, backend):

@@ -65,3 +65,20 @@ def test_a_loaded_index_out_of_range_touches_no_other_memory(device):
     x, seen, out = (arena.empty(shape, dtype=torch.float32).fill_(7) for shape in ((3, 8), (3, len(at), 8), (2, 3, 8)))
     kernel(body, signature)(x, at, seen, out)
     assert (seen == 0).all() and (out == 7).all() and arena.trespass() is None
+
+
+GATHERED_PRODUCT = """
+    for i in tc.grid(K):
+        out[i, :, :] = a[:, :] @ b[at[i], 0:64, 0:64] + b[0, at[i] * 8 : at[i] * 8 + 64, 0:64] @ a[:, :]
+"""
+GATHERED = "a: tc.Tensor[64, 64], b: tc.Tensor[M, N, Width], at: tc.Tensor[K], out: tc.Tensor[K, 64, 64]"
+
+
+@pytest.mark.parametrize("shape", [(0, 64, 64), (3, 0, 64), (3, 64, 0), (0, 0, 0), (1, 64, 64), (3, 64, 64)])
+def test_a_dot_reads_zeros_from_an_empty_tensor_or_from_far_outside(shape, device):
+    text = module(GATHERED_PRODUCT, GATHERED, 'Width = tc.dims("Width")')
+    at = torch.tensor([0] * (0 in shape) + [-8, 8, 2**27, -(2**27), 2**30, 2**31, 2**32, -(2**40)], device=device)
+    a, b = (torch.ones(each, dtype=torch.bfloat16, device=device) for each in ((64, 64), shape))
+    out = torch.ones(len(at), 64, 64, device=device)
+    tilec.Kernel(from_tile(text))(a, b, at, out)
+    assert (out == 0).all()

@@ -108,6 +108,13 @@ def test_a_multicast_slot_is_released_in_every_block(seed):
     assert damaged.fault(seed).kind in (faults.BARRIER, faults.DEADLOCK)
 
 
+def test_a_block_outlives_the_releases_of_its_cluster():
+    plans = product("cluster=2 pingpong=false")
+    (last,) = plans.plans[0].roles[1].body[-1].body[1:]
+    fault = plans.without("loader", p.Wait, lambda op: op is last).fault()
+    assert fault.kind == faults.UNFINISHED and "after that block has gone" in fault.message
+
+
 @SEEDS
 def test_ping_pong_needs_its_baton(seed):
     damaged = product("cluster=1 pingpong=true").without("compute", p.Wait, lambda op: op.ring.name == "baton")

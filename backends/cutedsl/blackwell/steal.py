@@ -1,4 +1,4 @@
-"""Feeds the work loop by cluster launch control, and keeps a block alive until all that arrives in it has landed.
+"""Feeds the work loop by cluster launch control.
 
     for item in range(worker, items):       scheduler:   wait empty;  try to cancel a cluster that has not started
         body                                every role:  body;  wait full;  item = the answer;  release
@@ -11,13 +11,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.blackwell.plan import ArriveAtLeader, Commit, ReadWork, StealWork, WorkLoop
+from tilec.backends.cutedsl.blackwell.plan import ArriveAtLeader, ReadWork, StealWork, WorkLoop
 from tilec.backends.cutedsl.blackwell.rewriting import Draft
 from tilec.backends.cutedsl.flow import Flow
 from tilec.backends.cutedsl.passes.persist import Launch
 from tilec.backends.cutedsl.passes.roles import Pipeline, advance
-from tilec.backends.cutedsl.plan import Arrive, Buffer, Fence, Memory, Ring, Role, View, Wait
-from tilec.ir import I32, Block, For, If, Op, Range, Value
+from tilec.backends.cutedsl.plan import Buffer, Fence, Ring, Role, View, Wait
+from tilec.ir import I32, Block, For, If, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import expand, walk
 
@@ -49,32 +49,3 @@ def steal_work(draft: Draft, launch: Launch, cluster: int) -> Draft:
     builder.emit(If((), builder.map("eq", launch.rank, 0, name="first"), asking) if launch.rank else asking[0])
     scheduler = Flow((*head, *builder.finish())).slice(lambda op: op in set(walk(asking)))
     return Draft([*roles, Role("scheduler", 1, scheduler)], [*draft.pipelines, Pipeline(ring, SLOTS, SLOTS)])
-
-
-def await_releases(roles: list[Role], memory: Memory) -> list[Role]:
-    """A producer goes once more round each ring that commits or other blocks release.
-
-    CuTe DSL's pipelines end so, and nothing else waits for the last commits.
-    A role that has taken no slot, as in a pair's odd block, passes at once.
-    """
-
-    def drained(role: Role) -> Role:
-        builder = Builder()
-        for ring in dict.fromkeys(op.ring for op in walk(role.body) if isinstance(op, Wait) and op.side == "empty"):
-            if ring in late:
-                step = advance(ring)
-                turns = Range(Value(I32, name="turn"), builder.const(0, I32), builder.const(memory.slots[ring], I32))
-                builder.emit(For((), turns, (), (), (step, Wait(ring, "empty", *step.results)), ()))
-        return replace(role, body=role.body + builder.finish())
-
-    late = {_released_late(op) for role in roles for op in walk(role.body)}
-    return [roles[0], *map(drained, roles[1:])]
-
-
-def _released_late(op: Op) -> Ring | None:
-    match op:
-        case Commit(side="empty") | Arrive(side="empty", everywhere=True):
-            return op.ring
-        case ArriveAtLeader() if op.group > 1:
-            return op.ring
-    return None

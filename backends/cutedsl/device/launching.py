@@ -63,9 +63,3 @@ def join(warp: Scalar, first: int, warps: int, copies: int = 1, tenant: Scalar =
 def sync_cluster() -> None:
     cute.arch.cluster_arrive_relaxed()
     cute.arch.cluster_wait()
-
-
-def leave_cluster() -> None:
-    """Not relaxed, or this block's last arrival in another could land after that one has gone."""
-    cute.arch.cluster_arrive()
-    cute.arch.cluster_wait()

@@ -34,8 +34,4 @@ def origin_of(access: Access, copier: TensorMap, builder: Builder, context: Cont
         if low < -FAR or high > FAR:
             start = builder.map("minimum", builder.map("maximum", start, -FAR), FAR)
         origin.append(builder.cast(start, I32))
-    # A descriptor cannot say that an axis is empty, so reads from an empty tensor are sent outside it.
-    sizes = [size for size in access.tensor.sizes if context.bounds.interval(size)[0] < 1]
-    for size in sizes if copier.kind != "write" else ():
-        origin[-1] = builder.map("where", builder.map("gt", size, 0), origin[-1], FAR)
     return tuple(origin)
