@@ -56,7 +56,8 @@ def emit_module(variant: Variant, schedule: Schedule, program: Program, plans: l
 def _never_empty(tensor: Tensor, host: Host) -> str:
     """The copy engine faults on an empty tensor's null address, even if no element is in range. A zero stands in."""
     name, sizes = host.name(tensor), dict.fromkeys(map(host.name, tensor.sizes))
-    return f"{name} if {' and '.join(sizes)} else {name}.new_zeros({(1,) * len(tensor.sizes)})"
+    doubtful = " and ".join(size for size in sizes if size == "0" or not size.isdigit())
+    return f"{name} if {doubtful} else {name}.new_zeros({(1,) * len(tensor.sizes)})" if doubtful else name
 
 
 class _Kernel:
