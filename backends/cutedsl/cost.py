@@ -13,9 +13,10 @@ from tilec.backends.cutedsl.blackwell.target import uses_tensor_memory
 from tilec.backends.cutedsl.estimate import cycles, footprint
 from tilec.backends.cutedsl.passes.allocate import register_limit, register_pressure
 from tilec.backends.cutedsl.passes.roles import DEEPEST
-from tilec.backends.cutedsl.plain import plain_schedule
 from tilec.backends.cutedsl.planner import plan_grid, require_supported
-from tilec.backends.cutedsl.workload import Workload, free_tiling, size_of
+from tilec.backends.cutedsl.workload import Workload
+from tilec.backends.outline import free_tiling, size_of
+from tilec.backends.plain import VARIATIONS, plain_schedule
 from tilec.errors import ScheduleError
 from tilec.ir import F32, Grid, Program
 from tilec.ir.evaluate import evaluate_host, read_sizes
@@ -271,5 +272,4 @@ def _lighter(work: Workload, tiles: Mapping[str, int], pinned: GridSchedule, lar
 
 
 def _plain_variations(work: Workload) -> list[_Choice]:
-    scales, warps = (1, 0.5, 2, 0.25, 4), (None, 2, 4, 8, 1, 16)
-    return [_plain(work, {}, GridSchedule(warps=n), max(GRID_TILES), scale) for n in warps for scale in scales]
+    return [_plain(work, {}, GridSchedule(warps=warps), max(GRID_TILES), scale) for warps, scale in VARIATIONS]

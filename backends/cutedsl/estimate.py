@@ -21,7 +21,8 @@ from tilec.backends.cutedsl.passes.allocate import MOST_TRADED, register_limit, 
 from tilec.backends.cutedsl.passes.eight_bits import is_eight_bit
 from tilec.backends.cutedsl.passes.orient import MACS_PER_CYCLE
 from tilec.backends.cutedsl.passes.pad import pad
-from tilec.backends.cutedsl.workload import Step, Workload, free_tiling, size_of
+from tilec.backends.cutedsl.workload import Workload
+from tilec.backends.outline import Step, free_tiling, size_of
 from tilec.ir import F32, Dot, Load, Map, Store, Value
 from tilec.schedule import GridSchedule
 

@@ -79,6 +79,7 @@ class Read(Op):
     result: Value
     access: Access
     vector: int = 1
+    aligned: Value | None = None  # unless it holds, one at a time
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,7 +34,7 @@ from tilec.backends.cutedsl.passes.roles import Pipeline, split_roles
 from tilec.backends.cutedsl.passes.synchronise import synchronise
 from tilec.backends.cutedsl.passes.vectorise import vectorise
 from tilec.backends.cutedsl.plan import Plan, Role
-from tilec.backends.cutedsl.workload import axes_of
+from tilec.backends.outline import axes_of
 from tilec.errors import NOWHERE, BackendError, ScheduleError
 from tilec.ir import Axis, Block, Dot, Grid, Program, Tensor
 from tilec.ir.walk import results, walk

@@ -182,6 +182,7 @@ class Statements:
             case p.Read() | p.Write():
                 tile = [self.layout(op.result)] if isinstance(op, p.Read) else [text(op.value), self.layout(op.value)]
                 how = {"valid": self.optional(op.access.valid), "vector": op.vector > 1 and op.vector}
+                how["aligned"] = isinstance(op, p.Read) and self.optional(op.aligned)
                 how["streaming"] = isinstance(op, p.Write) and op.streaming
                 return call(
                     "read" if isinstance(op, p.Read) else "write", *self.access(op.access), *tile, "team", **how

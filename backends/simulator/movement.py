@@ -17,7 +17,8 @@ def _reach(team: Team, op: p.Read | p.Write, value: Value) -> Region | None:
     memory, layout, writes = team.cluster.memory, p.layout_of(value), isinstance(op, p.Write)
     region = memory.region(op.access, team.values, layout.extents)
     if region:
-        if op.vector > 1:
+        aligned = op.aligned if isinstance(op, p.Read) else None
+        if op.vector > 1 and (aligned is None or team.get(aligned)):
             memory.check_vectors(region, op.access, layout, op.vector)
         alone = writes or layout.holders == team.threads
         memory.record(region, team.block, team.touch(op, writes=writes), team.clock, layout if alone else None)

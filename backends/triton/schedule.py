@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
+from tilec.backends.outline import Outline
+from tilec.backends.plain import VARIATIONS, plain_schedule
 from tilec.backends.triton.cost import Tiled, lanes_of
 from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, next_power_of_two
-from tilec.ir import For, Grid, Load, Map, Range, Reduce, Scan, Span, Store, Value
+from tilec.ir import For, Grid, Map, Range, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import FUNCTIONS, Number
-from tilec.ir.walk import indexed_shape, ranges, walk
+from tilec.ir.walk import ranges, walk
 from tilec.passes.simplify import simplify
 from tilec.passes.specialise import specialise, tile_sizes, tilings
 from tilec.passes.split import reduction_loop
@@ -22,10 +24,9 @@ from tilec.variant import Variant
 _USUAL_TILE = 64
 _UNKNOWN_TILED_LENGTH, _UNKNOWN_LENGTH = 1024, 4  # of a range whose bounds are loaded
 _DOT_TILES, _OTHER_TILES = (16, 32, 64, 128, 256), (1, 8, 64)
-_SEARCHED_TILINGS, _GROWN_TILINGS = 4, 8  # in one grid, with dots and without; any more take a middling size
-_MIDDLING = 32
+_SEARCHED_TILINGS = 4  # in one grid; any more take a middling size
 _PARTS = (1, 2, 3, 4, 6, 8, 16, 32)
-_STREAMED_TILE, _SMALLEST_STREAMED_TILE = 4096, 1024  # elements
+_MOST_WARPS = 16
 _GROUP = 8
 _CANDIDATES = 24
 
@@ -61,7 +62,7 @@ class _Chooser:
         tile_sizes(variant.program, {**self.usual, **pinned.tiles})
         program = simplify(specialise(variant.program, self.usual))
         known = evaluate_host(program, read_sizes(program, sizes), lambda _: _USUAL_TILE)
-        self.grids = [_GridChooser(variant, op, _extents(op, known)) for op in program.body if isinstance(op, Grid)]
+        self.grids = [_GridChooser(variant, op, known) for op in program.body if isinstance(op, Grid)]
 
     def complete(self, pinned: Schedule) -> Schedule:
         tiles, options = dict(pinned.tiles), dict(enumerate(pinned.grids))
@@ -91,7 +92,8 @@ def _extents(grid: Grid, host: Mapping[Value, Number]) -> dict[Range, int]:
 
 
 class _GridChooser:
-    def __init__(self, variant: Variant, grid: Grid, extents: Mapping[Range, int]) -> None:
+    def __init__(self, variant: Variant, grid: Grid, host: Mapping[Value, Number]) -> None:
+        self.outline, extents = Outline(grid, host, variant), _extents(grid, host)
         self.variant, self.target, self.survey = variant, variant.target, Survey(grid)
         self.runs = all(extents[each] for each in grid.ranges)
         self.extents = {each: max(extent, 1) for each, extent in extents.items()}
@@ -112,17 +114,12 @@ class _GridChooser:
     def choices(self, tiles: Mapping[str, int], pinned: GridSchedule) -> list[_Choice]:
         """Best first. Each has all of `tiles`, and the options that are pinned."""
         if not self.survey.dots:
-            return [self.streaming(tiles, pinned, _STREAMED_TILE)]
+            return [self.streaming(tiles, pinned)]
         return sorted(self.search(tiles, pinned), key=lambda choice: choice.cost)
 
     def alternatives(self) -> list[_Choice]:
         if not self.survey.dots:
-            budgets = [_STREAMED_TILE * eighths // 8 for eighths in (1, 16, 32, 4, 8)]
-            return [
-                self.streaming({}, GridSchedule(warps=warps), budget)
-                for warps in (None, 4, 2, 1, 8)
-                for budget in budgets
-            ]
+            return [self.streaming({}, GridSchedule(warps=warps), scale) for warps, scale in VARIATIONS]
         # For variety, only the best few options of each choice of tiles, and the later ones with a handicap.
         by_tiles: dict[frozenset[tuple[str, int]], list[_Choice]] = {}
         for choice in self.choices({}, GridSchedule()):
@@ -166,51 +163,12 @@ class _GridChooser:
         last = self.survey.grid.ranges[-2:]
         return _GROUP if len(last) == 2 and all(each.axis in self.survey.dot_axes for each in last) else 1
 
-    def streaming(self, given: Mapping[str, int], pinned: GridSchedule, budget: int) -> _Choice:
-        """Grows tiles along memory first, for as long as there are blocks enough to fill the GPU."""
-        names, contiguous = [name for name in self.longest if name not in given], self.contiguous_tilings()
-        free, rest = names[:_GROWN_TILINGS], names[_GROWN_TILINGS:]
-        tiles = {**given, **dict.fromkeys(free, 1), **{name: _MIDDLING if name in contiguous else 1 for name in rest}}
-        along_memory = [name for name in free if name in contiguous]
-        enough = 4 * self.target.multiprocessors
-        self.grow(tiles, along_memory, budget, 0, widest=32)
-        self.grow(tiles, along_memory, budget, enough)
-        # Reductions are cheapest within a warp, so they get small tiles with few threads.
-        reduces = any(isinstance(each.op, (Reduce, Scan)) for each in self.survey.placed)
-        self.grow(tiles, free[::-1], budget // 4 if reduces else budget, 16 * enough if reduces else enough)
-        self.grow(tiles, along_memory + free[::-1], min(budget, _SMALLEST_STREAMED_TILE // (1 + reduces)), 0)
-
-        tiled = self.tiled(tiles)
-        per_thread = 32 if reduces else 16
-        warps = min(max(self.largest_tile(tiled) // (per_thread * lanes_of(self.target)), 1), 16)
-        turns = tiled.count(self.loop.range) if self.loop and self.loop.range.axis else 1
-        parts = max(n for n in _PARTS if n == 1 or (n * tiled.blocks <= enough // 2 and 8 * n <= turns))
-        chosen = {"warps": warps, "stages": 1, "group": 1, "split": parts}
-        return _Choice(tiles, replace(pinned, **{key: n for key, n in chosen.items() if getattr(pinned, key) is None}))  # type: ignore[arg-type]
-
-    def grow(self, tiles: dict[str, int], names: list[str], budget: int, blocks: int, widest: float = math.inf) -> None:
-        """Doubles these tiles in turn, until they would pass `budget` elements or leave fewer than `blocks`."""
-        while names:
-            name, *names = names
-            before, after = self.tiled(tiles), self.tiled({**tiles, name: 2 * tiles[name]})
-            fits = self.largest_tile(after) <= max(budget, self.largest_tile(before))
-            if (
-                fits
-                and after.blocks >= min(blocks, before.blocks)
-                and tiles[name] < min(self.longest[name], widest, budget)
-            ):
-                tiles[name] *= 2
-                names.append(name)
-
-    def largest_tile(self, tiled: Tiled) -> int:
-        return max((math.prod(map(tiled.size, value.shape)) for value in self.survey.tiles), default=1)
-
-    def contiguous_tilings(self) -> set[str]:
-        accesses = [each.op for each in self.survey.placed if isinstance(each.op, (Load, Store))]
-        ranks = [len(indexed_shape(op.indices)) for op in accesses]  # the largest tiles are most of the traffic
-        dims = [(op, self.variant.storage_of(op.tensor).unit_dim) for op, n in zip(accesses, ranks) if n == max(ranks)]
-        indices = [op.indices[dim] for op, dim in dims if dim is not None]
-        return {index.axis.tiling.name for index in indices if isinstance(index, Span) and index.axis.tiling}
+    def streaming(self, given: Mapping[str, int], pinned: GridSchedule, scale: float = 1) -> _Choice:
+        sizes, options = plain_schedule(self.outline, given, scale=scale)
+        warps = min(max((options.warps or 4) * 32 // lanes_of(self.target), 1), _MOST_WARPS)
+        chosen = {"warps": warps, "stages": 1, "group": 1, "split": options.split or 1}
+        unpinned: dict[str, Any] = {key: n for key, n in chosen.items() if getattr(pinned, key) is None}
+        return _Choice({**given, **sizes}, replace(pinned, **unpinned))
 
 
 def _tiling_name(each: Range) -> str | None:

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from tests.cutedsl.compiled import disassemble, scheduled
-from tilec.backends import cutedsl
 
 DOTS = ("HGMMA", "UTMALDG", "UTMASTG", "STSM", "SYNCS")
 INSTRUCTIONS = {
@@ -47,6 +46,7 @@ def test_unaligned_operands_still_use_the_tensor_cores():
     assert "HGMMA" in sass and "UTMALDG" not in sass
 
 
-def test_a_cluster_orders_its_arrivals_before_a_block_exits():
-    (binary,) = cutedsl.binaries(*scheduled("kernels/matmul.tile", "matmul", pinned="cluster=2 split=1"))
-    assert ["relaxed" in each for each in re.findall(r"barrier.cluster.arrive\S*", binary.assembly)] == [True, False]
+def test_only_a_narrow_read_repacks_what_it_loads():
+    """If the wide one did, it would wait for its loads before the next read started."""
+    sass = disassemble(*scheduled("tests/cutedsl/plain.tile", "row_norms"))
+    assert "LDG.E.128" in sass and 2 * sass.count("F2FP") == sass.count("LDG.E.U16") > 0

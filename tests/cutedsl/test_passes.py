@@ -136,3 +136,11 @@ def test_a_transpose_reads_and_writes_whole_vectors():
     plan = planned("transpose", "m=64 n=64 warps=4", file="tests/cutedsl/plain.tile", M=200, N=136)
     assert [max(op.vector for op in plan.ops(kind)) for kind in (p.Read, p.Write)] == [8, 8]
     plan.check()
+
+
+@pytest.mark.parametrize("length", [1000, 1001, 200])
+def test_only_the_last_tile_of_a_loop_with_no_dots_is_masked(length):
+    plan = planned("log_softmax", "r=2 v=256 w=256 warps=1", file="tests/cutedsl/plain.tile", M=3, N=length)
+    full, last, _ = plan.ops(For)
+    assert [any(isinstance(op, p.Fill) for op in walk(loop.body)) for loop in (full, last)] == [False, True]
+    plan.check()

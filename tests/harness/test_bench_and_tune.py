@@ -117,6 +117,7 @@ def test_the_search_stores_the_fastest_that_is_right(private_matmul, monkeypatch
     job = problem_job(call, problem, "triton", CPU)
     ((_, tuning),) = tune.search([job, replace(job)], tune.Settings(processes=0))
     assert (tuning.schedule, tuning.microseconds, len(tuning.rejected)) == (right, 2, 2)
+    assert tuning.finalists == (format_schedule(right),)
     assert "out[39, 23]" in tuning.rejected[format_schedule(wrong)]
     assert plan(call, "triton", Target())[1] == right
 

@@ -74,7 +74,7 @@ def read_json(paths: Sequence[Path]) -> Report:
 
 
 def tuning_summary(job: Job, outcome: Tuning | Failure, shown: int) -> str:
-    """One line, then the `shown` fastest candidates and each distinct reason for a rejection."""
+    """One line, then at most `shown` finalists, and as many distinct reasons for a rejection."""
     if isinstance(outcome, Failure):
         return f"FAILED {job.label}: {outcome.trace or outcome.reason}"
     first = next(iter(outcome.times.values()))
@@ -82,7 +82,7 @@ def tuning_summary(job: Job, outcome: Tuning | Failure, shown: int) -> str:
     lines = [
         f"{job.label}: {outcome.microseconds:.2f} µs, from {first:.2f} ({counts}): {format_schedule(outcome.schedule)}"
     ]
-    lines += [f"  {time:10.2f} µs  {text}" for text, time in sorted(outcome.times.items(), key=lambda x: x[1])[:shown]]
+    lines += [f"  {outcome.times[text]:10.2f} µs  {text}" for text in outcome.finalists[:shown]]
     reasons = {reason.strip().partition("\n")[0][:200]: text for text, reason in outcome.rejected.items()}
     return "\n".join(lines + [f"  rejected {text}: {reason}" for reason, text in reasons.items()][:shown])
 
@@ -92,7 +92,8 @@ def write_tunings(outcomes: Sequence[tuple[Job, Tuning | Failure]], path: Path) 
         known = {"case": job.label, "backend": job.place.backend, "class": job.place.shape_class, "sizes": job.sizes}
         if isinstance(outcome, Failure):
             return known | {"problem": outcome.reason}
-        return known | {"best": format_schedule(outcome.schedule), "times": outcome.times, "rejected": outcome.rejected}
+        candidates = {"times": outcome.times, "finalists": outcome.finalists, "rejected": outcome.rejected}
+        return {**known, "best": format_schedule(outcome.schedule), **candidates}
 
     _write(path, {"format": FORMAT, "tunings": [record(*each) for each in outcomes]})
 

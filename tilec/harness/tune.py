@@ -52,6 +52,7 @@ class Tuning:
     schedule: Schedule
     microseconds: float
     times: dict[str, float]  # of each candidate that was right, by its text; the untuned choice is first
+    finalists: tuple[str, ...]  # timed for longer, and so on a hotter GPU, than the rest; the fastest first
     rejected: dict[str, str]  # why each of the others was not timed
     path: Path
 
@@ -125,7 +126,7 @@ class _Crew:
         try:
             timer.run(partial(trials.prepare, job, [each for each in candidates if each not in faults]))
             with self.gpu:
-                best, times = self._contest(timer, job, candidates, faults)
+                best, finalists, times = self._contest(timer, job, candidates, faults)
                 timer.run(trials.release)
         finally:
             self.timers.put(timer)
@@ -134,11 +135,12 @@ class _Crew:
             return Failure(f"no schedule of {job.place.kernel} runs correctly on {job.place.backend}: {reason}")
         with self.books:
             path = stored.store(job.place, best, self.settings.folder)
-        return Tuning(best, times[best], _by_text(times), _by_text(faults), path)
+        ranked = tuple(map(format_schedule, sorted(finalists, key=times.__getitem__)))
+        return Tuning(best, times[best], _by_text(times), ranked, _by_text(faults), path)
 
     def _contest(
         self, timer: Workers, job: Job, candidates: list[Schedule], faults: dict[Schedule, str]
-    ) -> tuple[Schedule | None, dict[Schedule, float]]:
+    ) -> tuple[Schedule | None, list[Schedule], dict[Schedule, float]]:
         """Each candidate is a step of its own, so that a crash or a hang names its culprit."""
         times, present = {}, candidates[:1]
         for schedule in [each for each in candidates if each not in faults]:
@@ -155,10 +157,10 @@ class _Crew:
             times |= {} if isinstance(careful, Failure) else dict(zip(finalists, careful))
             best = min(finalists, key=lambda each: times[each] * (1 if each in present else _NOISE))
             if not (failure := timer.run(partial(trials.confirm, job, best))):
-                return best, times
+                return best, finalists, times
             faults[best] = failure.reason
             del times[best]
-        return None, times
+        return None, [], times
 
     def _build(self, job: Job, schedule: Schedule) -> Future[Failure | None]:
         with self.books:

@@ -24,7 +24,8 @@ from tilec.backends.cutedsl.estimate import (
 from tilec.backends.cutedsl.passes.allocate import ADDRESS_REGISTERS, shared_budget, traded_registers
 from tilec.backends.cutedsl.passes.orient import SHARED_BYTES_PER_CYCLE
 from tilec.backends.cutedsl.passes.pad import pad
-from tilec.backends.cutedsl.workload import Workload, size_of
+from tilec.backends.cutedsl.workload import Workload
+from tilec.backends.outline import size_of
 from tilec.ir import Dot
 from tilec.schedule import GridSchedule
 

@@ -7,17 +7,19 @@ from typing import Any
 
 import cutlass.cute as cute
 import numpy as np
-from cutlass import Int64
+from cutlass import Int32, Int64
 
 from tilec.backends.cutedsl.device.collectives import Team
 from tilec.backends.cutedsl.device.scalars import (
     Scalar,
     all_of,
     anchored,
+    from_words,
     itemsize,
     load_vector,
     ptx,
     store_vector,
+    to_words,
     typed,
 )
 from tilec.backends.cutedsl.device.tiles import (
@@ -27,9 +29,11 @@ from tilec.backends.cutedsl.device.tiles import (
     digit_of,
     fragment_shape,
     from_array,
+    invert,
     register_indices,
     runs,
     thread_index,
+    when,
 )
 
 
@@ -101,11 +105,36 @@ def addresses(
 
 
 def read(
-    tensor: Global, indices: tuple[Any, ...], layout: Layout, team: Team, valid: Scalar = None, vector: int = 1
+    tensor: Global,
+    indices: tuple[Any, ...],
+    layout: Layout,
+    team: Team,
+    valid: Scalar = None,
+    vector: int = 1,
+    aligned: Scalar = None,
 ) -> Any:
     result = np.empty(fragment_shape(layout), object)
-    for registers, address, guard in addresses(tensor, indices, layout, team.thread, vector):
-        elements = load_vector("global", address, tensor.dtype, vector, all_of(guard, valid))
+
+    def load(width: int) -> None:
+        for registers, address, guard in addresses(tensor, indices, layout, team.thread, width):
+            elements = load_vector("global", address, tensor.dtype, width, all_of(guard, valid))
+            result[registers] = Tile(elements, result[registers].shape).registers
+
+    if aligned is None:
+        load(vector)
+        return from_array(result)
+    # The branches meet in whole words. To unpack them there, the wide one would have to wait for its loads.
+    dim = sum(isinstance(index, (Cut, Gather)) for index in indices[: tensor.unit_dim])
+    vectors, count = [each for _, each in runs(result.shape, dim, vector)], -(-vector * itemsize(tensor.dtype) // 4)
+    words = cute.make_rmem_tensor((len(vectors), count), Int32)
+    for condition, width in ((aligned, vector), (invert(aligned), 1)):
+        with when(condition):
+            load(width)
+            for i, registers in enumerate(vectors):
+                for j, word in enumerate(to_words(list(result[registers].flat))):
+                    words[i, j] = word
+    for i, registers in enumerate(vectors):
+        elements = from_words([words[i, j] for j in range(count)], tensor.dtype, vector)
         result[registers] = Tile(elements, result[registers].shape).registers
     return from_array(result)
 

@@ -19,7 +19,7 @@ from tilec.backends.cutedsl.passes.allocate import registers_of
 from tilec.backends.cutedsl.plan import Identity, Pin, Read, Write
 from tilec.ir import Arrange, Block, Const, For, If, Iota, Map, Op, Tensor, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import blocks, definitions, expand, free_values, map_blocks, results, walk
+from tilec.ir.walk import blocks, definitions, free_values, map_blocks, results, walk
 from tilec.passes.rebuild import rebuild
 
 ARITHMETIC = (Const, Map, Iota, Arrange, Identity)
@@ -30,18 +30,9 @@ LONGEST_PEELED = 400  # operations
 def loads_first(body: Block) -> Block:
     written = {op.access.tensor for op in walk(body) if isinstance(op, Write)}
     loop = next((op for op in body if isinstance(op, For)), None)
-    if loop and any(map(_is_load, body[: body.index(loop)])) and _is_short(loop):
+    if loop and any(isinstance(op, Read) for op in body[: body.index(loop)]) and _is_short(loop):
         body = tuple(new for op in body for new in (_peeled(loop, written) if op is loop else (op,)))
     return _hoisted(body, written)
-
-
-def _is_load(op: Op) -> bool:
-    """A read, or the choice between a wide and a narrow one."""
-    return isinstance(op, Read) or (bool(results(op)) and isinstance(op, If) and _only_reads(op))
-
-
-def _only_reads(op: If) -> bool:
-    return bool(op.then) and all(isinstance(each, Read) for each in op.then + op.otherwise)
 
 
 def _is_short(loop: For) -> bool:
@@ -56,8 +47,8 @@ def _early(block: Block, written: set[Tensor], late: set[Value]) -> dict[Op, int
     chosen: dict[Op, int] = {}
     stored, room = False, MOST_REGISTERS
     for op in block:
-        inputs, load = free_values((op,)), _is_load(op)
-        stale = stored and any(isinstance(each, Read) and each.access.tensor in written for each in walk([op]))
+        inputs, load = free_values((op,)), isinstance(op, Read)
+        stale = stored and isinstance(op, Read) and op.access.tensor in written
         size = registers_of(results(op)[0]) if load else 0
         if not (load or isinstance(op, ARITHMETIC)) or stale or size > room or late.intersection(inputs):
             late = late | set(results(op))
@@ -69,7 +60,7 @@ def _early(block: Block, written: set[Tensor], late: set[Value]) -> dict[Op, int
         while frontier:
             needed = frontier.pop()
             if needed not in chosen:
-                chosen[needed] = depths[results(needed)[0]] - _is_load(needed)
+                chosen[needed] = depths[results(needed)[0]] - isinstance(needed, Read)
                 frontier += [movable[value] for value in free_values((needed,)) if value in movable]
     return {op: chosen[op] for op in block if op in chosen}
 
@@ -78,10 +69,7 @@ def _hoisted(block: Block, written: set[Tensor]) -> Block:
     early, ops = _early(block, written, set()), list[Op]()
     for _, wave in itertools.groupby(sorted(early, key=early.__getitem__), key=early.__getitem__):
         ops += [*wave, Pin()]
-    return (
-        *ops,
-        *(op if _is_load(op) else map_blocks(op, lambda b: _hoisted(b, written)) for op in block if op not in early),
-    )
+    return (*ops, *(map_blocks(op, lambda inner: _hoisted(inner, written)) for op in block if op not in early))
 
 
 def _peeled(loop: For, written: set[Tensor]) -> Block:
@@ -98,15 +86,15 @@ def _peeled(loop: For, written: set[Tensor]) -> Block:
     runs = builder.map("lt", each.start, each.stop, name="runs")
     early = _early((Pin(), *first), written, {value for value in loop.initial if value.shape})
 
-    def guarded(op: Op) -> Block:
+    def guarded(op: Op) -> Op:
         """Checks that the loop's bounds made needless are needed outside it."""
         if not isinstance(op, Read):
-            return (op,)
+            return op
         valid = builder.map("and", op.access.valid, runs) if op.access.valid else runs
-        return (replace(op, access=replace(op.access, valid=valid)),)
+        return replace(op, access=replace(op.access, valid=valid))
 
     for op in early:
-        builder.emit(*expand((op,), guarded))
+        builder.emit(guarded(op))
     after = tuple(replace(value) for value in loop.results)
     rest = tuple(op for op in first if op not in early)
     builder.emit(If(after, runs, rest, yields, (), loop.initial, location=loop.location))

@@ -4,15 +4,15 @@
         s = mma q, k                        for t in tiles(whole, hi):  s = mma q, k;  o = mma fill(exp(s)), v
         o = mma fill(exp(s), count), v
 
-Even a mask that is branched round costs, as ptxas schedules no arithmetic across the branch. Only innermost,
-forward loops are peeled.
+Even a mask that is branched round costs, as ptxas schedules no arithmetic across the branch. Only innermost
+loops that go forwards are peeled, with dots or without.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import Fill, Mma, layout_of
+from tilec.backends.cutedsl.plan import Fill, layout_of
 from tilec.ir import Block, Const, For, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
@@ -43,7 +43,7 @@ def _counts(loop: For) -> set[Value]:
 
 def _peeled(loop: For) -> Block:
     each, inner, counts = loop.range, list(walk(loop.body)), _counts(loop)
-    if not each.axis or any(isinstance(op, For) for op in inner) or not any(isinstance(op, Mma) for op in inner):
+    if not each.axis or any(isinstance(op, For) for op in inner):
         return (loop,)
     size = each.axis.capacity
     fills = [op for op in inner if isinstance(op, Fill) and op.count in counts]
@@ -54,6 +54,8 @@ def _peeled(loop: For) -> Block:
     def unmasked(op: Op) -> Block:
         if isinstance(op, Fill) and op in needless:
             return (Map(op.result, "cast", (op.operand,), location=op.location),)
+        if isinstance(op, Map) and op.result in counts:  # so that the guards of its accesses fold away too
+            return (Const(op.result, size, location=op.location),)
         return (op,)
 
     builder, own = Builder(loop.location), definitions((loop,))

@@ -54,9 +54,6 @@ def _either(op: Read | Write, vector: int, edges: list[Value]) -> Block:
     for edge in edges[1:]:
         bits = builder.map("or", bits, builder.cast(edge, I32))
     aligned = builder.map("eq", builder.map("and", bits, vector - 1), 0, name="aligned")
-    if isinstance(op, Write):
-        branch = If((), aligned, (replace(op, vector=vector),), (), (op,))
-    else:
-        wide, narrow = (replace(op, result=replace(op.result), vector=width) for width in (vector, 1))
-        branch = If((op.result,), aligned, (wide,), (wide.result,), (narrow,), (narrow.result,))
-    return (*builder.finish(), replace(branch, location=op.location))
+    if isinstance(op, Read):
+        return (*builder.finish(), replace(op, vector=vector, aligned=aligned))
+    return (*builder.finish(), If((), aligned, (replace(op, vector=vector),), (), (op,), location=op.location))

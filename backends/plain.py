@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from math import prod
 
-from tilec.backends.cutedsl.workload import Workload, free_tiling, size_of
+from tilec.backends.outline import Outline, free_tiling, size_of
 from tilec.ir import Load, Reduce, Shape, Store
 from tilec.passes.split import MOST_PARTS
 from tilec.schedule import GridSchedule
@@ -17,10 +17,11 @@ BYTES_IN_FLIGHT = 48 * 1024  # for each multiprocessor, that cover memory's late
 WARP_ELEMENTS, USUAL_ELEMENTS, MOST_ELEMENTS = 1024, 4096, 16384  # in a tile
 LEAST_TURNS = 4  # of a loop's part, or the launch that sums the parts costs more than they gain
 GROWN_TILINGS = 8  # any more take a middling size
+VARIATIONS = [(warps, scale) for warps in (None, 2, 4, 8, 1, 16) for scale in (1, 0.5, 2, 0.25, 4)]  # for tuning
 
 
 def plain_schedule(
-    work: Workload, tiles: Mapping[str, int], largest: int | None = None, scale: float = 1
+    work: Outline, tiles: Mapping[str, int], largest: int | None = None, scale: float = 1
 ) -> tuple[dict[str, int], GridSchedule]:
     """Sizes for the tilings that `tiles` leaves open, of at most `largest`. Tiles hold `scale` times the usual."""
     sizer = _Sizer(work, tiles, largest, scale)
@@ -31,7 +32,7 @@ def plain_schedule(
 class _Sizer:
     """Sizes start at 1 and double."""
 
-    def __init__(self, work: Workload, tiles: Mapping[str, int], largest: int | None, scale: float) -> None:
+    def __init__(self, work: Outline, tiles: Mapping[str, int], largest: int | None, scale: float) -> None:
         self.work, self.largest, self.scale, self.free = work, largest, scale, work.open_tilings(tiles)
         self.plenty = BLOCKS_EACH * work.variant.target.multiprocessors
         accesses = [(step.op, len(step.shape)) for step in work.steps if isinstance(step.op, (Load, Store))]
