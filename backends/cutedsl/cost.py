@@ -35,7 +35,8 @@ TEAMS = (  # warps, resident blocks, ping-pong
 )  # fmt: skip
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 PROBE_TILE = 64
-SMALL_SIZE = 512  # sizes below this are rounded up to a power of two, so that a changing batch has few schedules
+SMALL_SIZE = 512  # sizes below this are rounded up, so that a changing batch has few schedules:
+SMALL_STEP = 64  # to a power of two as far as this, and then to its multiples
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
 TRIES = 6
 REFINED = 6
@@ -68,6 +69,8 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
 
 
 def _size_class(size: int) -> int:
+    if SMALL_STEP < size < SMALL_SIZE:
+        return -(-size // SMALL_STEP) * SMALL_STEP
     return 1 << (size - 1).bit_length() if 0 < size < SMALL_SIZE else size
 
 
@@ -205,7 +208,7 @@ def _nearby(work: Workload, name: str, size: int, largest: int) -> set[int]:
     """The multiples of 8 around `size` that are the smallest to cut an axis into their number of tiles."""
     length = max(work.longest(name), 1)
     counts = {-(-length // each) for each in range(size * 5 // 8 // 8 * 8 + 8, min(size * 3 // 2, largest) + 1, 8)}
-    return {-(-length // count // 8) * 8 for count in counts} - {size} if length >= SMALL_SIZE else set()
+    return {-(-length // count // 8) * 8 for count in counts} - {size} if length > 2 * SMALL_STEP else set()
 
 
 def _varied(choices: list[_Choice]) -> list[_Choice]:

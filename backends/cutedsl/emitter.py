@@ -69,7 +69,10 @@ class _Kernel:
         ops = plan.ops
         numbers = constants(program) | constants(Program("", (), (), (), plan.setup, None))
         self.known = {value: constant(number, value.dtype) for value, number in numbers.items()}
-        self.maps = list(dict.fromkeys(op.map for op in ops if isinstance(op, (p.BulkRead, p.BulkWrite))))
+        copies = [op for op in ops if isinstance(op, (p.BulkRead, p.BulkWrite))]
+        strips = [op.strips for op in copies if isinstance(op, p.BulkRead) and op.strips]
+        self.usual_maps = list(dict.fromkeys(op.map for op in copies))
+        self.maps = list(dict.fromkeys([*self.usual_maps, *(each.map for each in strips)]))
         self.direct = list(
             dict.fromkeys(op.access.tensor for op in ops if isinstance(op, (p.Read, p.Write, p.CopyOut)))
         )
@@ -189,7 +192,7 @@ class _Kernel:
         if not memory.barriers:
             return
         with out.block(f"if warp == {self.plan.roles[0].warps * self.plan.roles[0].copies}:"):
-            for each in self.maps:
+            for each in self.usual_maps:
                 out.line(f"cpasync.prefetch_descriptor({name(each)}[0])")
         statements.set_up(memory.barriers)
         out.line("cute.arch.mbarrier_init_fence()")

@@ -220,6 +220,18 @@ class TensorMap:
     paired: bool = False  # for Blackwell's `PairRead`
 
 
+@dataclass(frozen=True)
+class Strips(Operand):
+    """Only the first `real` rows of a tile matter. If they are `most` or fewer, they go in the boxes of `map`.
+
+    The blocks of a cluster take those in turn, and each counts the bytes of the other rows as landed.
+    """
+
+    real: Value
+    most: int
+    map: TensorMap
+
+
 @dataclass(frozen=True, eq=False)
 class BulkRead(Op):
     """Starts to fill a ring's slot from `origin` (in the map's order), with zeros outside the tensor.
@@ -235,6 +247,7 @@ class BulkRead(Op):
     origin: tuple[Value, ...]
     rank: Value | None = None
     skipped: int = 0
+    strips: Strips | None = None
 
 
 @dataclass(frozen=True, eq=False)

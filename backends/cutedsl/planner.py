@@ -31,6 +31,7 @@ from tilec.backends.cutedsl.passes.place import Placement, place_loads
 from tilec.backends.cutedsl.passes.prefetch import first_tiles
 from tilec.backends.cutedsl.passes.reciprocals import use_reciprocals
 from tilec.backends.cutedsl.passes.roles import Pipeline, split_roles
+from tilec.backends.cutedsl.passes.strips import spare_full_tiles
 from tilec.backends.cutedsl.passes.synchronise import synchronise
 from tilec.backends.cutedsl.passes.vectorise import vectorise
 from tilec.backends.cutedsl.plan import Plan, Role
@@ -117,6 +118,7 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
     early = (
         first_tiles(roles[1].body, blocks) if placement.bulk and options.overlap_launch and not tensor_memory else ()
     )
+    roles[1:2] = [replace(loader, body=spare_full_tiles(loader.body)) for loader in roles[1:2]]
     plan = Plan(grid, options, setup, launch.blocks, options.cluster or 1, tuple(roles), memory, notes, early)
     return plan if tensor_memory else replace(plan, tenants=tenants_of(plan))
 

@@ -210,7 +210,9 @@ class Statements:
                     return call("bulk_write", *tile, "team")
                 barrier = self.full_barrier(op.buffer.ring, op.slot)
                 sharing = {"rank": self.optional(op.rank), "cluster": op.rank and self.cluster}
-                return call("bulk_read", *tile, barrier, **sharing, skipped=op.skipped)
+                few = op.strips
+                strips = few and f"({text(few.real)}, {few.most}, {self.names.of(few.map)}, {few.map.rows})"
+                return call("bulk_read", *tile, barrier, **sharing, skipped=op.skipped, strips=strips)
         return None
 
     def set_up(self, rings: Iterable[p.Ring]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
 from tilec.backends.cutedsl import plan as p
@@ -74,17 +76,22 @@ def _in_tensor_order(tile: torch.Tensor, copier: p.TensorMap) -> torch.Tensor:
     return tile.T if copier.dims[0] < copier.dims[1] else tile
 
 
-def start_read(team: Team, op: p.BulkRead, rows: range, targets: list[tuple[ThreadBlock, Barrier]]) -> None:
-    """Fills `rows` of the slot in each target's block, and counts the bytes on its barrier."""
+def start_read(
+    team: Team, op: p.BulkRead, rows: range, targets: list[tuple[ThreadBlock, Barrier]], moves: bool = True
+) -> None:
+    """Fills `rows` of the slot in each target's block, or only poisons them, and counts the bytes on its barrier."""
     require(team.role.warps == 1, ILLEGAL, "every warp of the role would start this copy")
     memory, clock, (column, row, *others) = team.cluster.memory, Clock(team.clock), map(team.get, op.origin)
-    region = memory.box(op.map, (column, row + rows.start, *others), (len(rows), op.buffer.extents[1]))
+    region = None
+    if moves:
+        region = memory.box(op.map, (column, row + rows.start, *others), (len(rows), op.buffer.extents[1]))
     if region:
         memory.record(region, team.block, team.touch(op, writes=False, asynchronous=True), clock, None)
 
     def land(touch: Touch, part: torch.Tensor, barrier: Barrier) -> Steps:
         yield Pause()
-        memory.read(region, _in_tensor_order(part, op.map))
+        if moves:
+            memory.read(region, _in_tensor_order(part, op.map))
         touch.done.append(barrier.ending)
         barrier.land(part.numel() * part.itemsize, clock)
 
@@ -101,10 +108,15 @@ def start_read(team: Team, op: p.BulkRead, rows: range, targets: list[tuple[Thre
 @executes(p.BulkRead)
 def _bulk_read(team: Team, op: p.BulkRead) -> None:
     blocks = team.cluster.blocks if op.rank else [team.block]
-    share = (op.buffer.extents[0] - op.skipped) // len(blocks)
-    first = team.get(op.rank) * share if op.rank else 0
+    height, rank = op.buffer.extents[0] - op.skipped, team.get(op.rank) if op.rank else 0
     targets = [(block, barrier_of(team, op.buffer.ring, "full", op.slot, block)) for block in blocks]
-    start_read(team, op, range(first, first + share), targets)
+    step, moved = height // len(blocks), height
+    if (strips := op.strips) and team.get(strips.real) <= strips.most:
+        op, step = replace(op, map=strips.map), strips.map.rows
+        moved = -(-team.get(strips.real) // step) * step
+        start_read(team, op, range(moved, height), [targets[rank]], moves=False)
+    for first in range(rank * step, moved, len(blocks) * step):
+        start_read(team, op, range(first, first + step), targets)
 
 
 @executes(p.BulkWrite)

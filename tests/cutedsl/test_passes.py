@@ -144,3 +144,12 @@ def test_only_the_last_tile_of_a_loop_with_no_dots_is_masked(length):
     full, last, _ = plan.ops(For)
     assert [any(isinstance(op, p.Fill) for op in walk(loop.body)) for loop in (full, last)] == [False, True]
     plan.check()
+
+
+@pytest.mark.parametrize("cluster", [1, 2])
+@pytest.mark.parametrize("rows", [129, 170, 250])
+def test_a_short_tile_is_loaded_in_strips(rows, cluster):
+    plan = planned("product", f"m=128 n=128 k=64 warps=4 {PLAIN} cluster={cluster}", M=rows)
+    # The rows of `b` are summed, so those beyond it must be zeros.
+    assert [op.strips and op.strips.map.tensor.name for op in plan.ops(p.BulkRead)] == ["a", None, None, None]
+    plan.check()

@@ -97,7 +97,7 @@ def test_a_block_waits_for_its_last_store():
 
 def test_live_buffers_may_not_overlap():
     plans = product()
-    a, b = (op.buffer for op in plans.ops(p.BulkRead))
+    a, b = dict.fromkeys(op.buffer for op in plans.ops(p.BulkRead))
     offsets = plans.plans[0].memory.offsets
     assert plans.with_memory(offsets={**offsets, b: offsets[a]}).fault().kind == faults.OVERWRITE
 

@@ -12,7 +12,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from tilec.backends.cutedsl.device.collectives import Team
 from tilec.backends.cutedsl.device.scalars import Scalar, choose, extreme, itemsize, pack, ptx, typed
 from tilec.backends.cutedsl.device.shared import Shared, swizzle_bits
-from tilec.backends.cutedsl.device.tiles import Tile, Variable, assign, from_array, value, when
+from tilec.backends.cutedsl.device.tiles import Tile, Variable, assign, from_array, loop, value, when
 
 
 def shared_pointer(dtype: Any, address: Scalar, alignment: int) -> Any:
@@ -122,11 +122,29 @@ def bulk_read(
     rank: Scalar = 0,
     cluster: int = 1,
     skipped: int = 0,
+    strips: tuple[Scalar, int, Any, int] | None = None,
 ) -> None:
-    share = (buffer.extents[0] - skipped) // cluster
+    """`strips` has the rows that matter, the most that go in smaller boxes, and those boxes' copier and height."""
+    height = buffer.extents[0] - skipped
     multicast = {"mcast_mask": Int16((1 << cluster) - 1)} if cluster > 1 else {}
-    for place, box in boxes(buffer, copier, rows, origin, rank * share, share):
-        cute.copy(copier[0], box, place, tma_bar_ptr=barrier, **multicast)
+
+    def copy(copier: Any, rows: int, first: Scalar, count: int) -> None:
+        for place, box in boxes(buffer, copier, rows, origin, first, count):
+            cute.copy(copier[0], box, place, tma_bar_ptr=barrier, **multicast)
+
+    if strips is None:
+        copy(copier, rows, rank * (height // cluster), height // cluster)
+        return
+    real, most, narrow, step = strips
+    moved = (real + (step - 1)) & -step
+    with when(real > most):
+        copy(copier, rows, rank * (height // cluster), height // cluster)
+    with when(real <= most):
+        with loop(rank * step, moved, cluster * step) as row:
+            copy(narrow, step, row, step)
+        with cute.arch.elect_one():
+            spared = (height - moved) * (buffer.extents[1] * itemsize(buffer.dtype))
+            ptx("mbarrier.complete_tx.relaxed.cta.shared::cta.b64 [$0], $1;", [], Int32(barrier.toint()), spared)
 
 
 def bulk_prefetch(

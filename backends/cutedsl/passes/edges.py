@@ -52,6 +52,12 @@ def count_of(builder: Builder, each: Range) -> Value:
     return builder.map("udiv", builder.map("add", length, each.axis.capacity - 1), each.axis.capacity)
 
 
+def real_count(builder: Builder, each: Range) -> Value:
+    """How many elements the present tile of a range holds."""
+    assert each.axis
+    return builder.cast(builder.map("minimum", builder.map("sub", each.stop, each.index), each.axis.capacity), I32)
+
+
 class _Edges:
     def __init__(self, grid: Grid, context: Context) -> None:
         self.bounds, self.padded = context.bounds, context.geometry.padded
@@ -63,8 +69,7 @@ class _Edges:
         outer, self.builder = self.builder, Builder()
         for each in entered:
             if each.axis and not self.bounds.is_full(each):
-                left = self.builder.map("minimum", self.builder.map("sub", each.stop, each.index), each.axis.capacity)
-                self.counts[each.axis] = self.builder.cast(left, I32)
+                self.counts[each.axis] = real_count(self.builder, each)
         for op in block:
             self.builder.location = op.location
             self.builder.emit(self.rewrite(op))

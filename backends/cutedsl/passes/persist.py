@@ -10,17 +10,18 @@ If that axis does not divide, a spare block repeats the last iteration with its 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
 from tilec.backends.cutedsl.blackwell.target import uses_tensor_memory
 from tilec.backends.cutedsl.context import Context
 from tilec.backends.cutedsl.flow import Flow
-from tilec.backends.cutedsl.passes.edges import count_of
+from tilec.backends.cutedsl.passes.edges import count_of, real_count
 from tilec.backends.cutedsl.passes.place import Placement, untransposed
 from tilec.backends.cutedsl.plan import Cut, Identity, Plan, Read, Write
 from tilec.errors import ScheduleError
-from tilec.ir import I32, Block, Dot, For, Grid, Map, Op, Range, Value
+from tilec.ir import I32, Axis, Block, Dot, For, Grid, Map, Op, Range, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
 from tilec.schedule import GridSchedule
@@ -33,6 +34,7 @@ class Launch:
     body: Block
     rank: Value | None  # of the block in its cluster
     multicast: frozenset[Value]  # the loads that a cluster shares
+    real: Mapping[Axis, Value]  # how many elements an iteration's tiles hold, where they may be short
     item: Value | None = None  # the index of the work loop, if blocks steal their items
 
 
@@ -79,16 +81,20 @@ def distribute(
         distance = inner.cast(place, each.index.dtype)
         distance = inner.map("mul", distance, each.axis.capacity) if each.axis else distance
         inner.emit(Map(each.index, "add", (each.start, distance), location=grid.location))
+    short = [(each, each.axis) for each in grid.ranges if each.axis and not context.bounds.is_full(each)]
+    # Blocks that share a load must agree on its rows.
+    disputed = {axis for value in multicast for axis in value.shape if axis == grid.ranges[along].axis}
+    real = {axis: real_count(inner, each) for each, axis in short if axis not in disputed}
     body = inner.finish() + body
     if options.persistent and steals:
         work = For((), Range(item, worker, items), (), (), body, (), location=grid.location)
-        return Launch(host.finish(), blocks, (*head.finish(), work), rank, multicast, item)
+        return Launch(host.finish(), blocks, (*head.finish(), work), rank, multicast, real, item)
     if options.persistent:
         left = head.map("add", head.map("sub", items, worker), head.map("sub", workers, 1))
         left = head.map("maximum", left, 0)  # a spare tenant has no item
         turns = Range(turn, head.const(0, I32), head.map("udiv", left, workers, name="turns"))
         body = (For((), turns, (), (), body, (), location=grid.location),)
-    return Launch(host.finish(), blocks, head.finish() + body, rank, multicast)
+    return Launch(host.finish(), blocks, head.finish() + body, rank, multicast, real)
 
 
 def tenants_of(plan: Plan) -> int:

@@ -16,10 +16,12 @@ import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from tilec.backends.cutedsl.blackwell.target import BLACKWELL
 from tilec.backends.cutedsl.context import Context
 from tilec.backends.cutedsl.flow import Flow, has_effect
 from tilec.backends.cutedsl.passes.persist import Launch
 from tilec.backends.cutedsl.passes.place import Placement, read_after_write
+from tilec.backends.cutedsl.passes.strips import strips_for
 from tilec.backends.cutedsl.passes.tensor_maps import origin_of, tensor_map
 from tilec.backends.cutedsl.plan import (
     Advance,
@@ -34,7 +36,9 @@ from tilec.backends.cutedsl.plan import (
     ReadShared,
     Ring,
     Role,
+    Strips,
     Sync,
+    TensorMap,
     View,
     Wait,
     WriteShared,
@@ -123,7 +127,8 @@ class _Splitter:
             for group in filter(None, (operands, others)):
                 deepens = innermost and (group is operands or not operands)
                 most = DEEPEST if innermost else 2 if in_loop else 1
-                self.hand_over_bulk(group, self.buffers(group, deepens, most, reuses=innermost and loop_body))
+                buffers = self.buffers(group, deepens, most, reuses=innermost and loop_body)
+                self.hand_over_bulk(group, buffers, in_loop)
         if innermost and loop_body and any(map(self.is_bulk, walk(block))):
             self.spare, self.held = self.spare | self.held, {}
 
@@ -144,7 +149,7 @@ class _Splitter:
             self.held[kind] = buffers
         return buffers
 
-    def hand_over_bulk(self, reads: list[Read], buffers: list[Buffer]) -> None:
+    def hand_over_bulk(self, reads: list[Read], buffers: list[Buffer], in_loop: bool) -> None:
         ring = buffers[0].ring
         assert ring
         step = advance(ring)
@@ -163,7 +168,8 @@ class _Splitter:
             origin = origin_of(read.access, copier, producer, self.context)
             rank = self.launch.rank if shared else None
             skipped = view.buffer.extents[0] - rows[read]
-            producer.emit(BulkRead(view.buffer, slot, copier, origin, rank, skipped, location=read.location))
+            strips = self.strips(read, view, copier) if in_loop else None
+            producer.emit(BulkRead(view.buffer, slot, copier, origin, rank, skipped, strips, location=read.location))
             self.clear_tails(read, view, consumer)
             consumer.emit(ReadShared(read.result, view, location=read.location))
             self.bulk[read] = _Handover(producer.finish(), consumer.finish())
@@ -174,6 +180,13 @@ class _Splitter:
         if (read.result, dim) in self.placement.summed:
             return view.buffer.extents[0]
         return -(-max(read.result.shape[dim].capacity, 1) // grain) * grain
+
+    def strips(self, read: Read, view: View, whole: TensorMap) -> Strips | None:
+        dim = view.dims.index(0)
+        real = self.launch.real.get(read.result.shape[dim])
+        if not real or (read.result, dim) in self.placement.summed or self.context.variant.target.arch in BLACKWELL:
+            return None
+        return strips_for(real, whole, self.rows_to_move(read, view))
 
     def dims(self, read: Read) -> tuple[int, int]:
         return (0, 1) if self.context.contiguous(read.access) else (1, 0)
