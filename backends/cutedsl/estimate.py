@@ -6,18 +6,25 @@ the other arithmetic, the path from the L2, memory, or one block's own chain of 
 
 The resources are combined by a soft maximum, so the rates are not the hardware's own. They were fitted to 750
 timed schedules of products, scans and attention on an H200, in cycles of the 1.5 GHz that it holds under load.
-Those for f32, for 8-bit products and for long streams follow a few timings on an H100.
+Those for clusters, splits, narrow panels and the L2 were fitted to 2,300 schedules of 149 products on an H100, hot
+and cold. Those for f32 and for 8-bit products follow a few timings there.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from tilec.backends.cutedsl.context import SWIZZLE_BYTES, Geometry
-from tilec.backends.cutedsl.layout import MMA_ROWS
-from tilec.backends.cutedsl.passes.allocate import MOST_TRADED, register_limit, shared_budget, traded_registers
+from tilec.backends.cutedsl.layout import MMA_ROWS, MmaShape
+from tilec.backends.cutedsl.passes.allocate import (
+    MOST_TRADED,
+    register_limit,
+    shared_budget,
+    traded_registers,
+    widest_instruction,
+)
 from tilec.backends.cutedsl.passes.eight_bits import is_eight_bit
 from tilec.backends.cutedsl.passes.orient import MACS_PER_CYCLE
 from tilec.backends.cutedsl.passes.pad import pad
@@ -29,31 +36,35 @@ from tilec.schedule import GridSchedule
 F32_MACS_PER_CYCLE = 128
 LANES = 128
 MEMORY_BYTES_PER_CYCLE = 3200  # for the whole GPU
-L2_BYTES_PER_CYCLE = 16000
+L2_BYTES_PER_CYCLE = 10200
 SM_BYTES_PER_CYCLE = 160  # into one multiprocessor
-PEAK_BYTES_PER_CYCLE = 64  # the most that one was seen to take in
+PEAK_BYTES_PER_CYCLE = 79  # the most that one was seen to take in
 SHARED_BYTES_PER_CYCLE = 190
 ROW_BYTES = 9.3  # what memory loses on each run of consecutive bytes
 LOAD_LATENCY = 900
 WAIT_CYCLES = 59  # from a dot's last instruction to the first use of its result
 BARRIER_CYCLES = 160
 TURN_CYCLES = 7.5
-LAUNCH_CYCLES = 1300
+LAUNCH_CYCLES = 1600
 BLOCK_CYCLES = 1300  # from the start of a block to its first tile
-CLUSTER_CYCLES = 440
-PARTIAL_BYTES_PER_CYCLE = 990
+CLUSTER_CYCLES = 350
+RELEASE_CYCLES = 24  # that a warpgroup loses in each turn, by releasing a slot in another block
+LOCKSTEP_CYCLES = 860  # that a slot waits for the other block
+PARTIAL_BYTES_PER_CYCLE = 1100
 ARITHMETIC_CYCLES = 1.3  # for each instruction of a warp that has a scheduler to itself
 HELD_STAGES = 1.4  # for how many turns the tensor cores keep a slot
-STREAMING_NORM = 3.4  # how sharply the slowest resource decides, where the dots only accumulate
+STREAMING_NORM = 4.1  # how sharply the slowest resource decides, where the dots only accumulate
 CHAINED_NORM = 19  # and elsewhere
 FILL_SHARE = 1.1  # of the bytes that the copy engine writes, what delays reads of shared memory
 REQUESTED_BYTES_PER_CYCLE = 160
 EPILOGUE_CYCLES = 2.2
 START_CYCLES = 4100
-NARROW_PANELS = 0.03  # what rows shorter than a line cost the dots
+NARROW_PANELS = 0.08  # what rows shorter than a line cost the dots
 PROMOTION_CYCLES = 220  # that the tensor cores idle while an 8-bit product is added to its sum
 LONG_STREAM = 12 * 2**20  # bytes, over which neighbouring blocks drift so far apart that they miss the L2
-DRIFT = 0.004  # what that costs, for each byte that they load in a cycle
+DRIFT = 0.003  # what that costs, for each byte that they load in a cycle
+FEEDING_NORM = 7  # how sharply the tensor cores or their reads of shared memory decide
+SPLIT_COST = 0.03  # of a split loop's time, beyond what its partial sums take
 SPILL_FACTOR = 3
 LIVE_OPERANDS = 4  # a longer chain of computed operands reuses their memory
 STAGING_BYTES = 8192
@@ -74,6 +85,8 @@ class Footprint:
     barriers: int = 0  # in loops
     stalls: int = 0  # on loads that no pipeline brings ahead
     shared: float = 0  # bytes that the tensor cores and threads move in shared memory
+    # Each instruction of a dot reads its first operand again: the dot, and the bytes if each were one column wide.
+    reread: list[tuple[MmaShape, int]] = field(default_factory=list)
     loaded: float = 0  # bytes, with stores
     requested: float = 0  # the same, if each row that the copy engine moves filled a line
     shareable: float = 0  # of `loaded`, the same for neighbours along the best axis
@@ -153,7 +166,9 @@ class _Counter:
         one.waits += 0 if self.work.unbroken else times
         first, second = (dot.b, dot.a) if dot.result in self.geometry.transposed else (dot.a, dot.b)
         in_registers = self.work.is_computed(first) and itemsize > 1 and shape.column_groups == 1
-        one.shared += macs * itemsize * (1 / MMA_ROWS + (not in_registers) / shape.width)
+        one.shared += macs * itemsize / MMA_ROWS
+        if not in_registers:
+            one.reread.append((shape, macs * itemsize))
         for operand in (second,) if in_registers else (first, second):
             if self.work.is_computed(operand):
                 one.shared += times * self.size(operand)
@@ -223,18 +238,22 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
     items = round(one.items * split * (1 + -one.neighbours % cluster / one.neighbours))
     partial = one.sums * (split > 1)
     tensor = one.tensor / split
-    shared = (one.shared + one.loaded * FILL_SHARE) / split / SHARED_BYTES_PER_CYCLE
+    reread = sum(size / replace(shape, widest=widest_instruction(options)).width for shape, size in one.reread)
+    shared = (one.shared + reread + one.loaded * FILL_SHARE) / split / SHARED_BYTES_PER_CYCLE
     inner = one.loop_arithmetic / split * ARITHMETIC_CYCLES
     outer = (one.arithmetic - one.loop_arithmetic) * EPILOGUE_CYCLES
     from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split
     unique = (one.unique + one.runs * ROW_BYTES) / items
     ingest = max(one.loaded / SM_BYTES_PER_CYCLE, one.requested / REQUESTED_BYTES_PER_CYCLE) / split
-    dots = max(tensor, shared) + (one.turns * TURN_CYCLES + one.promotions * PROMOTION_CYCLES) / split
+    fed = _soft_maximum((tensor, shared), FEEDING_NORM) if work.accumulates_only else max(tensor, shared)
+    dots = fed + (one.turns * TURN_CYCLES + one.promotions * PROMOTION_CYCLES) / split
     dots *= 1 + NARROW_PANELS * (one.requested > one.loaded)
-    streaming = (one.turns / split * LOAD_LATENCY + ingest + dots * HELD_STAGES) / stages  # a slot's round trip
+    latency = LOAD_LATENCY + LOCKSTEP_CYCLES * (cluster > 1)
+    streaming = (one.turns / split * latency + ingest + dots * HELD_STAGES) / stages  # a slot's round trip
     # Warpgroups that never meet at a barrier drift apart, and fill each other's gaps.
     chain = (dots + inner) / (1 if work.unbroken or one.barriers else groups)
     chain += (one.waits * WAIT_CYCLES + one.barriers * BARRIER_CYCLES * groups + one.stalls * LOAD_LATENCY) / split
+    chain += one.turns / split * RELEASE_CYCLES * (cluster > 1) / groups
     norm = STREAMING_NORM if work.accumulates_only else CHAINED_NORM
     edges = outer + (0 if options.persistent else BLOCK_CYCLES)
 
@@ -246,7 +265,7 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
         )
         busy = () if work.accumulates_only else (each * dots, each * inner)
         limits = (computing, *busy, *loading, active * unique / MEMORY_BYTES_PER_CYCLE)
-        soft = float(sum(limit**norm for limit in limits) ** (1 / norm))
+        soft = _soft_maximum(limits, norm)
         return max(soft, each * one.loaded / split / PEAK_BYTES_PER_CYCLE) + edges * (each == 1)
 
     resident = target.multiprocessors * blocks * copies
@@ -256,7 +275,11 @@ def cycles(work: Workload, one: Footprint, options: GridSchedule) -> float | Non
     if items > 2 * target.multiprocessors and one.loaded / split > LONG_STREAM:
         total *= 1 + DRIFT * from_l2 / tensor
     if split > 1:
-        total += LAUNCH_CYCLES + items * partial / PARTIAL_BYTES_PER_CYCLE
+        total += total * SPLIT_COST + LAUNCH_CYCLES + items * partial / PARTIAL_BYTES_PER_CYCLE
     warps = 4 * groups * copies
     registers = max(register_limit(warps + 1, blocks), traded_registers(warps, blocks, 32 if warps > 8 else 40))
     return total * (SPILL_FACTOR if one.registers + SPARE_REGISTERS > min(registers, MOST_TRADED) else 1)
+
+
+def _soft_maximum(limits: Iterable[float], norm: float) -> float:
+    return float(sum(limit**norm for limit in limits) ** (1 / norm))

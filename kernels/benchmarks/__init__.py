@@ -13,6 +13,7 @@ from tilec.kernels.benchmarks import attention, delta_rule, gemm, models, prefil
 WORKLOADS: dict[str, Callable[[], list[Case]]] = {
     "matmul": gemm.gemma_layers,
     "matmul-other": gemm.other_shapes,
+    "matmul-unseen": gemm.unseen_layers,
     "matmul-ladder": gemm.ladder,
     "dual_gemm": gemm.gated_decode,
     "dual_gemm-prefill": gemm.gated_prefill,

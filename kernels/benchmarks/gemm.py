@@ -25,6 +25,11 @@ _UNTUNED = (
     (3000, 4608, 3584),
     (4096, 8192, 28672),
 )
+# N and K of Qwen3-32B's and Llama-3.2-3B's layers. The cost model's constants were fitted to none of them.
+_UNSEEN = (
+    *((10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600)),
+    *((5120, 3072), (3072, 3072), (16384, 3072), (3072, 8192)),
+)
 GATED = ((2048, 7168), (4096, 3584), (4096, 7168), (4096, 14336), (4096, 18944), (8192, 14336))  # K, I
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
@@ -47,6 +52,10 @@ def other_shapes() -> list[Case]:
     orders = [_matmul_case(4096, 4096, 4096, order) for order in ("nt", "nn", "tn", "tt")]
     dtypes = [_matmul_case(4096, 4096, 4096, dtype=dtype) for dtype in ("f16", "f32")]
     return [*orders, *dtypes, _matmul_case(8192, 8192, 8192), *(_matmul_case(*shape) for shape in _UNTUNED)]
+
+
+def unseen_layers() -> list[Case]:
+    return [_matmul_case(m, n, k) for n, k in _UNSEEN for m in (32, 200, 384, 777, 2048)]
 
 
 def ladder() -> list[Case]:

@@ -1,11 +1,12 @@
 """The cost model's choices, where measurement leaves no doubt."""
 
 import json
+import re
 from math import ceil
 
 import pytest
 
-from tests.cutedsl.compiled import scheduled
+from tests.cutedsl.compiled import disassemble, scheduled
 from tests.simulator.plans import ROOT, kernels_of
 from tilec.backends import cutedsl
 from tilec.schedule import format_schedule
@@ -42,6 +43,12 @@ def test_a_vector_does_not_shorten_the_rows_of_a_matrix():
 
 def test_idle_multiprocessors_do_not_buy_tiles_that_must_be_padded():
     assert scheduled("kernels/gdn_prefill.tile", "gdn_prefill", H=8)[1].tiles["j"] == 64
+
+
+@pytest.mark.parametrize(("m", "n"), [(4096, 4096), (3000, 4608), (2048, 3072), (777, 5120)])
+def test_a_large_product_takes_no_tile_that_needs_narrow_instructions(m, n):
+    widths = re.findall(r"HGMMA\.64x(\d+)x", disassemble(*scheduled(*MATMUL, M=m, N=n)))
+    assert min(map(int, widths)) >= 64
 
 
 def test_what_is_pinned_is_kept():
