@@ -1,6 +1,7 @@
 import gc
 import threading
 import weakref
+from contextlib import contextmanager
 
 import numpy
 import pytest
@@ -194,6 +195,22 @@ def test_loading_files(tmp_path):
         kernels.clean(x)
     with pytest.raises(tc.CompileError, match="there is no file"):
         tc.load(tmp_path / "b.tile")
+
+
+def test_a_launch_makes_its_device_current_and_then_restores_the_other(monkeypatch):
+    current = [0]
+
+    @contextmanager
+    def selecting(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", selecting)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    for index, during in ((0, [0]), (1, [0, 1])):
+        assert launchers._switching_to(torch.device("cuda", index), current.copy)() == during
+        assert current == [0]
 
 
 @pytest.mark.gpu
