@@ -1,25 +1,25 @@
 """The Triton backend: NVIDIA and AMD GPUs, and Triton's interpreter for CPU tensors.
 
 `schedule` chooses tiles, `plan` decides all else, and `kernel` and `module` print. Only `compiler`
-and `cpu` import Triton, so source can be emitted where it is not installed.
+and `cpu` need Triton, so source can be emitted where it is not installed.
 """
 
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from tilec.backends.triton.explain import explain
 from tilec.backends.triton.module import write_module
-from tilec.backends.triton.schedule import candidates, choose_schedule
+from tilec.backends.triton.schedule import candidates, choose_fitting
 from tilec.errors import BackendError
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
 
-__all__ = ["binaries", "candidates", "choose_schedule", "emit", "explain", "load", "unavailable"]
+__all__ = ["binaries", "candidates", "choose_schedule", "emit", "explain", "load", "tool_version", "unavailable"]
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -27,6 +27,23 @@ def unavailable(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed (pip install triton)"
     return None if device.type in ("cuda", "cpu") else f"Triton does not run on {device.type} tensors"
+
+
+def tool_version() -> str | None:
+    return None if unavailable(torch.device("cpu")) else str(importlib.import_module("triton").__version__)
+
+
+def choose_schedule(variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> Schedule:
+    """Where Triton is installed, it compiles the grids that may not fit. Their launches then find them in its cache."""
+
+    def fits(schedule: Schedule, positions: list[int]) -> bool:
+        from tilec.backends.triton.compiler import compile_launch
+
+        module, target = write_module(variant, schedule), variant.target
+        compiled = (compile_launch(module, module.launches[at], target) for at in positions)
+        return all(kernel.metadata.shared <= target.shared_bytes for kernel in compiled)
+
+    return choose_fitting(variant, sizes, pinned, fits if tool_version() else lambda *_: True)
 
 
 def emit(variant: Variant, schedule: Schedule) -> str:

@@ -44,6 +44,8 @@ def compile_launch(module: Module, launch: Launch, target: Target) -> Any:
     aligned = {
         (position,): [["tt.divisibility", ALIGNMENT]] for position, p in enumerate(launch.parameters) if p.aligned
     }
+    if not triton.__version__.startswith("3.6."):  # as a launch lists them, so that the two share a cache entry
+        aligned |= {(position,): [] for position, p in enumerate(launch.parameters) if p.usual is not None}
     options = launch.plan.launch_options()
     with LANGUAGE_LOCK, getattr(function, "assembler", nullcontext)():
         return triton.compile(ASTSource(function, signature, constexprs, aligned), _gpu_target(target), options)

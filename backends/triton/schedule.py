@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +29,8 @@ _PARTS = (1, 2, 3, 4, 6, 8, 16, 32)
 _MOST_WARPS = 16
 _GROUP = 8
 _CANDIDATES = 24
+_ROOMS = (1, 0.75, 0.5, 0.25, 0.1)  # the shares of shared memory that a choice is given, until one fits
+_SURE_SHARE = 0.5  # Triton has been seen to take 1.6 times the estimate
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,17 @@ class _Choice:
     cost: tuple[int, float] = (0, 0.0)  # the bytes by which it overruns shared memory, then its cycles
 
 
-def choose_schedule(variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> Schedule:
-    return _Chooser(variant, sizes, pinned).complete(pinned)
+def choose_fitting(
+    variant: Variant, sizes: Mapping[str, int], pinned: Schedule, fits: Callable[[Schedule, list[int]], bool]
+) -> Schedule:
+    """`fits` is asked about the grids whose shared memory is in doubt, by their positions."""
+    chooser = _Chooser(variant, sizes, pinned)
+    for room in _ROOMS:
+        schedule = chooser.complete(pinned, room)
+        doubted = [at for at, grid in enumerate(chooser.grids) if grid.may_overflow(schedule.tiles, schedule.grid(at))]
+        if schedule == pinned or not doubted or fits(schedule, doubted):
+            break
+    return schedule
 
 
 def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
@@ -64,11 +75,11 @@ class _Chooser:
         known = evaluate_host(program, read_sizes(program, sizes), lambda _: _USUAL_TILE)
         self.grids = [_GridChooser(variant, op, known) for op in program.body if isinstance(op, Grid)]
 
-    def complete(self, pinned: Schedule) -> Schedule:
+    def complete(self, pinned: Schedule, room: float = 1) -> Schedule:
         tiles, options = dict(pinned.tiles), dict(enumerate(pinned.grids))
         # Grids may share a tiling, and then the one with the most work sizes it.
         for position, grid in sorted(enumerate(self.grids), key=lambda pair: -pair[1].weight(self.usual)):
-            choice = grid.choices(tiles, pinned.grid(position))[0]
+            choice = grid.choices(tiles, pinned.grid(position), room)[0]
             tiles, options[position] = dict(choice.tiles), choice.options
         return Schedule({**self.usual, **tiles}, tuple(options[position] for position in sorted(options)))
 
@@ -111,11 +122,18 @@ class _GridChooser:
         tiled = self.tiled(tiles)
         return tiled.blocks * tiled.dot_cycles(warps=4)
 
-    def choices(self, tiles: Mapping[str, int], pinned: GridSchedule) -> list[_Choice]:
+    def may_overflow(self, tiles: Mapping[str, int], options: GridSchedule) -> bool:
+        """Triton keeps what a computed operand is made from in shared memory too, by rules that change."""
+        survey = self.survey
+        shared = survey.shared_bytes(self.tiled(tiles).size, max(options.stages or 1, 1), bool(options.persistent))
+        sure = 1 if all(map(survey.is_loaded, survey.operands)) else _SURE_SHARE
+        return self.runs and bool(survey.dots) and shared.most > sure * self.target.shared_bytes
+
+    def choices(self, tiles: Mapping[str, int], pinned: GridSchedule, room: float = 1) -> list[_Choice]:
         """Best first. Each has all of `tiles`, and the options that are pinned."""
         if not self.survey.dots:
             return [self.streaming(tiles, pinned)]
-        return sorted(self.search(tiles, pinned), key=lambda choice: choice.cost)
+        return sorted(self.search(tiles, pinned, room), key=lambda choice: choice.cost)
 
     def alternatives(self) -> list[_Choice]:
         if not self.survey.dots:
@@ -128,7 +146,7 @@ class _GridChooser:
         ranked = [(choice.cost[1] * 1.2**n, choice) for some in by_tiles.values() for n, choice in enumerate(some[:3])]
         return [choice for _, choice in sorted(ranked, key=lambda pair: pair[0])]
 
-    def search(self, given: Mapping[str, int], pinned: GridSchedule) -> Iterator[_Choice]:
+    def search(self, given: Mapping[str, int], pinned: GridSchedule, room: float) -> Iterator[_Choice]:
         in_dots = {axis.tiling.name for axis in self.survey.dot_axes if axis.tiling}
         free = sorted((name for name in self.longest if name not in given), key=lambda name: name not in in_dots)
         menus = []
@@ -137,9 +155,9 @@ class _GridChooser:
             menu = menu if position < _SEARCHED_TILINGS else menu[1:2]
             menus.append([size for size in menu if size <= max(self.longest[name], SMALLEST_DOT_AXIS, menu[0])])
         for sizes in itertools.product(*menus):
-            yield from self.options(self.tiled({**given, **dict(zip(free, sizes, strict=True))}), pinned)
+            yield from self.options(self.tiled({**given, **dict(zip(free, sizes, strict=True))}), pinned, room)
 
-    def options(self, tiled: Tiled, pinned: GridSchedule) -> Iterator[_Choice]:
+    def options(self, tiled: Tiled, pinned: GridSchedule, room: float) -> Iterator[_Choice]:
         looped = any(map(self.survey.is_pipelined, self.survey.placed))
         # More stages in a loop of chained dots cost registers, and AMD's pipeline is made for two.
         deepest = 1 if not looped else 2 if lanes_of(self.target) == 64 else 3 if self.survey.chained else 5
@@ -151,7 +169,7 @@ class _GridChooser:
         pinned = replace(pinned, group=pinned.group or self.group())
         for stages in depths if pinned.stages is None else (pinned.stages,):
             shared = self.survey.shared_bytes(tiled.size, max(stages, 1), bool(pinned.persistent))
-            overrun = max(shared.most * (pinned.blocks or 1) - self.target.shared_bytes, 0)
+            overrun = max(shared.most * (pinned.blocks or 1) - int(room * self.target.shared_bytes), 0)
             for warps, parts in itertools.product(
                 (pinned.warps,) if pinned.warps else (4, 8), (pinned.split,) if pinned.split else splits
             ):

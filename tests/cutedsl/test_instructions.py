@@ -8,7 +8,7 @@ from tests.cutedsl.compiled import disassemble, scheduled
 
 DOTS = ("HGMMA", "UTMALDG", "UTMASTG", "STSM", "SYNCS")
 INSTRUCTIONS = {
-    ("kernels/matmul.tile", "matmul"): (*DOTS, "MULTICAST"),
+    ("kernels/matmul.tile", "matmul"): DOTS,
     ("kernels/matmul.tile", "batched_matmul"): DOTS,
     ("kernels/dual_gemm.tile", "dual_gemm"): ("HGMMA.64x16x16", "UTMALDG", "UTMAPF"),
     ("kernels/mamba2.tile", "mamba2"): (*DOTS, "LDSM", "USETMAXREG"),
@@ -39,6 +39,12 @@ def test_the_default_schedule(file, name):
 @pytest.mark.parametrize("schedule", ["m=192 n=256 warps=12", "m=128 n=208 warps=4 pingpong=true"])
 def test_tiles_that_take_nearly_every_register(schedule):
     assert_tight(disassemble(*scheduled("kernels/matmul.tile", "matmul", pinned=f"{schedule} k=64")))
+
+
+def test_a_cluster_shares_its_loads():
+    sass = disassemble(*scheduled("kernels/matmul.tile", "matmul", pinned="cluster=2"))
+    assert "MULTICAST" in sass
+    assert_tight(sass)
 
 
 def test_unaligned_operands_still_use_the_tensor_cores():

@@ -70,6 +70,12 @@ def test_it_compiles(backend, package, number):
     check(numbered(0, number), backend, compile_only=True)
 
 
+@pytest.mark.parametrize("number", [281, 332, 409])
+def test_the_default_fits_where_triton_takes_more_shared_memory_than_is_estimated(number):
+    pytest.importorskip("triton")
+    check(numbered(21, number), "triton", compile_only=True, arch="sm_90a", pinned="")
+
+
 def test_a_program_depends_only_on_its_number():
     assert numbered(3, 7) == numbered(3, 7) != numbered(3, 8)
 

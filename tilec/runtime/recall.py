@@ -31,7 +31,8 @@ def choose_schedule(backend: str, variant: Variant, sizes: Mapping[str, int], pi
     """The cost model's choice, which ragged lengths share with their neighbours so that it is seldom asked."""
     module = backend_module(backend)
     bounding = {name: _representative(sizes[name]) for name in sorted(loop_sizes(variant.program))}
-    key = ("schedule", backend, fingerprint(variant), tuple(bounding.items()), format_schedule(pinned))
+    tool = module.tool_version() if hasattr(module, "tool_version") else None  # that it asks what fits
+    key = ("schedule", backend, tool, fingerprint(variant), tuple(bounding.items()), format_schedule(pinned))
     if key in _chosen:
         return _chosen[key]
     if path := find_file(key, ".schedule"):
