@@ -54,7 +54,7 @@ def choose_fitting(
 
 
 def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
-    """The default schedule, then the next best choices for each grid in turn."""
+    """The cost model's first choice, which may not fit, then the next best choices for each grid in turn."""
     chooser = _Chooser(variant, sizes, Schedule())
     best = chooser.complete(Schedule())
     found = [best]
