@@ -11,7 +11,7 @@ import torch
 import tilec
 from tilec import cache
 from tilec.backends import triton
-from tilec.runtime import recall
+from tilec.runtime import compile_cache
 from tilec.runtime.kernel import bound
 from tilec.runtime.launchers import plan
 from tilec.variant import Target
@@ -91,17 +91,17 @@ def test_a_full_or_read_only_folder_is_still_read(root, monkeypatch, code):
 def test_a_warm_start_runs_no_pass_and_any_change_is_a_miss(tmp_path, monkeypatch):
     def start(factor=2, helper="x * x", pinned=None, arch="sm_90a", compiler="one"):
         """As a new process would: the source, and the steps that were not skipped."""
-        monkeypatch.setattr(recall, "_chosen", {})
-        monkeypatch.setattr(recall, "compiler_digest", lambda: compiler)
+        monkeypatch.setattr(compile_cache, "_chosen", {})
+        monkeypatch.setattr(compile_cache, "compiler_digest", lambda: compiler)
         steps.clear()
         (tmp_path / "k.tile").write_text(KERNEL.format(helper))
         call = bound(tilec.load(tmp_path / "k.tile").k, (torch.ones(4096), factor), {})
-        return recall.source("triton", *plan(call, "triton", Target(arch), pinned)), list(steps)
+        return compile_cache.source("triton", *plan(call, "triton", Target(arch), pinned)), list(steps)
 
     steps = []
     for step in (triton.choose_schedule, triton.emit):
         monkeypatch.setattr(triton, step.__name__, lambda *a, step=step: steps.append(step.__name__) or step(*a))
-    monkeypatch.setattr(recall, "_WORTH_KEEPING", -1)
+    monkeypatch.setattr(compile_cache, "_WORTH_KEEPING", -1)
     source, cold = start()
     assert cold == ["choose_schedule", "emit"] and start() == (source, [])
     for change in ({"factor": 3}, {"helper": "x + x"}, {"pinned": "n=32"}, {"arch": "sm_80"}, {"compiler": "two"}):

@@ -15,7 +15,7 @@ from tilec.cache import digest
 from tilec.errors import TilecError
 from tilec.export import loader
 from tilec.language import Parameter
-from tilec.runtime import recall
+from tilec.runtime import compile_cache
 from tilec.runtime.arguments import Call
 from tilec.runtime.devices import backend_module
 from tilec.runtime.launchers import plan
@@ -43,7 +43,7 @@ def export(calls: Sequence[Call], target: Target, folder: Path, pinned: str | No
         draft, kernels = Path(name), dict[str, Any]()
         for call in calls:
             variant, schedule = plan(call, BACKEND, target, pinned)
-            source = recall.source(BACKEND, variant, schedule)
+            source = compile_cache.source(BACKEND, variant, schedule)
             stem = f"variant_{digest([source])[:12]}"
             host, entry, launches = link_module(source, draft, stem)
             (draft / f"{stem}.py").write_text(host, encoding="utf-8")

@@ -15,7 +15,7 @@ from tilec.harness.judge import judge
 from tilec.harness.memory import Arena, TensorSpec
 from tilec.harness.problems import Problem
 from tilec.language import Draw
-from tilec.runtime import recall, stored, use_backend
+from tilec.runtime import compile_cache, stored, use_backend
 from tilec.runtime.arguments import Call
 from tilec.runtime.devices import target_of
 from tilec.runtime.guards import Run
@@ -69,7 +69,7 @@ def case_jobs(case: bench.Case, backend: str, device: torch.device) -> list[Job]
 def _job(label: str, call: Call, backend: str, device: torch.device, subject: Callable[[stored.Place], Subject]) -> Job:
     variant = describe(call.program, call.arguments, target_of(device))
     place, layouts = stored.Place.of(call, backend, variant), tuple(map(_layout, call.arguments))
-    label, code = f"{place.kernel} {label}".strip(), f"{backend} {recall.fingerprint(variant)}"
+    label, code = f"{place.kernel} {label}".strip(), f"{backend} {compile_cache.fingerprint(variant)}"
     present = stored.lookup(call, backend, variant)
     return Job(label, place, code, variant, call.sizes, layouts, present, subject(place), device)
 

@@ -16,7 +16,7 @@ import torch
 from tilec.errors import TilecError
 from tilec.harness.bench import Case, Startup
 from tilec.harness.workers import Failure, Workers
-from tilec.runtime import recall, use_backend
+from tilec.runtime import compile_cache, use_backend
 from tilec.runtime.arguments import Call
 from tilec.runtime.devices import backend_module, default_device, target_of
 from tilec.runtime.guards import Run
@@ -69,7 +69,7 @@ def _first_call(sweep: Sweep, backend: str, folder: str) -> tuple[float, float]:
 
     def time_passes(call: Call) -> None:
         start = time.perf_counter()
-        recall.source(backend, *plan(call, backend, target_of(device)))
+        compile_cache.source(backend, *plan(call, backend, target_of(device)))
         passes.append(time.perf_counter() - start)
 
     with use_backend(backend), substituting(time_passes):
@@ -83,7 +83,7 @@ def _variants(sweep: Sweep, backend: str) -> int:
 
     def record(call: Call) -> Run:
         variant, schedule = plan(call, backend, target_of(default_device()))
-        compiled.add((recall.fingerprint(variant), schedule))
+        compiled.add((compile_cache.fingerprint(variant), schedule))
         return lambda *arguments: allocate_results(call.program, arguments)
 
     with substituting(record):

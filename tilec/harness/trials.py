@@ -16,7 +16,7 @@ from tilec.harness.jobs import Job
 from tilec.harness.memory import Arena, TensorSpec
 from tilec.ir import Dot
 from tilec.ir.walk import walk, written
-from tilec.runtime import recall
+from tilec.runtime import compile_cache
 from tilec.runtime.arguments import TORCH_DTYPES
 from tilec.runtime.devices import backend_module
 from tilec.runtime.guards import Run, as_tuple
@@ -41,7 +41,7 @@ def build(job: Job, schedule: Schedule) -> None:
     """Fills the disk caches. It launches nothing, since another child may be timing."""
     backend = backend_module(job.place.backend)
     if hasattr(backend, "compile_launches"):
-        backend.compile_launches(recall.source(job.place.backend, job.variant, schedule))
+        backend.compile_launches(compile_cache.source(job.place.backend, job.variant, schedule))
     elif job.device.type == "cuda":
         with on_device(job.device), _launching_nothing():
             backend.load(job.variant, schedule)(*(_uninitialised(each, job.device) for each in job.layouts))
@@ -138,7 +138,7 @@ def _bench(job: Job) -> _Bench:
 def _run(job: Job, schedule: Schedule) -> Run:
     key = (job.code, schedule)
     if key not in _runs:
-        _runs[key] = recall.load(job.place.backend, job.variant, schedule)
+        _runs[key] = compile_cache.load(job.place.backend, job.variant, schedule)
     return _runs[key]
 
 

@@ -17,7 +17,7 @@ from tilec.errors import BackendError, ScheduleError
 from tilec.interpreter import check_host, interpret
 from tilec.ir import Grid, Program
 from tilec.passes import tilings
-from tilec.runtime import recall, stored
+from tilec.runtime import compile_cache, stored
 from tilec.runtime.arguments import Call
 from tilec.runtime.devices import target_of, why_unavailable
 from tilec.schedule import Schedule, format_schedule, parse_schedule
@@ -48,7 +48,7 @@ def launcher(call: Call, backend: str, pinned: Schedule | str | None = None) -> 
         log.debug("%s on %s: %s", call.definition.name, backend, format_schedule(schedule))
         key = (backend, call.device, call.program, frozenset(variant.storage.items()), variant.wide, schedule)
         if key not in _loaded:
-            _loaded[key] = recall.load(backend, variant, schedule)
+            _loaded[key] = compile_cache.load(backend, variant, schedule)
     run = _loaded[key]
     several = call.device.type == "cuda" and torch.cuda.device_count() > 1
     return Launcher(_switching_to(call.device, run) if several else run, schedule)
@@ -59,7 +59,7 @@ def plan(call: Call, backend: str, target: Target, pinned: Schedule | str | None
     variant = describe(call.program, call.arguments, target)
     schedule = None if pinned else _stored_schedule(call, backend, variant)
     if schedule is None:
-        schedule = recall.choose_schedule(backend, variant, call.sizes, read_schedule(call.program, pinned))
+        schedule = compile_cache.choose_schedule(backend, variant, call.sizes, read_schedule(call.program, pinned))
     check_host(call.program, call.arguments, schedule.tiles)
     return variant, schedule
 
@@ -101,7 +101,7 @@ def _stored_schedule(call: Call, backend: str, variant: Variant) -> Schedule | N
     if text is None:
         return None
     try:
-        schedule = recall.choose_schedule(backend, variant, call.sizes, read_schedule(call.program, text))
+        schedule = compile_cache.choose_schedule(backend, variant, call.sizes, read_schedule(call.program, text))
     except ScheduleError as error:
         warnings.warn(f"ignoring a stored schedule of {call.definition.name}: {error.message}", stacklevel=1)
         return None

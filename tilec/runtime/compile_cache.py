@@ -1,4 +1,4 @@
-"""Spares a new process the compiler's passes: chosen schedules and emitted modules are kept in the disk cache.
+"""The compile cache: chosen schedules and emitted modules are kept on disk, so a new process runs no compiler pass.
 
 Both are keyed by the whole checked program, in which helpers and constants are already inlined, and by the
 text of tilec itself.
@@ -22,16 +22,19 @@ from tilec.schedule import Schedule, format_schedule, parse_schedule
 from tilec.variant import Variant
 
 _WORTH_KEEPING = 0.02  # seconds. A quicker choice is made again, so that every new size does not leave a file.
-_EXACT_BELOW, _EXACT_STEP = 512, 128
+# Small sizes and multiples of a usual tile get a schedule of their own. Other sizes share that of a rounded size.
+_EXACT_BELOW = 512
+_EXACT_STEP = 128
 
 _chosen: dict[object, Schedule] = {}
 
 
 def choose_schedule(backend: str, variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> Schedule:
-    """The cost model's choice, which ragged lengths share with their neighbours so that it is seldom asked."""
+    """The cost model's choice. Similar sizes share one, so that varying sequence lengths seldom cause a search."""
     module = backend_module(backend)
     bounding = {name: _representative(sizes[name]) for name in sorted(loop_sizes(variant.program))}
-    tool = module.tool_version() if hasattr(module, "tool_version") else None  # that it asks what fits
+    # A backend may compile a candidate to see whether it fits, so its choice depends on that compiler's version.
+    tool = module.tool_version() if hasattr(module, "tool_version") else None
     key = ("schedule", backend, tool, fingerprint(variant), tuple(bounding.items()), format_schedule(pinned))
     if key in _chosen:
         return _chosen[key]
@@ -47,7 +50,7 @@ def choose_schedule(backend: str, variant: Variant, sizes: Mapping[str, int], pi
 
 
 def source(backend: str, variant: Variant, schedule: Schedule) -> str:
-    """What the backend emits."""
+    """The module that the backend emits for this variant and schedule."""
 
     def write(draft: Path) -> None:
         draft.write_bytes(backend_module(backend).emit(variant, schedule).encode())
@@ -57,7 +60,7 @@ def source(backend: str, variant: Variant, schedule: Schedule) -> str:
 
 
 def load(backend: str, variant: Variant, schedule: Schedule) -> Callable[..., Any]:
-    """The backend's `load`, through its `load_module` if it can run an emitted module as it stands."""
+    """The function that launches the variant. A backend with `load_module` loads it from the cached source."""
     module = backend_module(backend)
     if hasattr(module, "load_module"):
         return module.load_module(source(backend, variant, schedule))  # type: ignore[no-any-return]
@@ -65,6 +68,7 @@ def load(backend: str, variant: Variant, schedule: Schedule) -> Callable[..., An
 
 
 def fingerprint(variant: Variant) -> str:
+    """Names a variant and the compiler, in the same way in every process."""
     parts = (_program_digest(variant.program), sorted(variant.storage.items()), variant.target, variant.wide)
     return digest((*parts, compiler_digest()))
 
