@@ -10,11 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
+from tilec.analysis.bounds import Bounds, range_of
 from tilec.backends.naming import Names, Writer, literal, tuple_of
 from tilec.ir import I32, Const, Empty, Grid, Load, Map, Program, Range, Require, Store, Tensor, Value
 from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import free_values, uses, walk
-from tilec.passes.bounds import Bounds, range_of
 from tilec.variant import ALIGNMENT, NARROW_LIMIT, Variant
 
 RESERVED = ("math", "torch", "launch", "empty", "device", "expect")

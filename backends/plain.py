@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from math import prod
 
-from tilec.backends.outline import Outline, free_tiling, size_of
+from tilec.analysis.grid import Workload, free_tiling, size_of
 from tilec.ir import Load, Reduce, Shape, Store
 from tilec.passes.split import MOST_PARTS
 from tilec.schedule import GridSchedule
@@ -15,13 +15,13 @@ WARP_BYTES = 4096  # of a tile that one warp loads and sums
 LINE_BYTES = 128
 BYTES_IN_FLIGHT = 48 * 1024  # for each multiprocessor, that cover memory's latency
 WARP_ELEMENTS, USUAL_ELEMENTS, MOST_ELEMENTS = 1024, 4096, 16384  # in a tile
-LEAST_TURNS = 4  # of a loop's part, or the launch that sums the parts costs more than they gain
+LEAST_ITERATIONS = 4  # of a loop's part, or the launch that sums the parts costs more than they gain
 GROWN_TILINGS = 8  # any more take a middling size
 VARIATIONS = [(warps, scale) for warps in (None, 2, 4, 8, 1, 16) for scale in (1, 0.5, 2, 0.25, 4)]  # for tuning
 
 
 def plain_schedule(
-    work: Outline, tiles: Mapping[str, int], largest: int | None = None, scale: float = 1
+    work: Workload, tiles: Mapping[str, int], largest: int | None = None, scale: float = 1
 ) -> tuple[dict[str, int], GridSchedule]:
     """Sizes for the tilings that `tiles` leaves open, of at most `largest`. Tiles hold `scale` times the usual."""
     sizer = _Sizer(work, tiles, largest, scale)
@@ -32,23 +32,23 @@ def plain_schedule(
 class _Sizer:
     """Sizes start at 1 and double."""
 
-    def __init__(self, work: Outline, tiles: Mapping[str, int], largest: int | None, scale: float) -> None:
+    def __init__(self, work: Workload, tiles: Mapping[str, int], largest: int | None, scale: float) -> None:
         self.work, self.largest, self.scale, self.free = work, largest, scale, work.open_tilings(tiles)
         self.plenty = BLOCKS_EACH * work.variant.target.multiprocessors
-        accesses = [(step.op, len(step.shape)) for step in work.steps if isinstance(step.op, (Load, Store))]
+        accesses = [(step.op, len(step.shape)) for step in work.tile_steps if isinstance(step.op, (Load, Store))]
         rank = max((rank for _, rank in accesses), default=0)
         widest = [op for op, each in accesses if each == rank]  # the vectors beside a matrix hardly count
         self.contiguous = {free_tiling(work.contiguous_axis(op)) for op in widest}
         self.matrices = [op for op, each in accesses if each > 1 and isinstance(op, Load)]
         self.itemsize = max((op.tensor.dtype.itemsize for op in self.matrices or widest), default=4)
         self.grown = self.free[:GROWN_TILINGS]
-        loops = {free_tiling(each.axis) for step in work.steps for each in step.loops}
+        loops = {free_tiling(each.axis) for step in work.tile_steps for each in step.loops}
         self.streamed = [name for name in self.grown if name in loops]
         rest = {name: min(32, largest or 32) if name in self.contiguous else 1 for name in self.free[GROWN_TILINGS:]}
         self.sizes = {**tiles, **dict.fromkeys(self.free, 1), **rest}
 
     def elements(self, sizes: Mapping[str, int]) -> int:
-        return max((prod(size_of(axis, sizes) for axis in step.shape) for step in self.work.steps), default=1)
+        return max((prod(size_of(axis, sizes) for axis in step.shape) for step in self.work.tile_steps), default=1)
 
     def doubled(self, name: str) -> dict[str, int]:
         return self.sizes | {name: 2 * self.sizes[name]}
@@ -72,14 +72,14 @@ class _Sizer:
         self.double_while(names, grows)
 
     def widest_with(self, name: str) -> Shape:
-        shapes = (step.shape for step in self.work.steps if name in map(free_tiling, step.shape))
+        shapes = (step.shape for step in self.work.tile_steps if name in map(free_tiling, step.shape))
         return max(shapes, key=lambda shape: prod(size_of(axis, self.sizes) for axis in shape), default=())
 
     def precedence(self, name: str) -> float:
         return self.sizes[name] / (32 if name in self.contiguous else 1)
 
     def streaming(self) -> GridSchedule:
-        """A block waits for its loads in each turn of a loop, so the loop's tiles grow before the grid's."""
+        """A block waits for its loads in each iteration of a loop, so the loop's tiles grow before the grid's."""
         work, usual = self.work, USUAL_ELEMENTS * self.scale
         own = [name for name in self.grown if name not in self.streamed]
         along_memory = [name for name in own if name in self.contiguous]
@@ -92,8 +92,8 @@ class _Sizer:
             wanted = BYTES_IN_FLIGHT * work.variant.target.multiprocessors * self.scale
             return wanted / (work.items(self.sizes) * self.elements(self.sizes) * self.itemsize)
 
-        turns = min(work.longest(name) // self.sizes[name] for name in self.streamed)
-        parts = min(round(shortfall()), turns // LEAST_TURNS, MOST_PARTS) if work.splits else 1
+        iterations = min(work.longest(name) // self.sizes[name] for name in self.streamed)
+        parts = min(round(shortfall()), iterations // LEAST_ITERATIONS, MOST_PARTS) if work.can_split else 1
         parts = 1 << parts.bit_length() - 1 if parts > 2 else 1
         self.grow(self.streamed, min(self.elements(self.sizes) * shortfall() / parts * 1.5, MOST_ELEMENTS))
         return GridSchedule(warps=_warps(self.elements(self.sizes)), split=parts if parts > 1 else None)
@@ -102,7 +102,7 @@ class _Sizer:
         """Tiles double while threads have room and the grid has many blocks for each multiprocessor."""
         work, plenty = self.work, self.plenty
         # Where rows are summed, a block of one warp needs no barrier, and its place is free as soon as it ends.
-        sums = any(isinstance(step.op, Reduce) and len(step.shape) > 1 for step in work.steps)
+        sums = any(isinstance(step.op, Reduce) and len(step.shape) > 1 for step in work.tile_steps)
         along_rows = {free_tiling(work.contiguous_axis(op)) for op in self.matrices}
         one_warp = WARP_BYTES // max((op.tensor.dtype.itemsize for op in self.matrices), default=4)
 

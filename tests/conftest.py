@@ -2,9 +2,11 @@ import pytest
 import torch
 
 import tilec
+from tilec.ir.verify import Checks
 from tilec.runtime.devices import default_device, why_unavailable
 
 GPU = torch.cuda.is_available()
+Checks.after_every_pass = True
 
 
 def pytest_collection_modifyitems(items):

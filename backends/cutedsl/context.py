@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import gcd
 
+from tilec.analysis.bounds import Bounds
 from tilec.backends.cutedsl.layout import Layout, MmaShape
 from tilec.backends.cutedsl.plan import Access, Cut
 from tilec.ir import Axis, Dot, DType, Shape, Value
-from tilec.passes.bounds import Bounds
 from tilec.variant import ALIGNMENT, Variant
 
 SWIZZLE_BYTES = 128

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.grid import free_tiling, size_of
 from tilec.backends.cutedsl.blackwell.estimate import timed_options
 from tilec.backends.cutedsl.blackwell.target import uses_tensor_memory
 from tilec.backends.cutedsl.estimate import cycles, footprint
@@ -15,13 +17,11 @@ from tilec.backends.cutedsl.passes.allocate import register_limit, register_pres
 from tilec.backends.cutedsl.passes.roles import DEEPEST
 from tilec.backends.cutedsl.planner import plan_grid, require_supported
 from tilec.backends.cutedsl.workload import Workload
-from tilec.backends.outline import free_tiling, size_of
 from tilec.backends.plain import VARIATIONS, plain_schedule
 from tilec.errors import ScheduleError
 from tilec.ir import F32, Grid, Program
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.passes import lower, options_of, tilings
-from tilec.passes.bounds import Bounds
 from tilec.passes.simplify import simplify
 from tilec.passes.specialise import specialise
 from tilec.schedule import GridSchedule, Schedule
@@ -186,7 +186,9 @@ def _timed(
         if warps % 4:
             continue
         one = footprint(work, sizes, warps)
-        splits = [n for n in SPLITS if n == 1 or (work.splits and items * n <= 2 * multiprocessors and n < one.turns)]
+        splits = [
+            n for n in SPLITS if n == 1 or (work.can_split and items * n <= 2 * multiprocessors and n < one.turns)
+        ]
         for team in some if one.registers < MOST_REGISTERS else ():
             # Two shallow pipelines lose to ping-pong's one deep one, by more than the estimate sees.
             if work.accumulates_only and one.stage and one.turns > DEEPEST and (team.blocks or 1) > fewest_blocks:

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
+from tilec.analysis.grid import Step, free_tiling, size_of
 from tilec.backends.cutedsl.context import SWIZZLE_BYTES, Geometry
 from tilec.backends.cutedsl.layout import MMA_ROWS, MmaShape
 from tilec.backends.cutedsl.passes.allocate import (
@@ -29,7 +30,6 @@ from tilec.backends.cutedsl.passes.eight_bits import is_eight_bit
 from tilec.backends.cutedsl.passes.orient import MACS_PER_CYCLE
 from tilec.backends.cutedsl.passes.pad import pad
 from tilec.backends.cutedsl.workload import Workload
-from tilec.backends.outline import Step, free_tiling, size_of
 from tilec.ir import F32, Dot, Load, Map, Store, Value
 from tilec.schedule import GridSchedule
 
@@ -114,18 +114,18 @@ class _Counter:
         self.fresh: dict[object, list[int]] = {}  # of each loop: the bytes of products that continue no sum
         self.scratch: list[int] = []  # bytes of each computed operand in shared memory
         self.passing = 0  # bytes of registers that loads go through
-        self.dot_loops = {step.loops for step in work.steps if isinstance(step.op, Dot)}
+        self.dot_loops = {step.loops for step in work.tile_steps if isinstance(step.op, Dot)}
         # Warpgroups that get no share of any dot hold the same tiles as the others, and repeat their arithmetic.
         self.copies = min(map(self.repeats, work.dots))
         one = self.one = Footprint(prod(self.counts))
-        for step in work.steps:
+        for step in work.tile_steps:
             self.count(step, prod(work.count(each, tiles) for each in step.loops))
 
         one.fixed += sum(sorted(self.scratch)[-LIVE_OPERANDS:])
         one.stage = max(self.stages.values(), default=0)
         one.turns = sum(prod(work.count(each, tiles) for each in loops) for loops in self.dot_loops)
         one.shareable, one.neighbours = max(zip(self.shareable, self.counts), default=(0, 1))
-        one.sums = max((sum(map(self.size, values)) for values in work.carried), default=0)
+        one.sums = max((sum(map(self.size, values)) for values in work.carried_tiles), default=0)
         fresh = max((sum(sorted(sizes)[-2:]) for sizes in self.fresh.values()), default=0)
         live = one.sums + fresh + max(map(self.size, work.computed_operands), default=0) + self.passing
         one.registers = max(live, *(self.size(dot.result) for dot in work.dots)) * self.copies // (warps * 32 * 4)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.analysis.aliasing import written_once
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.grid import axes_of
 from tilec.backends.cutedsl.blackwell.ahead import issue_ahead
 from tilec.backends.cutedsl.blackwell.columns import use_tensor_memory
 from tilec.backends.cutedsl.blackwell.pair import pair_blocks
@@ -14,7 +17,6 @@ from tilec.backends.cutedsl.blackwell.target import BLACKWELL, TensorShape, colu
 from tilec.backends.cutedsl.context import Context
 from tilec.backends.cutedsl.layout import MmaShape
 from tilec.backends.cutedsl.passes.allocate import allocate_memory, allocate_registers, registers_of, widest_instruction
-from tilec.backends.cutedsl.passes.disjoint import written_once
 from tilec.backends.cutedsl.passes.drain import await_releases
 from tilec.backends.cutedsl.passes.edges import make_edges_explicit
 from tilec.backends.cutedsl.passes.eight_bits import promote_sums, widen_unfit_dots
@@ -35,12 +37,10 @@ from tilec.backends.cutedsl.passes.strips import spare_full_tiles
 from tilec.backends.cutedsl.passes.synchronise import synchronise
 from tilec.backends.cutedsl.passes.vectorise import vectorise
 from tilec.backends.cutedsl.plan import Plan, Role
-from tilec.backends.outline import axes_of
 from tilec.errors import NOWHERE, BackendError, ScheduleError
 from tilec.ir import Axis, Block, Dot, Grid, Program, Tensor
 from tilec.ir.walk import results, walk
 from tilec.passes import lower, options_of
-from tilec.passes.bounds import Bounds
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Target, Variant
 

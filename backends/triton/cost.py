@@ -44,7 +44,7 @@ class Tiled:
         self.loaded = self.stored = self.elementwise = self.waits = 0
         steps: dict[tuple[Range, ...], int] = {}
         traffic: dict[Tensor, int] = {}
-        for each in survey.placed:
+        for each in survey.steps:
             op, turns = each.op, math.prod(map(self.count, each.loops))
             if isinstance(op, Dot):
                 self.dots.append((op, turns))
@@ -59,9 +59,9 @@ class Tiled:
                 traffic[op.tensor] = traffic.get(op.tensor, 0) + self.distinct_bytes(op, each.loops)
             elif isinstance(op, Map):
                 self.elementwise += turns * elements(op.result, self.size)
-            if isinstance(op, (Reduce, Scan, Pick)) or (isinstance(op, Dot) and survey.is_awaited(op)):
+            if isinstance(op, (Reduce, Scan, Pick)) or (isinstance(op, Dot) and not survey.only_accumulates(op)):
                 self.waits += turns
-        self.awaits = any(survey.is_awaited(dot) for dot, turns in self.dots if turns > 1) or survey.chained
+        self.awaits = any(not survey.only_accumulates(dot) for dot, turns in self.dots if turns > 1) or survey.chained
         self.steps = sum(steps.values())
         self.memory_cycles = sum(traffic.values()) / (_MEMORY_BYTES * target.multiprocessors)
         self.held = self._held_elements() if self.dots else 0
@@ -93,7 +93,7 @@ class Tiled:
 
     def _held_elements(self) -> int:
         """The f32 elements that are in registers at once: a loop's carried tiles, and its two largest products."""
-        loops = [each.op for each in self.survey.placed if isinstance(each.op, For)]
+        loops = [each.op for each in self.survey.steps if isinstance(each.op, For)]
         carried = max((sum(elements(value, self.size) for value in loop.carried) for loop in loops), default=0)
         fresh = sorted(elements(dot.result, self.size) for dot, _ in self.dots if _is_fresh(dot))
         return (

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tilec.analysis.grid import Step
 from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.plan import Plan, plan_launches
-from tilec.backends.triton.survey import Placed
 from tilec.ir import F32, Dot, Load, Span, Store, Value
 from tilec.schedule import Schedule
 from tilec.variant import Variant
@@ -32,7 +32,7 @@ def _describe(plan: Plan) -> Iterator[str]:
     for axis in dict.fromkeys(axis for value in plan.survey.tiles for axis in value.shape):
         padding = f", padded to {plan.size(axis)}" if plan.size(axis) != axis.capacity else ""
         yield f"axis {axis.name}: {axis.capacity}{padding}, {'never masked' if plan.is_full(axis) else 'masked'}"
-    for each in plan.survey.placed:
+    for each in plan.survey.steps:
         if words := _decision(plan, each):
             yield f"line {each.op.location.line}: {words}"
 
@@ -41,7 +41,7 @@ def _shape(plan: Plan, value: Value) -> str:
     return f"{value.dtype}[{', '.join(str(plan.size(axis)) for axis in value.shape)}]"
 
 
-def _decision(plan: Plan, each: Placed) -> str | None:
+def _decision(plan: Plan, each: Step) -> str | None:
     match op := each.op:
         case Dot():
             unit = "f32 multiply-adds, without tensor cores" if op.a.dtype == F32 and not op.tf32 else "tensor cores"

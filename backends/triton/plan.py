@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tilec.analysis.bounds import Bounds
 from tilec.backends.host import constants, scalar_inputs
 from tilec.backends.triton.barriers import insert_barriers
 from tilec.backends.triton.cost import lanes_of
@@ -31,7 +32,6 @@ from tilec.ir import (
 )
 from tilec.ir.walk import results, walk, written
 from tilec.passes import lower, options_of
-from tilec.passes.bounds import Bounds
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import ALIGNMENT, Target, Variant
 
@@ -85,8 +85,8 @@ class Plan:
         }
         self.ranges = {each.axis: each for each in self.survey.ranges if each.axis}
         self.written = set(written(grid.body))
-        self.accesses = [each.op for each in self.survey.placed if isinstance(each.op, (Load, Store))]
-        pipelined = [each.op for each in self.survey.placed if self.survey.is_pipelined(each)]
+        self.accesses = [each.op for each in self.survey.steps if isinstance(each.op, (Load, Store))]
+        pipelined = [each.op for each in self.survey.steps if self.survey.is_pipelined(each)]
         self.descriptors = {op: found for op in pipelined if isinstance(op, Load) and (found := self._descriptor(op))}
         by_pointer = [op for op in self.accesses if op not in self.descriptors]
         self.pointers = list(dict.fromkeys(op.tensor for op in by_pointer))
@@ -109,7 +109,7 @@ class Plan:
         return self.size(axis) == axis.capacity and (axis not in self.ranges or self.bounds.is_full(self.ranges[axis]))
 
     def _runs_on(self, loop: For) -> bool:
-        return self.stages > 1 and any(isinstance(op, Dot) and not self.survey.is_awaited(op) for op in loop.body)
+        return self.stages > 1 and any(isinstance(op, Dot) and self.survey.only_accumulates(op) for op in loop.body)
 
     def _check(self, options: GridSchedule) -> None:
         location = self.grid.location
@@ -119,7 +119,7 @@ class Plan:
         most = 1024 // lanes_of(self.variant.target)
         if self.warps & (self.warps - 1) or not 1 <= self.warps <= most:
             raise ScheduleError(f"Triton needs a power of two up to {most} for `warps`, not {self.warps}", location)
-        for each in self.survey.placed:
+        for each in self.survey.steps:
             for value in results(each.op):
                 if value.dtype.saturation and (_capability(self.variant.target) or _FP8) < _FP8:
                     message = f"{value.dtype} needs sm_{_FP8} or later, and this is {self.variant.target.arch}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilec.backends.outline import Outline
+from tilec.analysis.grid import Workload
 from tilec.backends.plain import VARIATIONS, plain_schedule
 from tilec.backends.triton.cost import Tiled, lanes_of
 from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, next_power_of_two
@@ -104,7 +104,7 @@ def _extents(grid: Grid, host: Mapping[Value, Number]) -> dict[Range, int]:
 
 class _GridChooser:
     def __init__(self, variant: Variant, grid: Grid, host: Mapping[Value, Number]) -> None:
-        self.outline, extents = Outline(grid, host, variant), _extents(grid, host)
+        self.outline, extents = Workload(grid, host, variant), _extents(grid, host)
         self.variant, self.target, self.survey = variant, variant.target, Survey(grid)
         self.runs = all(extents[each] for each in grid.ranges)
         self.extents = {each: max(extent, 1) for each, extent in extents.items()}
@@ -158,7 +158,7 @@ class _GridChooser:
             yield from self.options(self.tiled({**given, **dict(zip(free, sizes, strict=True))}), pinned, room)
 
     def options(self, tiled: Tiled, pinned: GridSchedule, room: float) -> Iterator[_Choice]:
-        looped = any(map(self.survey.is_pipelined, self.survey.placed))
+        looped = any(map(self.survey.is_pipelined, self.survey.steps))
         # More stages in a loop of chained dots cost registers, and AMD's pipeline is made for two.
         deepest = 1 if not looped else 2 if lanes_of(self.target) == 64 else 3 if self.survey.chained else 5
         depths = [stages for stages in (3, 4, 5, 2, 1) if stages <= deepest]

@@ -1,16 +1,16 @@
-"""What a grid does, in terms of its axes: the facts that the cost model and the plan both need."""
+"""What Triton will make of a grid: which loads it pipelines, and how much shared memory it takes."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import NamedTuple
 
+from tilec.analysis.grid import GridAnalysis, Step
 from tilec.backends.triton.barriers import Barrier
-from tilec.ir import Arrange, Axis, Block, Dot, For, Grid, Load, Map, Mask, Op, Range, Store, Value, Window
-from tilec.ir.walk import blocks, definitions, results, users, uses, walk, written
+from tilec.ir import Arrange, Axis, Dot, For, Grid, Load, Map, Mask, Range, Store, Value, Window
+from tilec.ir.walk import blocks, results, uses, walk, written
 
 SMALLEST_DOT_AXIS = 16  # Triton's limit on a contraction, and what the other axes cost anyway
 _MOST_SCRATCH = 128 * 1024  # Triton changes the layout of a larger tile in parts
@@ -38,37 +38,21 @@ class Shared(NamedTuple):
     most: int
 
 
-@dataclass(frozen=True)
-class Placed:
-    op: Op
-    loops: tuple[Range, ...]  # those around it, outermost first
-
-
-class Survey:
+class Survey(GridAnalysis):
     def __init__(self, grid: Grid) -> None:
-        self.grid = grid
-        self.placed = list(_place(grid.body, ()))
-        self.definitions, self.users = definitions(grid.body), users(grid.body)
-        self.dots = [each.op for each in self.placed if isinstance(each.op, Dot)]
+        super().__init__(grid)
         self.dot_axes = {axis for dot in self.dots for axis in (*dot.a.shape, *dot.b.shape)}
         self._byte_depths = {dot.a.shape[1] for dot in self.dots if dot.a.dtype.itemsize == 1}
-        self.ranges = [*grid.ranges, *(each.op.range for each in self.placed if isinstance(each.op, For))]
-        self.tiles = [value for each in self.placed for value in results(each.op) if value.shape]
-        self.operands = {self.source(value) for dot in self.dots for value in (dot.a, dot.b)}
+        self.tiles = [value for each in self.steps for value in results(each.op) if value.shape]
         self._feeding = self._ancestors([value for dot in self.dots for value in (dot.a, dot.b)])
-        loops = [each.op for each in self.placed if isinstance(each.op, For) and _can_pipeline(each.op)]
+        loops = filter(_can_pipeline, self.loops)
         self._in_pipelines = {op for loop in loops for op in loop.body}
         self._products: set[Value] = set()  # and what is computed from them elementwise
-        for each in self.placed:
+        for each in self.steps:
             if isinstance(each.op, Dot) or (isinstance(each.op, (Map, Mask)) and self._products & set(uses(each.op))):
                 self._products.add(each.op.result)
         # Whether one product is an operand of another, for which Triton divides only the rows among its warps.
         self.chained = any(dot.result in self._feeding for dot in self.dots)
-
-    def source(self, value: Value) -> Value:
-        """`value` before any transposition."""
-        op = self.definitions.get(value)
-        return self.source(op.operand) if isinstance(op, Arrange) and len(op.dims) == len(value.shape) else value
 
     def is_loaded(self, value: Value) -> bool:
         """Whether a tile comes from a load through nothing but selects and changes of shape, which Triton may fold."""
@@ -77,12 +61,7 @@ class Survey:
             op = self.definitions.get(op.operands[1] if isinstance(op, Map) else op.operand)
         return isinstance(op, Load)
 
-    def is_awaited(self, dot: Dot) -> bool:
-        """Only a product of loaded tiles that continues a sum runs on into the next turn."""
-        loaded = all(isinstance(self.definitions.get(self.source(value)), Load) for value in (dot.a, dot.b))
-        return not (loaded and dot.accumulator)
-
-    def is_pipelined(self, each: Placed) -> bool:
+    def is_pipelined(self, each: Step) -> bool:
         """Triton prefetches the loads that a dot of the same loop depends on."""
         return isinstance(each.op, Load) and each.op in self._in_pipelines and each.op.result in self._feeding
 
@@ -95,7 +74,7 @@ class Survey:
         slots: Counter[tuple[Range, ...]] = Counter()  # by outermost loop
         operands: dict[tuple[Range, ...], list[int]] = defaultdict(list)
         scratch: Counter[tuple[Range, ...]] = Counter()  # for changes of layout, one at a time
-        for each in self.placed:
+        for each in self.steps:
             op, region = each.op, each.loops[:1]
             if isinstance(op, Load) and self.is_pipelined(each):
                 slots[region] += max(stages - (not self._is_read_in_place(op.result, size)), 1) * byte_size(
@@ -144,10 +123,3 @@ def reads_its_stores(loop: For) -> bool:
 def _can_pipeline(loop: For) -> bool:
     plain = not any(isinstance(op, (For, Barrier)) for op in walk(loop.body)) and not reads_its_stores(loop)
     return plain and any(isinstance(op, Dot) for op in loop.body)
-
-
-def _place(block: Block, loops: tuple[Range, ...]) -> Iterator[Placed]:
-    for op in block:
-        yield Placed(op, loops)
-        for inner in blocks(op):
-            yield from _place(inner, (*loops, op.range) if isinstance(op, For) else loops)

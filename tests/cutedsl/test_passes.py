@@ -3,6 +3,7 @@
 import pytest
 
 from tests.simulator.plans import planned
+from tilec.analysis.bounds import Bounds
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.layout import MmaShape, spread
 from tilec.backends.cutedsl.passes.reciprocals import use_reciprocals
@@ -10,7 +11,6 @@ from tilec.errors import ScheduleError
 from tilec.ir import I32, For, Map, Program, Value
 from tilec.ir.evaluate import evaluate_host
 from tilec.ir.walk import walk
-from tilec.passes.bounds import Bounds
 
 ATTENTION, DECODE = "examples/flash_attention.tile", "kernels/gdn_decode.tile"
 SMALL_SCAN = {"file": "kernels/mamba2.tile", "Batch": 1, "L": 200, "H": 2}

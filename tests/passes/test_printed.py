@@ -4,11 +4,12 @@ import pytest
 
 from tests.passes.printed import assert_prints, checked, grids, simplified
 from tilec import ScheduleError
+from tilec.analysis.grid import GridAnalysis
 from tilec.passes.mask import mask
 from tilec.passes.narrow import narrow
 from tilec.passes.simplify import simplify
 from tilec.passes.specialise import specialise
-from tilec.passes.split import can_split, split
+from tilec.passes.split import split
 from tilec.schedule import parse_schedule
 
 
@@ -200,6 +201,6 @@ def test_split_sums_the_parts_in_order_before_the_epilogue():
 )
 def test_split_refuses_a_loop_whose_order_matters(update, before, reason):
     program = simplified(summing(update, before))
-    assert not can_split(grids(program)[0])
+    assert not GridAnalysis(grids(program)[0]).can_split
     with pytest.raises(ScheduleError, match=reason):
         split(program, parse_schedule("split=2", 1))

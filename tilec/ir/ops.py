@@ -7,8 +7,9 @@ is on f32 and integer arithmetic on i64, until `narrow` proves that i32 is enoug
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tilec.errors import NOWHERE, Location
 from tilec.ir.types import Axis, Tensor, Tiling, Value
@@ -16,9 +17,28 @@ from tilec.ir.types import Axis, Tensor, Tiling, Value
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """Fields named `result`, `results` and `carried` define values; all others use them."""
+    """Fields named `result`, `results` and `carried` define values; all others use them.
+
+    An operation declares its effects: the memory that it `reads` and `writes`, and whether it is `ordered`, which
+    means that it matters for another reason, as a barrier or a check does. Those of its blocks are not included.
+    """
 
     location: Location = field(default=NOWHERE, kw_only=True)
+    ordered: ClassVar[bool] = False
+
+    @property
+    def reads(self) -> tuple[Hashable, ...]:
+        """Tensors, and in a backend's plan also on-chip buffers."""
+        return ()
+
+    @property
+    def writes(self) -> tuple[Hashable, ...]:
+        return ()
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether it must run even if nothing uses its results."""
+        return self.ordered or bool(self.writes)
 
 
 Block = tuple[Op, ...]
@@ -150,6 +170,10 @@ class Load(Op):
     tensor: Tensor
     indices: tuple[Index, ...]
 
+    @property
+    def reads(self) -> tuple[Tensor]:
+        return (self.tensor,)
+
 
 @dataclass(frozen=True, eq=False)
 class Store(Op):
@@ -159,12 +183,17 @@ class Store(Op):
     indices: tuple[Index, ...]
     value: Value
 
+    @property
+    def writes(self) -> tuple[Tensor]:
+        return (self.tensor,)
+
 
 @dataclass(frozen=True, eq=False)
 class Print(Op):
     """Shows text and values, separated by spaces, on the interpreter. `specialise` drops it."""
 
     parts: tuple[str | Value, ...]
+    ordered = True
 
 
 @dataclass(frozen=True)
@@ -185,7 +214,7 @@ class Range:
 
 @dataclass(frozen=True, eq=False)
 class For(Op):
-    """A sequential loop. `carried` start as `initial`, become `yields` after each turn and end as `results`."""
+    """A sequential loop. `carried` start as `initial`, become `yields` after each iteration and end as `results`."""
 
     results: tuple[Value, ...]
     range: Range
@@ -212,6 +241,7 @@ class Empty(Op):
     """Allocates a contiguous tensor. Host only."""
 
     tensor: Tensor
+    ordered = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,6 +250,7 @@ class Require(Op):
 
     condition: Value
     text: str
+    ordered = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,6 +264,7 @@ class Grid(Op):
     ranges: tuple[Range, ...]
     body: Block
     position: int | None = None
+    ordered = True  # even an empty grid stays, because a schedule knows grids by their position
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from tilec.ir.ops import Block, For, Grid, If, Index, Load, Op, Range, Span, Store
+from tilec.ir.ops import Block, For, Grid, If, Index, Op, Range, Span
 from tilec.ir.types import Axis, Shape, Tensor, Value
 
 AnyOp = TypeVar("AnyOp", bound=Op)
@@ -127,11 +127,19 @@ def axis_ranges(block: Block) -> dict[Axis, Range]:
 
 
 def accessed(block: Block) -> list[Tensor]:
-    return list(dict.fromkeys(op.tensor for op in walk(block) if isinstance(op, (Load, Store))))
+    return _tensors(place for op in walk(block) for place in (*op.reads, *op.writes))
+
+
+def read(block: Block) -> list[Tensor]:
+    return _tensors(place for op in walk(block) for place in op.reads)
 
 
 def written(block: Block) -> list[Tensor]:
-    return list(dict.fromkeys(op.tensor for op in walk(block) if isinstance(op, Store)))
+    return _tensors(place for op in walk(block) for place in op.writes)
+
+
+def _tensors(places: Iterable[Hashable]) -> list[Tensor]:
+    return list(dict.fromkeys(place for place in places if isinstance(place, Tensor)))
 
 
 def indexed_shape(indices: tuple[Index, ...]) -> Shape:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tilec.ir import Grid, Program
+from tilec.ir.verify import Checks, program_problems, refuse
 from tilec.passes.mask import mask
 from tilec.passes.narrow import narrow
 from tilec.passes.simplify import simplify
 from tilec.passes.specialise import specialise, tilings
-from tilec.passes.split import can_split, split
+from tilec.passes.split import split
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Variant
 
-__all__ = ["can_split", "lower", "options_of", "tilings"]
+__all__ = ["lower", "options_of", "tilings"]
 
 
 def lower(variant: Variant, schedule: Schedule) -> Program:
@@ -19,10 +22,21 @@ def lower(variant: Variant, schedule: Schedule) -> Program:
 
     Every `Const` of the result is in the host program, and is meant to be printed where it is used.
     """
-    program = simplify(specialise(variant.program, schedule.tiles))
-    program = narrow(mask(split(program, schedule)), variant.wide)
-    # `mask` and `narrow` leave behind what they replaced, and a cast at each use.
-    return simplify(program)
+    passes: tuple[tuple[str, Callable[[Program], Program]], ...] = (
+        ("check", lambda program: program),
+        ("specialise", lambda program: specialise(program, schedule.tiles)),
+        ("simplify", simplify),
+        ("split", lambda program: split(program, schedule)),
+        ("mask", mask),
+        ("narrow", lambda program: narrow(program, variant.wide)),
+        ("simplify", simplify),  # `mask` and `narrow` leave behind what they replaced, and a cast at each use
+    )
+    program = variant.program
+    for name, run in passes:
+        program = run(program)
+        if Checks.after_every_pass:
+            refuse(program_problems(program), after=name)
+    return program
 
 
 def options_of(grid: Grid, schedule: Schedule) -> GridSchedule:

@@ -1,19 +1,17 @@
-"""Removes what no store, allocation or requirement depends on, carried values included.
+"""Removes what no operation with an effect depends on, carried values included.
 
-    %a, %b = for %i in range(0, %N) with %x = 0, %y = 0:       %a = for %i in range(0, %N) with %x = 0:
-      %0 = add %x, %i                                            %0 = add %x, %i
-      %1 = add %y, %x                                     ->     yield %0
-      yield %0, %1                                             store out[0], %a
-    store out[0], %a
-
-A grid stays even if nothing is left in it, because a schedule knows grids by their position.
+%a, %b = for %i in range(0, %N) with %x = 0, %y = 0:       %a = for %i in range(0, %N) with %x = 0:
+  %0 = add %x, %i                                            %0 = add %x, %i
+  %1 = add %y, %x                                     ->     yield %0
+  yield %0, %1                                             store out[0], %a
+store out[0], %a
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.ir import Block, Empty, For, Grid, If, Op, Program, Require, Store, Tensor, Value
+from tilec.ir import Block, Empty, For, If, Op, Program, Tensor, Value
 from tilec.ir.walk import blocks, map_blocks, results, uses
 
 
@@ -47,7 +45,7 @@ def _connect(
             needs[op] = [*uses(op), *(op.tensor.sizes if isinstance(op, Empty) else ())]
         if parent:
             needs[op].append(parent)
-        if isinstance(op, (Store, Empty, Require, Grid)):
+        if op.has_effect:
             roots.append(op)
         for inner in blocks(op):
             _connect(inner, op, needs, roots)

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.analysis.bounds import Bounds, Interval, range_of
 from tilec.ir import (
     I32,
     I64,
@@ -42,7 +43,6 @@ from tilec.ir import (
 )
 from tilec.ir.builder import Builder
 from tilec.ir.walk import substitute
-from tilec.passes.bounds import Bounds, Interval, range_of
 from tilec.passes.rebuild import resize_tensors
 
 _I32_RANGE = range_of(I32)

@@ -18,6 +18,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from tilec.analysis.reductions import reduction_loop
 from tilec.errors import ScheduleError
 from tilec.ir import (
     F32,
@@ -45,7 +46,7 @@ from tilec.ir import (
     Value,
 )
 from tilec.ir.builder import Builder
-from tilec.ir.walk import definitions, users, uses, walk, written
+from tilec.ir.walk import definitions, uses, walk
 from tilec.passes.dead_code import remove_dead_code
 from tilec.passes.rebuild import rebuild
 from tilec.passes.simplify import simplify
@@ -55,42 +56,6 @@ from tilec.variant import ALIGNMENT
 MOST_PARTS = 64
 _ROW = ALIGNMENT // F32.itemsize
 _SUM_TILE, _SUM_ROW = 1024, 128  # elements in a tile of the second launch, and along its last axis
-
-
-def can_split(grid: Grid) -> bool:
-    return isinstance(reduction_loop(grid), For)
-
-
-def reduction_loop(grid: Grid) -> For | str:
-    """The first loop that can be split, or the reason why there is none."""
-    reason = "it has no loop"
-    for position, op in enumerate(grid.body):
-        if isinstance(op, For):
-            if written(grid.body[: position + 1]):
-                return "it stores before its loop has ended"
-            if op.carried and _only_sums(op):
-                return op
-            reason = "its loop carries something other than f32 sums that it does not read"
-    return reason
-
-
-def _only_sums(loop: For) -> bool:
-    readers, own = users(loop.body), set(loop.body)
-    for value, last in zip(loop.carried, loop.yields, strict=True):
-        while value is not last:
-            match readers.get(value, []):
-                case [Map(function="add") as op] if op in own and op.result.shape == value.shape:
-                    following = op.result
-                case [Dot() as op] if op in own and op.accumulator is value:
-                    following = op.result
-                case _:
-                    return False
-            if value in loop.yields:
-                return False
-            value = following
-        if last.dtype != F32 or last in readers or loop.yields.count(last) > 1:
-            return False
-    return True
 
 
 def split(program: Program, schedule: Schedule) -> Program:

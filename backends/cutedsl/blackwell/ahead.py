@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.blackwell.plan import Commit, TensorBuffer, TensorFence, TensorMma, TensorView
 from tilec.backends.cutedsl.blackwell.rewriting import (
     Draft,
@@ -28,7 +29,6 @@ from tilec.backends.cutedsl.blackwell.rewriting import (
     without_carried,
 )
 from tilec.backends.cutedsl.context import Context
-from tilec.backends.cutedsl.flow import Flow, has_effect
 from tilec.backends.cutedsl.passes.place import read_after_write
 from tilec.backends.cutedsl.passes.roles import Pipeline, advance
 from tilec.backends.cutedsl.plan import (
@@ -47,7 +47,7 @@ from tilec.backends.cutedsl.plan import (
 )
 from tilec.ir import F32, Arrange, Block, For, If, Map, Op, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import definitions, map_blocks, walk
+from tilec.ir.walk import definitions, map_blocks, results, walk
 
 RESERVED_DOTS = 3  # of those that stay with the compute role, how many are taken to need columns at once
 
@@ -79,8 +79,10 @@ def issue_ahead(draft: Draft, budget: int, cluster: int, context: Context) -> Dr
     own = rings_in(mma for job in jobs for mma in job.dots)
     dropped = own - rings_in(reading)
 
-    issuing = Flow(issuing).slice(lambda op: op in splitter.issued or (isinstance(op, Advance) and op.ring in own))
-    reading = Flow(reading).slice(lambda op: op.ring not in dropped if isinstance(op, Advance) else has_effect(op))
+    issuing = Dataflow(issuing).slice(lambda op: op in splitter.issued or (isinstance(op, Advance) and op.ring in own))
+    reading = Dataflow(reading).slice(
+        lambda op: op.ring not in dropped if isinstance(op, Advance) else (not results(op))
+    )
     role = Role("mma", 1, _with_handshakes(issuing, own, everywhere))
     split = Draft([*draft.roles, role], draft.pipelines).with_compute(reading, *splitter.pipelines)
     counts = {ring: (cluster if ring in everywhere else 1) + ring.drainers * (ring not in dropped) for ring in own}
@@ -89,7 +91,7 @@ def issue_ahead(draft: Draft, budget: int, cluster: int, context: Context) -> Dr
 
 def _jobs(draft: Draft) -> list[_Job]:
     body = draft.roles[0].body
-    flow, counts = Flow(body), use_counts(body)
+    flow, counts = Dataflow(body), use_counts(body)
     loaded = {op.buffer for op in draft.ops if isinstance(op, BulkRead)}
     seeds = [value for value in flow.inputs if value.shape]
     seeds += [op.result for op in walk(body) if isinstance(op, ReadShared)]

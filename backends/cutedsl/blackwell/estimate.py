@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from math import prod
 
+from tilec.analysis.grid import size_of
 from tilec.backends.cutedsl.blackwell.target import LANES, TensorShape, column_budget
 from tilec.backends.cutedsl.estimate import (
     LAUNCH_CYCLES,
@@ -25,7 +26,6 @@ from tilec.backends.cutedsl.passes.allocate import ADDRESS_REGISTERS, shared_bud
 from tilec.backends.cutedsl.passes.orient import SHARED_BYTES_PER_CYCLE
 from tilec.backends.cutedsl.passes.pad import pad
 from tilec.backends.cutedsl.workload import Workload
-from tilec.backends.outline import size_of
 from tilec.ir import Dot
 from tilec.schedule import GridSchedule
 
@@ -48,7 +48,9 @@ def timed_options(
         one, dots = footprint(work, tiles, warps), _Dots(work, tiles, warps)
         if dots.columns > column_budget(blocks):
             continue
-        few = [n for n in SPLITS if n == 1 or (work.splits and one.items * n <= 2 * multiprocessors and n < one.turns)]
+        few = [
+            n for n in SPLITS if n == 1 or (work.can_split and one.items * n <= 2 * multiprocessors and n < one.turns)
+        ]
         for cluster, split in itertools.product(
             [pinned.cluster] if pinned.cluster else (1, 2), [pinned.split] if pinned.split else few
         ):
@@ -68,7 +70,7 @@ class _Dots:
         self.alone = self.paired = 0.0
         self.pairs = self.pieces = work.accumulates_only
         columns, seconds = [], {}
-        for step in work.steps:
+        for step in work.tile_steps:
             if isinstance(dot := step.op, Dot):
                 shape, depth = geometry.shapes[dot.result], geometry.padded[dot.a.shape[1]] * dot.a.dtype.itemsize
                 assert isinstance(shape, TensorShape)

@@ -11,14 +11,14 @@ from __future__ import annotations
 from dataclasses import replace
 from math import lcm, prod
 
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.blackwell.plan import Part, TensorBuffer
-from tilec.backends.cutedsl.flow import Flow, has_effect
 from tilec.backends.cutedsl.layout import Layout, digits
 from tilec.backends.cutedsl.passes.layouts import transfer
 from tilec.backends.cutedsl.plan import Advance, Cut, Fragment, ReadShared, Write, WriteShared, layout_of
 from tilec.ir import Axis, Block, Map, Op, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import definitions, expand, walk
+from tilec.ir.walk import definitions, expand, results, walk
 
 PIECE_REGISTERS = 64
 
@@ -36,7 +36,7 @@ def read_in_pieces(body: Block) -> Block:
         cutter = _Cutter(defined, sources, Builder(op.location))
         return (cutter.direct(op) if isinstance(op, Write) else cutter.staged(op)) or (op,)
 
-    return Flow(expand(body, divide)).slice(lambda op: has_effect(op) or isinstance(op, Advance))
+    return Dataflow(expand(body, divide)).slice(lambda op: (not results(op)) or isinstance(op, Advance))
 
 
 def _reads_sums(op: Op | None) -> bool:

@@ -11,9 +11,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.blackwell.plan import ArriveAtLeader, ReadWork, StealWork, WorkLoop
 from tilec.backends.cutedsl.blackwell.rewriting import Draft
-from tilec.backends.cutedsl.flow import Flow
 from tilec.backends.cutedsl.passes.persist import Launch
 from tilec.backends.cutedsl.passes.roles import Pipeline, advance
 from tilec.backends.cutedsl.plan import Buffer, Fence, Ring, Role, View, Wait
@@ -47,5 +47,5 @@ def steal_work(draft: Draft, launch: Launch, cluster: int) -> Draft:
     builder = Builder(work.location)
     asking = follow(replace(work, body=()), Wait(ring, "empty", *step.results), StealWork(view))  # type: ignore[call-arg]
     builder.emit(If((), builder.map("eq", launch.rank, 0, name="first"), asking) if launch.rank else asking[0])
-    scheduler = Flow((*head, *builder.finish())).slice(lambda op: op in set(walk(asking)))
+    scheduler = Dataflow((*head, *builder.finish())).slice(lambda op: op in set(walk(asking)))
     return Draft([*roles, Role("scheduler", 1, scheduler)], [*draft.pipelines, Pipeline(ring, SLOTS, SLOTS)])

@@ -14,9 +14,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.blackwell.target import uses_tensor_memory
 from tilec.backends.cutedsl.context import Context
-from tilec.backends.cutedsl.flow import Flow
 from tilec.backends.cutedsl.passes.edges import count_of, real_count
 from tilec.backends.cutedsl.passes.place import Placement, untransposed
 from tilec.backends.cutedsl.plan import Cut, Identity, Plan, Read, Write
@@ -145,7 +145,7 @@ def _stores_only_if(active: Value, body: Block) -> Block:
 def _shared_axis(
     grid: Grid, body: Block, placement: Placement, cluster: int, context: Context
 ) -> tuple[int, frozenset[Value]]:
-    flow = Flow(body)
+    flow = Dataflow(body)
     reads = [op for op in walk(body) if isinstance(op, Read) and op.result in placement.bulk]
     choices = []
     # On Blackwell a pair of blocks holds a shared second operand only once, which saves as much again.

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.flow import Flow
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.passes.roles import Pipeline, advance
 from tilec.backends.cutedsl.plan import Advance, Arrive, Identity, Ring, Role, Sync, Wait
 from tilec.ir import I32, For, If, Value
@@ -29,7 +29,7 @@ def take_turns(role: Role) -> tuple[Role, list[Pipeline]]:
     take, give = Wait(baton, "empty", *step.results), Arrive(baton, "empty", step.results[0])
     # Until all of this copy's warps have passed the baton on, it looks as it will when it has come back.
     mine = (*work.body[:first], Sync(), take, *work.body[first:last], give, *work.body[last:])
-    theirs = Flow(work.body).slice(lambda op: isinstance(op, Advance) and bool(op.ring.fillers))
+    theirs = Dataflow(work.body).slice(lambda op: isinstance(op, Advance) and bool(op.ring.fillers))
 
     builder = Builder(work.location)
     builder.ops += [step, turn]

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.context import Context
-from tilec.backends.cutedsl.flow import Flow
 from tilec.backends.cutedsl.plan import Fill, Read, Write
 from tilec.ir import Arrange, Block, Dot, For, Map, Op, Reduce, Scan, Value
 from tilec.ir.walk import blocks, definitions, walk
@@ -26,7 +26,7 @@ class Placement:
 
 
 def place_loads(body: Block, context: Context) -> Placement:
-    flow, defined = Flow(body), definitions(body)
+    flow, defined = Dataflow(body), definitions(body)
     dots = [op for op in walk(body) if isinstance(op, Dot)]
     operands = {untransposed(operand, defined) for dot in dots for operand in (dot.a, dot.b)}
     late = flow.dependents([*(value for value in flow.inputs if value.shape), *read_after_write(body)])

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.flow import Flow
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.plan import BulkPrefetch, BulkRead, Read
 from tilec.ir import Block, For, Op
 from tilec.ir.builder import Builder
@@ -20,7 +20,7 @@ BYTES_AHEAD = 96 * 1024  # about what a multiprocessor streams in the gap betwee
 
 
 def first_tiles(loader: Block, resident: int) -> Block:
-    flow = Flow(loader)
+    flow = Dataflow(loader)
     loaded = flow.dependents(op.result for op in walk(loader) if isinstance(op, Read))
     early = {op for op in walk(loader) if isinstance(op, BulkRead) and not loaded.intersection(flow.needs(op))}
 
@@ -38,4 +38,4 @@ def first_tiles(loader: Block, resident: int) -> Block:
         stop = builder.map("minimum", each.stop, limit)
         return (*builder.finish(), replace(op, range=replace(each, stop=stop)))
 
-    return Flow(expand(loader, shorten)).slice(lambda op: isinstance(op, BulkPrefetch))
+    return Dataflow(expand(loader, shorten)).slice(lambda op: isinstance(op, BulkPrefetch))

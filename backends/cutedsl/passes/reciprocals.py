@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.analysis.bounds import Bounds
 from tilec.backends.cutedsl.plan import Role
 from tilec.ir import I32, I64, Block, Const, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
-from tilec.passes.bounds import Bounds
 
 LOW_HALF = 2**32 - 1
 

@@ -16,9 +16,9 @@ import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.blackwell.target import BLACKWELL
 from tilec.backends.cutedsl.context import Context
-from tilec.backends.cutedsl.flow import Flow, has_effect
 from tilec.backends.cutedsl.passes.persist import Launch
 from tilec.backends.cutedsl.passes.place import Placement, read_after_write
 from tilec.backends.cutedsl.passes.strips import strips_for
@@ -81,8 +81,8 @@ def split_roles(
 
     def role(name: str, warps: int, stand_ins: dict[Op, Block], copies: int = 1) -> Role:
         own = set(walk(op for block in stand_ins.values() for op in block))
-        keep = (lambda op: has_effect(op) and op in own) if name != "compute" else has_effect
-        return Role(name, warps, Flow(_replaced(launch.body, stand_ins)).slice(keep), copies)
+        keep = (lambda op: (not results(op)) and op in own) if name != "compute" else (lambda op: not results(op))
+        return Role(name, warps, Dataflow(_replaced(launch.body, stand_ins)).slice(keep), copies)
 
     consumer = {op: each.consumer for op, each in (splitter.bulk | splitter.vectors).items()}
     roles = [role("compute", context.geometry.warps, consumer)]
@@ -207,7 +207,7 @@ class _Splitter:
 
     def find_vectors(self) -> None:
         body, padded = self.launch.body, self.context.geometry.padded
-        flow, readers = Flow(body), users(body)
+        flow, readers = Dataflow(body), users(body)
         seeds = [v for v in flow.inputs if len(v.shape) > 1 or any(padded[axis] > LONGEST_VECTOR for axis in v.shape)]
         seeds += [v for op in walk(body) if isinstance(op, (For, If, Window)) for v in results(op) if v.shape]
         seeds += [value for op in walk(body) if isinstance(op, For) for value in op.carried]

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from tilec.ir import Block, For, If, Op, Value
+from tilec.ir import Arrange, Block, For, If, Op, Value
 from tilec.ir.walk import blocks, results, uses, walk
 
 
-class Flow:
+class Dataflow:
     """`control[op]` decides whether and how often `op` runs; `inputs[value]` is all that the value depends on."""
 
     def __init__(self, body: Block) -> None:
@@ -35,9 +35,11 @@ class Flow:
                 self._record(body, inner)
 
     def needs(self, op: Op) -> tuple[Value, ...]:
+        """The values that `op` uses, and those that decide whether it runs."""
         return (*self.control[op], *uses(op))
 
     def dependents(self, seeds: Iterable[Value]) -> set[Value]:
+        """The seeds, and every value that depends on one."""
         readers: dict[Value, list[Value]] = {}
         for value, inputs in self.inputs.items():
             for each in inputs:
@@ -45,14 +47,17 @@ class Flow:
         return _closure(seeds, readers)
 
     def slice(self, is_root: Callable[[Op], bool]) -> Block:
-        """The roots, and what they need."""
+        """The backward slice: the roots, and what they need."""
         roots = {op for op in walk(self.body) if not blocks(op) and is_root(op)}
         live = _closure((value for op in roots for value in self.needs(op)), self.inputs)
         return _kept(self.body, roots, live)
 
 
-def has_effect(op: Op) -> bool:
-    return not results(op)
+def untransposed(value: Value, defined: Mapping[Value, Op]) -> Value:
+    """The tile that `value` is a transpose of, or `value` itself."""
+    while isinstance(op := defined.get(value), Arrange) and len(op.dims) == len(value.shape):
+        value = op.operand
+    return value
 
 
 def _closure(seeds: Iterable[Value], edges: Mapping[Value, Iterable[Value]]) -> set[Value]:

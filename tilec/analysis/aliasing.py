@@ -1,6 +1,6 @@
 """Finds the tensors that a grid never reads, and of which an iteration writes no element twice.
 
-Their stores need no order among themselves, so they may be left to the copy engine and need no barrier.
+Their stores need no order among themselves, so they may be left to TMA and need no barrier.
 The proof is simple and misses cases; those are only slower.
 """
 
@@ -9,17 +9,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from tilec.backends.cutedsl.flow import Flow
-from tilec.ir import Block, For, Load, Map, Op, Range, Span, Store, Tensor, Value
-from tilec.ir.walk import blocks, defines, definitions, walk
-from tilec.passes.bounds import Bounds
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import Dataflow
+from tilec.ir import Block, For, Map, Op, Range, Span, Store, Tensor, Value
+from tilec.ir.walk import blocks, defines, definitions, read, walk
 
 
 def written_once(body: Block, bounds: Bounds) -> set[Tensor]:
     defined = definitions(body)
-    varying = Flow(body).dependents(value for op in walk(body) if isinstance(op, For) for value in defines(op))
+    varying = Dataflow(body).dependents(value for op in walk(body) if isinstance(op, For) for value in defines(op))
     stores = list(_stores(body, ()))
-    once = {store.tensor for store, _ in stores} - {op.tensor for op in walk(body) if isinstance(op, Load)}
+    once = {store.tensor for store, _ in stores} - set(read(body))
 
     def moves_with(store: Store, loop: Range) -> bool:
         spans = [index.offset for index in store.indices if isinstance(index, Span) and index.axis == loop.axis]

@@ -1,0 +1,1 @@
+"""Facts about a program or a grid, which passes and both backends share. Nothing here changes the IR."""

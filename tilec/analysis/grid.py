@@ -1,0 +1,162 @@
+"""One account of a grid, which the cost models and planners of both backends read.
+
+`GridAnalysis` has what holds at any size: the grid's operations, its dots and where their operands come from.
+`Workload` adds the lengths of its ranges in one call. Neither depends on the tile sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from tilec.analysis.dataflow import Dataflow, untransposed
+from tilec.analysis.reductions import reduction_loop
+from tilec.ir import Axis, Block, Dot, For, Grid, Load, Map, Op, Range, Reduce, Scan, Shape, Store, Value
+from tilec.ir.functions import FUNCTIONS, Number
+from tilec.ir.walk import blocks, defines, definitions, ranges, users, walk
+from tilec.variant import Variant
+
+UNKNOWN_LENGTH = 512  # assumed for a loop over tiles whose bounds are loaded
+
+
+def axes_of(grid: Grid) -> list[Axis]:
+    ops = list(walk([grid]))
+    looped = [each.axis for op in ops for each in ranges(op) if each.axis]
+    held = [axis for op in ops for value in defines(op) for axis in value.shape]
+    return list(dict.fromkeys(looped + held))
+
+
+def free_tiling(axis: Axis | None) -> str | None:
+    """The name under which a schedule sizes this axis, if it may."""
+    return axis.tiling.name if axis and axis.tiling and not axis.tiling.fixed else None
+
+
+def size_of(axis: Axis, tiles: Mapping[str, int]) -> int:
+    name = free_tiling(axis)
+    return tiles[name] if name else axis.capacity
+
+
+@dataclass(frozen=True)
+class Step:
+    """An operation and the loops around it, outermost first."""
+
+    op: Op
+    loops: tuple[Range, ...]
+
+    @property
+    def shape(self) -> Shape:
+        """The axes of the tile that the operation works on. It is empty if no arithmetic or memory access is done."""
+        match self.op:
+            case Store(value=tile) | Reduce(operand=tile):
+                return tile.shape
+            case Dot(result=tile) | Load(result=tile) | Map(result=tile) | Scan(result=tile):
+                return tile.shape
+        return ()
+
+
+class GridAnalysis:
+    """`grid` is from a program that was specialised with any tile sizes."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid, self.axes = grid, axes_of(grid)
+        self.definitions, self.users = definitions(grid.body), users(grid.body)
+        self.steps = list(_steps(grid.body, ()))
+        self.tile_steps = [step for step in self.steps if step.shape]
+        self.loops = [step.op for step in self.steps if isinstance(step.op, For)]
+        self.ranges = [*grid.ranges, *(loop.range for loop in self.loops)]
+        self.dots = [step.op for step in self.steps if isinstance(step.op, Dot)]
+        self.operands = {self.source(operand) for dot in self.dots for operand in (dot.a, dot.b)}
+        self.loaded_operands = {value for value in self.operands if isinstance(self.definitions.get(value), Load)}
+        self.computed_operands = self.operands - self.loaded_operands
+
+    def source(self, value: Value) -> Value:
+        """`value` before any transposition."""
+        return untransposed(value, self.definitions)
+
+    def is_computed(self, operand: Value) -> bool:
+        return self.source(operand) in self.computed_operands
+
+    def only_accumulates(self, dot: Dot) -> bool:
+        """Whether a dot adds a product of loaded tiles to a sum. Nothing in a loop need wait for such a dot."""
+        return dot.accumulator is not None and not self.is_computed(dot.a) and not self.is_computed(dot.b)
+
+    @cached_property
+    def accumulates_only(self) -> bool:
+        return all(map(self.only_accumulates, self.dots))
+
+    @cached_property
+    def can_split(self) -> bool:
+        return isinstance(reduction_loop(self.grid), For)
+
+    @cached_property
+    def carried_tiles(self) -> list[list[Value]]:
+        """For each loop, the tiles that it carries."""
+        return [[value for value in loop.carried if value.shape] for loop in self.loops]
+
+    @cached_property
+    def varies_with(self) -> list[set[Value]]:
+        """For each of the grid's own ranges, the values that depend on its index."""
+        dataflow = Dataflow(self.grid.body)
+        return [dataflow.dependents([each.index]) for each in self.grid.ranges]
+
+
+class Workload(GridAnalysis):
+    """A grid in one call. `host` has the values of the host program's scalars."""
+
+    def __init__(self, grid: Grid, host: Mapping[Value, Number], variant: Variant) -> None:
+        super().__init__(grid)
+        self.variant = variant
+        self.lengths = _lengths(grid, host, progress=0.5)
+        first, last = (sum(_lengths(grid, host, progress).values()) for progress in (0, 1))
+        self.is_even = abs(first - last) <= min(first, last) / 8  # its iterations take about equally long
+
+    def count(self, each: Range, tiles: Mapping[str, int]) -> int:
+        """How many iterations a range has."""
+        step = size_of(each.axis, tiles) if each.axis else 1
+        return max(1, -(-self.lengths[each] // step))
+
+    def items(self, tiles: Mapping[str, int]) -> int:
+        """How many iterations the grid has."""
+        return prod(self.count(each, tiles) for each in self.grid.ranges)
+
+    def open_tilings(self, tiles: Mapping[str, int]) -> list[str]:
+        """The tilings that `tiles` has yet to size."""
+        return list(dict.fromkeys(name for name in map(free_tiling, self.axes) if name and name not in tiles))
+
+    def longest(self, tiling: str) -> int:
+        return max((length for each, length in self.lengths.items() if free_tiling(each.axis) == tiling), default=1)
+
+    def real_share(self, shape: Shape, tiles: Mapping[str, int]) -> float:
+        """How much of the tiles of this shape lies inside the grid's ranges."""
+        tiled = [(each, each.axis) for each in self.grid.ranges if each.axis and each.axis in shape]
+        return prod(self.lengths[each] / (self.count(each, tiles) * size_of(axis, tiles)) for each, axis in tiled)
+
+    def contiguous_axis(self, op: Load | Store) -> Axis | None:
+        """The axis along which an access has a stride of 1."""
+        dim = self.variant.storage_of(op.tensor).unit_dim
+        return None if dim is None else getattr(op.indices[dim], "axis", None)
+
+
+def _steps(block: Block, loops: tuple[Range, ...]) -> Iterator[Step]:
+    for op in block:
+        yield Step(op, loops)
+        for inner in blocks(op):
+            yield from _steps(inner, (*loops, *ranges(op)))
+
+
+def _lengths(grid: Grid, host: Mapping[Value, Number], progress: float) -> dict[Range, int]:
+    """How long each range is when those around it have gone the share `progress` of their way."""
+    values, lengths = dict(host), {}
+    for op in walk([grid]):
+        for each in ranges(op):
+            lengths[each] = UNKNOWN_LENGTH if each.axis else 1
+            if each.start in values and each.stop in values:
+                lengths[each] = max(0, int(values[each.stop] - values[each.start]))
+                values[each.index] = values[each.start] + int(max(0, lengths[each] - 1) * progress)
+        if isinstance(op, Map) and op.result.dtype.kind != "float":
+            with suppress(KeyError):
+                values[op.result] = FUNCTIONS[op.function].scalar(*(values[operand] for operand in op.operands))
+    return lengths
