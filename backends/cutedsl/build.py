@@ -2,41 +2,60 @@
 
 from __future__ import annotations
 
+import platform
 import shutil
 import tempfile
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from tilec.cache import cached_file, module_from_source
+from tilec.export.loader import cpu_features
 from tilec.variant import Binary
 
 SYMBOL = "launch"
 
-_compiler = threading.Lock()  # CuTe DSL keeps global state, so threads take turns
+_compiler = threading.Lock()  # CuTe DSL keeps global state, so only one thread may compile at a time
 
 
-@cache
-def _versions() -> tuple[str, ...]:
-    return tuple(str(import_module(name).__version__) for name in ("cutlass", "tvm_ffi"))
+def _baseline_cpu() -> str | None:
+    """LLVM's name for the oldest CPU of this architecture, or None if CuTe DSL can only build for the local one."""
+    if import_module("cutlass").__version__.startswith("4.8."):
+        return None
+    return "x86-64" if platform.machine() == "x86_64" else "generic"
+
+
+def required_cpu_features() -> list[str]:
+    """The instruction set extensions that a launch's host code may use, if it is compiled on this machine."""
+    return [] if _baseline_cpu() else sorted(cpu_features())
+
+
+def _toolchain() -> tuple[object, ...]:
+    """All that a compiled launch depends on besides its source."""
+    cutlass = import_module("cutlass")
+    cuda = (cutlass.CUDA_VERSION.major, cutlass.CUDA_VERSION.minor)  # a release comes with CUDA 12 or 13 libraries
+    host = (platform.machine(), required_cpu_features())
+    return (cutlass.__version__, cuda, import_module("tvm_ffi").__version__, host)
 
 
 def artefact(source: str, position: int, suffix: str) -> Path:
     """A launch as an object file (".o"), a cubin or PTX. One compilation stores all three."""
 
     def key(kind: str) -> tuple[object, ...]:
-        return ("cutedsl", source, position, kind, _versions())
+        return ("cutedsl", source, position, kind, _toolchain())
 
     def build(path: Path) -> None:
         launch = module_from_source(source).LAUNCHES[position]
-        # Apart from the cache, so that a full one is an OSError in the copy and not a short file from the compiler.
+        cpu = _baseline_cpu()
+        host_options = {"host_cpu": cpu} if cpu else {}
+        # The compiler writes outside the cache. If the cache is full, the copy raises where it would truncate a file.
         with tempfile.TemporaryDirectory(prefix="tilec-") as folder:
             with _compiler:
                 compiled = launch.compile(f"--keep-cubin --keep-ptx --dump-dir '{folder}'")
-                compiled.export_to_c(f"{folder}/launch.o", function_name=SYMBOL)
+                compiled.export_to_c(f"{folder}/launch.o", function_name=SYMBOL, **host_options)
             made = {each.suffix: each for each in Path(folder).iterdir()}
             shutil.copyfile(made[suffix], path)
             if suffix == ".o":  # its lock is always taken first, so two processes cannot wait for each other
@@ -61,7 +80,7 @@ def compile_launches(source: str) -> list[Binary]:
 
 
 def load_module(source: str) -> Callable[..., Any]:
-    """The module's `launch`. A grid is compiled or loaded when it first runs, as many never do."""
+    """The module's `launch`. A grid is compiled or loaded when it first runs, since many grids never do."""
     module = module_from_source(source)
     for position, launch in enumerate(module.LAUNCHES):
         if "run" not in vars(launch):

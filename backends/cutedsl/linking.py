@@ -27,12 +27,16 @@ def link_module(source: str, folder: Path, stem: str) -> tuple[str, str, dict[st
         shutil.copyfile(next(path for path in found if Path(path).name == RUNTIME), folder / RUNTIME)
     for position, file in enumerate(launches.values()):
         _link(artefact(source, position, ".o"), folder / file)
-    host = "\n".join(["import math", "", "import torch", *source.split("\n")[listing.end_lineno :]])
+    host_lines = source.split("\n")[listing.end_lineno :]  # all device code comes before the list of launches
+    host = "\n".join(["import math", "", "import torch", *host_lines])
     return host, body[-1].name, launches
 
 
 def _link(code: Path, library: Path) -> None:
-    """Every launch has the same symbols, hence -Bsymbolic. TVM-FFI's are left to the process that loads it."""
+    """Links one launch. TVM-FFI's symbols stay undefined, for the process that loads the library to supply.
+
+    Every launch defines the same symbols, so -Bsymbolic binds each library to its own.
+    """
     driver = shlex.split(os.environ.get("CC") or "cc")
     options = ["-shared", "-Wl,-Bsymbolic,-rpath,$ORIGIN,-z,noexecstack", "-o", str(library)]
     try:

@@ -1,15 +1,21 @@
 """What `compile -o` and `export` write must run where tilec, and for an export CuTe DSL too, cannot be imported."""
 
+import itertools
 import json
+import platform
+import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import tilec
 from tilec.cli import main
+from tilec.export.loader import cpu_features
 
 SOURCE = """
 import tilec as tc
@@ -90,7 +96,8 @@ with torch.cuda.stream(torch.cuda.Stream()):
 
 def test_an_export_loads_without_tilec_or_a_compiler(exported):
     code = """
-import inspect, built
+import inspect, pickle, built
+assert pickle.loads(pickle.dumps(built.layer)) is built.layer
 print(inspect.signature(built.layer))
 try:
     built.layer(torch.ones(2, 8), torch.ones(8, 8))
@@ -122,9 +129,50 @@ def test_a_call_reaches_the_variant_that_fits(exported, monkeypatch):
         layer(x, x)
     with pytest.raises(ValueError, match=r"bias: Tensor\(.*float16\).*expected device_type=cuda"):
         layer(x, x, x[0], function=tilec.tanh)
+    with pytest.raises(ValueError, match="`w` must be a dense tensor"):
+        layer(x, x._neg_view())
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="`w` has a tangent"):
+        layer(x, forward_ad.make_dual(x, torch.ones(8, 8).half()).as_subclass(OnGpu))
 
 
-@pytest.mark.parametrize(("change", "message"), [({"format": 2}, "in format 2"), ({"host": "vax"}, "exported on vax")])
+def test_host_code_is_for_the_baseline_processor_or_says_what_it_needs(exported):
+    import cutlass
+
+    needed = json.loads((exported / "manifest.json").read_text())["cpu_features"]
+    if cutlass.__version__.startswith("4.8."):
+        assert needed == sorted(cpu_features()) != []
+        return
+    assert needed == []
+    if platform.machine() == "x86_64":  # objdump comes with the linker that exporting needs
+        command = ["objdump", "-d", "--no-show-raw-insn", *exported.glob("variant_*.so")]
+        mnemonics = set(re.findall(r":\t(\w+)", subprocess.check_output(command, text=True)))
+        assert "mov" in mnemonics
+        assert not [name for name in mnemonics if re.match("v|(sh[lr]|sar|mul|ror)x|andn$", name)]  # AVX and BMI
+
+
+def test_a_compiled_launch_is_not_shared_between_toolchains(monkeypatch):
+    import cutlass
+
+    from tilec.backends.cutedsl import build
+
+    keys = []
+    monkeypatch.setattr(build, "cached_file", lambda key, *_: keys.append(repr(key)))
+    for version, cuda, features in itertools.product(("4.8.1", "4.9.0"), (12, 13), ({"avx2"}, {"avx2", "avx512f"})):
+        monkeypatch.setattr(cutlass, "__version__", version)
+        monkeypatch.setattr(cutlass, "CUDA_VERSION", SimpleNamespace(major=cuda, minor=1))
+        monkeypatch.setattr(build, "cpu_features", features.copy)
+        build.artefact("source", 0, ".o")
+    assert [keys.index(key) for key in keys] == [0, 1, 2, 3, 4, 4, 6, 6]  # only 4.8 builds for the local processor
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "in format 2"),
+        ({"host": "vax"}, "exported on vax"),
+        ({"cpu_features": ["avx4096"]}, "a processor with avx4096, which this one lacks"),
+    ],
+)
 def test_another_format_or_machine_is_refused(exported, tmp_path, change, message):
     (tmp_path / "manifest.json").write_text(json.dumps(json.loads((exported / "manifest.json").read_text()) | change))
     with pytest.raises(tilec.BackendError, match=message):

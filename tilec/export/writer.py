@@ -1,4 +1,4 @@
-"""Writes an export: for each variant its host code and a shared library a launch, and a manifest of them all."""
+"""Writes an export: each variant's host code, a shared library for each of its launches, and a manifest."""
 
 from __future__ import annotations
 
@@ -33,46 +33,62 @@ globals().update(_load_kernels(_Path(__file__).parent))
 
 
 def export(calls: Sequence[Call], target: Target, folder: Path, pinned: str | None = None) -> None:
-    """A variant for each call. Nothing in `folder` changes unless all compile, and then only an earlier export."""
-    backend_module(BACKEND)  # says so if it is not installed
-    from tilec.backends.cutedsl.linking import link_module
+    """Writes a variant for each call. `folder` changes only if all compile, and may hold only an earlier export."""
+    backend_module(BACKEND)  # raises if it is not installed
+    from tilec.backends.cutedsl.build import required_cpu_features
 
-    stale = _earlier_files(folder)
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.absolute().parent) as name:
-        draft, kernels = Path(name), dict[str, Any]()
+    earlier = _earlier_files(folder)
+    parent = folder.absolute().parent
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as name:
+        draft = Path(name)
+        kernels: dict[str, Any] = {}
         for call in calls:
-            variant, schedule = plan(call, BACKEND, target, pinned)
-            source = compile_cache.source(BACKEND, variant, schedule)
-            stem = f"variant_{digest([source])[:12]}"
-            host, entry, launches = link_module(source, draft, stem)
-            (draft / f"{stem}.py").write_text(host, encoding="utf-8")
-            arguments = [parameter.name for parameter in call.program.parameters]
-            described = {"parameters": [_described(each) for each in call.definition.parameters], "variants": []}
-            kernels.setdefault(call.definition.name, described)["variants"].append(
-                {
-                    "arguments": arguments,
-                    "constants": {k: loader.spelled(v) for k, v in call.named.items() if k not in arguments},
-                    "shapes": {key: list(tensor.shape) for key, tensor in call.tensors.items()},
-                    "schedule": format_schedule(schedule),
-                    "host": f"{stem}.py",
-                    "entry": entry,
-                    "launches": launches,
-                }
-            )
+            parameters = [_described(each) for each in call.definition.parameters]
+            kernel = kernels.setdefault(call.definition.name, {"parameters": parameters, "variants": []})
+            kernel["variants"].append(_write_variant(call, target, pinned, draft))
         shutil.copyfile(loader.__file__, draft / "_loader.py")
         (draft / "__init__.py").write_text(_PACKAGE, encoding="utf-8")
         files = sorted(path.name for path in draft.iterdir())
-        facts = {"format": loader.FORMAT, "arch": target.arch, "host": platform.machine(), "files": files}
-        (draft / loader.MANIFEST).write_text(json.dumps(facts | {"kernels": kernels}, indent=1) + "\n", "utf-8")
+        manifest = {
+            "format": loader.FORMAT,
+            "arch": target.arch,
+            "host": platform.machine(),
+            "cpu_features": required_cpu_features(),
+            "files": files,
+            "kernels": kernels,
+        }
+        (draft / loader.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", "utf-8")
         folder.mkdir(exist_ok=True)
         for file in (*files, loader.MANIFEST):
             os.replace(draft / file, folder / file)
-    for file in stale - {*files, loader.MANIFEST}:
+    for file in earlier - {*files, loader.MANIFEST}:
         (folder / file).unlink()
 
 
+def _write_variant(call: Call, target: Target, pinned: str | None, folder: Path) -> dict[str, object]:
+    """Writes the host code and the libraries that serve this call, and returns their entry in the manifest."""
+    from tilec.backends.cutedsl.linking import link_module
+
+    variant, schedule = plan(call, BACKEND, target, pinned)
+    source = compile_cache.source(BACKEND, variant, schedule)
+    stem = f"variant_{digest([source])[:12]}"
+    host, entry, launches = link_module(source, folder, stem)
+    (folder / f"{stem}.py").write_text(host, encoding="utf-8")
+    arguments = [parameter.name for parameter in call.program.parameters]
+    return {
+        "arguments": arguments,
+        "constants": {name: loader.spelled(value) for name, value in call.named.items() if name not in arguments},
+        "shapes": {name: list(tensor.shape) for name, tensor in call.tensors.items()},
+        "schedule": format_schedule(schedule),
+        "host": f"{stem}.py",
+        "entry": entry,
+        "launches": launches,
+    }
+
+
 def _earlier_files(folder: Path) -> set[str]:
+    """The files of the export that `folder` holds, if any. Raises if it holds anything else."""
     present = {path.name for path in folder.iterdir()} - {"__pycache__"} if folder.exists() else set()
     try:
         ours = {loader.MANIFEST, *json.loads((folder / loader.MANIFEST).read_text(encoding="utf-8"))["files"]}
