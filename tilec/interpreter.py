@@ -91,7 +91,7 @@ def interpret(
     to that tensor's dtype, so pass float64 copies of those that are written.
     """
     check_host(program, arguments, tiles)
-    machine = _Machine(program, arguments, _tile_sizes(program, tiles), float64, empty, sample)
+    machine = Machine(program, arguments, _tile_sizes(program, tiles), float64, empty, sample)
     with torch.no_grad(), torch.autocast(machine.device.type, enabled=False):
         for op in program.body:
             machine.prepare(op)()
@@ -140,7 +140,9 @@ class _Place:
     outer: tuple[slice, ...] | None  # None if it is the whole tile
 
 
-class _Machine:
+class Machine:
+    """One run of a program. The race check subclasses it, so that a plain call pays nothing for that."""
+
     def __init__(
         self,
         program: Program,
@@ -446,7 +448,8 @@ class _Machine:
                 dim, indices = gather[0], self.values[gather[1]]
                 nearest = indices.clamp(0, part.shape[dim] - 1)
                 missing = (nearest != indices).view(-1, *[1] * (part.dim() - dim - 1))
-                part = part.index_select(dim, nearest).to(dtype).masked_fill(missing, 0)
+                # Unlike `index_select` on a CPU, indexing does not first copy the whole of a strided tensor.
+                part = part[(*[slice(None)] * dim, nearest)].to(dtype).masked_fill(missing, 0)
             if place.outer is None:
                 return part.to(dtype, copy=copy)
             tile = torch.zeros(shape(), dtype=dtype, device=self.device)

@@ -19,7 +19,7 @@ import torch
 
 from tilec.errors import BackendError
 from tilec.harness import timing
-from tilec.harness.workers import Failure, Workers
+from tilec.harness.workers import Failure, Workers, computing_reference
 from tilec.runtime import use_backend, use_schedule
 from tilec.runtime.devices import automatic_backend, default_device
 from tilec.runtime.guards import as_tuple
@@ -171,7 +171,8 @@ def contenders(case: Case, backends: Sequence[str], peers: Sequence[str] | None 
 
 
 def expected_outputs(case: Case, device: torch.device) -> tuple[torch.Tensor, ...]:
-    return as_tuple(case.expected(seeded_inputs(case, device)))
+    with computing_reference():
+        return as_tuple(case.expected(seeded_inputs(case, device)))
 
 
 def check(case: Case, contender: Contender, expected: Sequence[torch.Tensor], device: torch.device) -> Entry:

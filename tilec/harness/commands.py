@@ -8,18 +8,12 @@ import sys
 import traceback
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
-from rich.text import Text
 
 import tilec
 from tilec import cache
@@ -28,10 +22,10 @@ from tilec.export.writer import export
 from tilec.harness import report, startup, tune, verify
 from tilec.harness.bench import Case, Report, bench
 from tilec.harness.bundle import bundle
-from tilec.harness.compare import NORM_MULTIPLE, WORST_MULTIPLE
 from tilec.harness.example_cases import example_cases
 from tilec.harness.jobs import case_jobs, problem_job
 from tilec.harness.problems import example_call, examples_of
+from tilec.harness.terminal import console, print_verification, progress, showing_outcomes
 from tilec.ir import Dot
 from tilec.ir.printer import print_program
 from tilec.ir.walk import walk
@@ -106,17 +100,7 @@ def run_explain(options: Namespace) -> int:
 
 def run_verify(options: Namespace) -> int:
     definitions = _definitions(options.files, options.kernel)
-    with _progress("verifying") as show:
-        finished: list[verify.Outcome] = []
-
-        def on_outcome(outcome: verify.Outcome, total: int) -> None:
-            finished.append(outcome)
-            show(len(finished), total)
-            if outcome.verdict.fault:  # at once, in case the run is cut short
-                schedule = f" ({outcome.schedule})" if outcome.schedule else ""
-                place = f"{outcome.kernel} on {outcome.backend}{schedule}, {outcome.case}"
-                print(f"FAILED {place}:\n{outcome.verdict.fault.rstrip()}\n", flush=True)
-
+    with showing_outcomes() as on_outcome:
         result = verify.verify(
             definitions,
             options.backend or verify.ORDER,
@@ -128,21 +112,24 @@ def run_verify(options: Namespace) -> int:
             limit=options.timeout,
             on_outcome=on_outcome,
         )
-    _print_verification(result)
-    _prove(result, definitions, full=options.jobs != 0 and not (options.set or options.schedule))
+    print_verification(result)
+    _record_default(result, definitions, full=options.jobs != 0 and not (options.set or options.schedule))
     return 0 if result.passed and not (options.backend and result.not_run) else 1
 
 
-def _prove(result: verify.Verification, definitions: Sequence[Definition], full: bool) -> None:
+def _record_default(result: verify.Verification, definitions: Sequence[Definition], full: bool) -> None:
     """On an unproven architecture, a full pass with a dot in it makes CuTe DSL the default, and a fault undoes that."""
     arch = target_named(None).arch
     verdicts = [each.verdict for each in result.outcomes if each.backend == "cutedsl"]
     if arch not in UNPROVEN or not verdicts:
         return
+    if any(each.verdict.fault for each in result.race_checks):
+        return  # a kernel that races says nothing about the backend
     programs = [example_call(each, example, {})[0].program for each, example in _examples(definitions, None)]
     has_dot = any(isinstance(op, Dot) for program in programs for op in walk(program.body))
     passed = not any(verdict.fault for verdict in verdicts)
-    if not passed or (full and has_dot and not result.vacuous):
+    all_compared = not result.vacuous and not any(verdict.skipped for verdict in verdicts)
+    if not passed or (full and has_dot and all_compared):
         record_verdict(arch, passed)
         print(f"{'CuTe DSL' if passed else 'Triton'} is now the default on {arch}")
 
@@ -167,7 +154,7 @@ def run_tune(options: Namespace) -> int:
         options.candidates, tuple(options.schedule), options.seconds, options.output, options.jobs, options.timeout
     )
     outcomes = []
-    with _progress("compiling, checking and timing") as show:
+    with progress("compiling, checking and timing") as show:
         for job, outcome in tune.search(jobs, settings, show):
             outcomes.append((job, outcome))
             print(report.tuning_summary(job, outcome, shown=8 if len(jobs) < 4 else 0), flush=True)
@@ -192,7 +179,7 @@ def run_bench(options: Namespace) -> int:
         if options.plot:
             report.require_plotting()
         result = _measured(cases, starts, options)
-    report.print_report(result, _console())
+    report.print_report(result, console())
     if options.json:
         report.write_json(result, options.json)
     if options.plot:
@@ -335,43 +322,3 @@ def _cases(names: Sequence[str]) -> list[Case]:
 def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
-
-
-def _console() -> Console:
-    return Console(width=None if sys.stdout.isatty() else 200, highlight=False, markup=False)
-
-
-@contextmanager
-def _progress(doing: str) -> Iterator[Callable[[int, int], None]]:
-    console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
-    ) as progress:
-        task = progress.add_task(doing, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
-
-
-def _print_verification(result: verify.Verification) -> None:
-    backends = list(dict.fromkeys(outcome.backend for outcome in result.outcomes))
-    rows: dict[tuple[str, str], dict[str, Text]] = {}
-    for each in result.outcomes:
-        verdict = each.verdict
-        cell = Text("FAILED", style="red") if verdict.fault else Text(f"ok {verdict.norm:.1f} {verdict.worst:.1f}")
-        rows.setdefault((each.kernel, each.case), {})[each.backend] = cell
-    table = Table("kernel", "case", *backends, box=box.SIMPLE_HEAD)
-    for (kernel, case), cells in rows.items():
-        table.add_row(Text(kernel), Text(case), *(cells.get(backend, "") for backend in backends))
-    if rows:
-        _console().print(table)
-        print("The figures are errors by norm and by worst element, as multiples of the interpreter's own at the")
-        print(f"kernel's dtypes. The limits are {NORM_MULTIPLE} and {WORST_MULTIPLE}.")
-    for kernel, note in dict.fromkeys(
-        (each.kernel, each.verdict.note) for each in result.outcomes if each.verdict.note
-    ):
-        print(f"note: {kernel}: {note}")
-    for kernel in result.vacuous:
-        print(f"FAILED {kernel}: the interpreter's results are all unwritten or NaN, so nothing could be compared")
-    for backend, reason in result.not_run.items():
-        print(f"not run: {backend}: {reason}")
-    failed = sum(bool(outcome.verdict.fault) for outcome in result.outcomes)
-    print(f"{len(result.outcomes) - failed} passed, {failed} failed")

@@ -11,6 +11,7 @@ import torch
 from tilec.harness.compare import compare, index_of_most, least_error, tile_of
 from tilec.harness.memory import Arena
 from tilec.harness.problems import LARGE, Problem
+from tilec.harness.workers import computing_reference
 from tilec.interpreter import Sample, interpret
 from tilec.ir import Program, Tensor
 from tilec.ir.walk import written
@@ -18,7 +19,7 @@ from tilec.passes import tilings
 from tilec.runtime.guards import as_tuple
 from tilec.runtime.launchers import interpreter_tiles
 
-RUNS = {"cuda": 3}  # which must give the same bits; one on other devices
+RUNS = {"cuda": 3}  # by device type, how many runs must give the same bits; other devices run once
 # The interpreter would take minutes over a large problem, so it runs some iterations, on large tiles.
 SAMPLED_ITERATIONS = 64
 _LARGE_TILE = 256
@@ -31,6 +32,7 @@ class Verdict:
     worst: float = 0.0
     note: str = ""
     compared: bool = False  # at least one number
+    skipped: str = ""  # why there was no reference to compare with
 
 
 @dataclass(frozen=True)
@@ -40,32 +42,49 @@ class _Reference:
     known: dict[str, torch.Tensor]  # where an output was computed, if not everywhere
 
 
-_last: dict[object, _Reference] = {}
+_last: dict[object, _Reference] = {}  # only the latest, which the next backend or schedule often needs
 
 
 def judge(problem: Problem, run: Callable[..., Any], tiles: Mapping[str, int], device: torch.device) -> Verdict:
-    """`run(*arguments, empty=...)` is given poisoned outputs and guarded memory. `tiles` only name a faulty tile."""
+    """`run(*arguments, empty=...)` is given poisoned outputs and guarded memory. `tiles` only name a faulty tile.
+
+    The checks that need no reference come first, so they are made even if the reference proves too slow.
+    """
     results, fault = _observe(problem, run, device)
+    for _ in range(RUNS.get(device.type, 1) - 1):
+        fault = fault or _rerun_fault(problem, run, results, tiles, device)
     if fault:
         return Verdict(fault)
-    reference = _reference(problem, device, sampled=problem.elements > LARGE)
-    if any((results[name].isnan() & ~known).any() for name, known in reference.known.items()):
-        reference = _reference(problem, device, sampled=False)  # to learn whether those were to be written
-    verdict = _compare_all(problem.program, results, reference, tiles)
-    for _ in range(0 if verdict.fault else RUNS.get(device.type, 1) - 1):
-        again, fault = _observe(problem, run, device)
-        if fault:
-            return Verdict(fault)
-        for name, result in results.items():
-            if (index := _first_difference(result, again[name])) is not None:
-                return Verdict(f"two runs differ, first in {_element(problem.program, name, index, tiles)}")
-    return verdict
+    with computing_reference():
+        reference = _reference(problem, device, sampled=problem.elements > LARGE)
+        if any((results[name].isnan() & ~known).any() for name, known in reference.known.items()):
+            # Only the full reference can tell whether an element outside the sample should have been written.
+            reference = _reference(problem, device, sampled=False)
+        return _compare_all(problem.program, results, reference, tiles)
+
+
+def _rerun_fault(
+    problem: Problem,
+    run: Callable[..., Any],
+    results: Mapping[str, torch.Tensor],
+    tiles: Mapping[str, int],
+    device: torch.device,
+) -> str:
+    again, fault = _observe(problem, run, device)
+    if fault:
+        return fault
+    for name, result in results.items():
+        if (index := _first_difference(result, again[name])) is not None:
+            return f"two runs differ, first in {_element(problem.program, name, index, tiles)}"
+    return ""
 
 
 def _observe(problem: Problem, run: Callable[..., Any], device: torch.device) -> tuple[dict[str, torch.Tensor], str]:
     arena = Arena(device)
     arguments = problem.arguments(arena)
     returned = run(*arguments, empty=arena.empty)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # so that a kernel that hangs does so here, and not in the reference
     results = _by_name(problem.program, arguments, returned)
     return {name: result.to(problem.home(device)) for name, result in results.items()}, arena.trespass() or ""
 

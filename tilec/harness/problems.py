@@ -12,7 +12,7 @@ import torch
 from tilec.errors import ArgumentError, CompileError
 from tilec.harness.memory import Arena, TensorSpec
 from tilec.interpreter import check_host
-from tilec.ir import Grid, Program
+from tilec.ir import Grid, Program, Range
 from tilec.ir.walk import ranges, walk
 from tilec.language import Definition, Example, evaluate
 from tilec.language.sizes import names_in
@@ -20,12 +20,13 @@ from tilec.runtime.arguments import TORCH_DTYPES, Call, bind
 from tilec.runtime.launchers import interpreter_tiles
 from tilec.runtime.stored import bounding_sizes, bounding_tensors
 
-# For tiled dimensions in turn. Each spans several tiles of 64 and of 128 and ends inside one.
+# For the first tiled dimension, the second and so on. Each spans several tiles of 64 and of 128 and ends inside one.
 _ALIGNED = (296, 168, 136, 72)  # rows of these stay 16-byte aligned, so the fast loads meet an edge
 _ODD = (131, 67, 149, 37)
 _FEW = (2, 3, 4, 6, 1, 8)  # for a dimension that is not tiled
 _MOST_TRIALS = 200
 LARGE = 2**22  # elements of arguments
+OTHER_TILE = 48  # the interpreter's second tile size, which does not divide its first
 
 
 @dataclass(frozen=True)
@@ -90,41 +91,92 @@ def example_call(definition: Definition, example: Example, changes: Mapping[str,
 def small_problems(definition: Definition, example: Example) -> dict[str, Problem]:
     """By kind: "aligned" and "odd" end inside a tile, "ones" has sizes of 1 and "no M" has M = 0.
 
-    Whole dimensions keep their sizes, but for "odd". A kind that the kernel's requirements rule out is left out.
+    Whole dimensions keep their sizes, except in "odd". A kind that the kernel's requirements rule out is left out.
     """
-    program = example_call(definition, example, {})[0].program
-    loops = [each for op in walk(program.body) for each in ranges(op) if each.axis]
-    whole = _sources(example, {name for name, _ in program.whole})
-    bounding = bounding_sizes(program, loops)
-    for name in bounding_tensors(program, loops) & example.tensors.keys():
-        bounding |= set(names_in((example.tensors[name].high, example.tensors[name].offsets)))
-    # A grid that also takes several of these one at a time would have thousands of iterations if all were long.
-    stops = {each.stop for op in program.body if isinstance(op, Grid) for each in op.ranges if not each.axis}
-    stepped = _sources(example, bounding & {each.value.name for each in program.dimensions if each.value in stops})
-    short = whole | stepped if len(stepped) > 1 else whole
-    tiled = [name for name in example.free if name in _sources(example, bounding) - short]
-    others = [name for name in example.free if name not in whole and name not in tiled]
-
-    def ragged(lengths: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        chosen = {name: lengths[min(position, len(lengths) - 1)] for position, name in enumerate(tiled)}
-        options = {name: (_below(example.free[name], size), 256, example.free[name]) for name, size in chosen.items()}
-        return options | {name: _few(example.free[name]) for name in others}
-
-    narrower = {name: (size - 3, size) for name, size in example.free.items() if name in whole and size > 8}
+    dimensions = _Dimensions.of(example_call(definition, example, {})[0].program, example)
+    tiled, others = dimensions.tiled, dimensions.others
+    narrower = {name: (size - 3, size) for name, size in example.free.items() if name in dimensions.whole and size > 8}
     ones = {name: (1, *_few(example.free[name])) for name in (*tiled, *others)}
-    choices = {"aligned": ragged(_ALIGNED), "odd": ragged(_ODD) | narrower, "ones": ones}
-    choices |= {f"no {name}": ones | {name: (0,)} for name in (*(others or tiled)[:1], *tiled[-1:])}
+    choices = {
+        "aligned": _ragged(example, dimensions, _ALIGNED),
+        "odd": _ragged(example, dimensions, _ODD) | narrower,
+        "ones": ones,
+    }
+    outermost, innermost = (others or tiled)[:1], tiled[-1:]
+    choices |= {f"no {name}": ones | {name: (0,)} for name in (*outermost, *innermost)}
     found = {kind: next(_valid(definition, example, options), None) for kind, options in choices.items()}
     return {kind: problem for kind, problem in found.items() if problem}
 
 
+def long_problem(definition: Definition, example: Example) -> Problem | None:
+    """A small problem in which each loop with a fixed tile size has several tiles, if there is such a loop."""
+    program = example_call(definition, example, {})[0].program
+    dimensions = _Dimensions.of(program, example)
+    tile_sizes: dict[str, int] = {}  # the largest, by the dimension that bounds the loop
+    for loop in _tiled_loops(program):
+        if loop.axis and loop.axis.tiling and (size := loop.axis.tiling.fixed):
+            for name in _sources(example, _bounding(program, example, [loop])) - dimensions.whole:
+                tile_sizes[name] = max(tile_sizes.get(name, 0), size)
+    if not tile_sizes:
+        return None
+    longer = {name: (3 * size + 8, 4 * size, example.free[name]) for name, size in tile_sizes.items()}
+    return next(_valid(definition, example, _ragged(example, dimensions, _ALIGNED) | longer), None)
+
+
+@dataclass(frozen=True)
+class _Dimensions:
+    """The dimensions that an example gives as plain numbers, by how the kernel uses them."""
+
+    whole: set[str]
+    tiled: list[str]
+    others: list[str]
+
+    @staticmethod
+    def of(program: Program, example: Example) -> _Dimensions:
+        whole = _sources(example, {name for name, _ in program.whole})
+        bounding = _bounding(program, example, _tiled_loops(program))
+        # A grid that also takes several of these one at a time would have thousands of iterations if all were long.
+        stops = {each.stop for op in program.body if isinstance(op, Grid) for each in op.ranges if not each.axis}
+        stepped = _sources(example, bounding & {each.value.name for each in program.dimensions if each.value in stops})
+        short = whole | stepped if len(stepped) > 1 else whole
+        tiled = [name for name in example.free if name in _sources(example, bounding) - short]
+        others = [name for name in example.free if name not in whole and name not in tiled]
+        return _Dimensions(whole, tiled, others)
+
+
+def _tiled_loops(program: Program) -> list[Range]:
+    return [each for op in walk(program.body) for each in ranges(op) if each.axis]
+
+
+def _bounding(program: Program, example: Example, loops: list[Range]) -> set[str]:
+    """The dimensions and integers that bound these loops, directly or through the values drawn for a tensor."""
+    names = bounding_sizes(program, loops)
+    for name in bounding_tensors(program, loops) & example.tensors.keys():
+        names |= set(names_in((example.tensors[name].high, example.tensors[name].offsets)))
+    return names
+
+
+def _ragged(example: Example, dimensions: _Dimensions, lengths: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    """The sizes to try for each dimension, best first."""
+    options: dict[str, tuple[int, ...]] = {}
+    for position, name in enumerate(dimensions.tiled):
+        length, own = lengths[min(position, len(lengths) - 1)], example.free[name]
+        options[name] = (_below(own, length), 256, own)
+    return options | {name: _few(example.free[name]) for name in dimensions.others}
+
+
 def _below(own: int, size: int) -> int:
     """A dimension that is small in the example, such as a decode batch, grows only enough to be ragged."""
-    return min(size, max(own, 16) // 16 * 16 + (8 if size % 8 == 0 else 3))
+    remainder = 8 if size % 8 == 0 else 3
+    return min(size, max(own, 16) // 16 * 16 + remainder)
 
 
 def _few(own: int) -> tuple[int, ...]:
-    return tuple(dict.fromkeys((own, *_FEW) if own <= 2 else (*(size for size in _FEW[1:] if size <= own), 2, own)))
+    """The sizes to try for a dimension that is not tiled, best first."""
+    if own <= 2:
+        return tuple(dict.fromkeys((own, *_FEW)))
+    smaller = [size for size in _FEW[1:] if size <= own]
+    return tuple(dict.fromkeys((*smaller, 2, own)))
 
 
 def _sources(example: Example, names: set[str]) -> set[str]:

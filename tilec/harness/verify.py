@@ -1,8 +1,8 @@
-"""Runs every backend that can run here on a kernel's examples, against the float64 interpreter."""
+"""Runs every backend that can run here on a kernel's examples against the float64 interpreter, and looks for races."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,8 @@ import torch
 
 from tilec.errors import ScheduleError
 from tilec.harness.judge import Verdict, judge
-from tilec.harness.problems import Problem, example_call, examples_of, small_problems
+from tilec.harness.problems import OTHER_TILE, Problem, example_call, examples_of, long_problem, small_problems
+from tilec.harness.races import find_race, traceable
 from tilec.harness.workers import Failure, Workers
 from tilec.interpreter import interpret
 from tilec.language import Definition
@@ -24,7 +25,7 @@ from tilec.schedule import Schedule, format_schedule
 from tilec.variant import Backend, Variant, describe
 
 ORDER = ("interpreter", "triton", "cutedsl", "simulator")
-_OTHER_TILE = 48  # the interpreter's second tile size, which does not divide its first
+RACE_CHECK = "the race check"  # stands where an outcome names its backend
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,17 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class RaceCheck:
+    """The problems of one example, smallest first. A race belongs to the kernel, so no backend runs."""
+
+    kernel: str
+    case: str
+    problems: tuple[Problem, ...]
+    pinned: Mapping[str, int]  # tile sizes
+    backend: str = RACE_CHECK
+
+
+@dataclass(frozen=True)
 class Outcome:
     kernel: str
     case: str
@@ -55,6 +67,11 @@ class Outcome:
 class Verification:
     outcomes: tuple[Outcome, ...]
     not_run: Mapping[str, str]  # why, by backend
+    race_checks: tuple[Outcome, ...] = ()  # one for each example
+
+    @property
+    def failures(self) -> list[Outcome]:
+        return [each for each in (*self.race_checks, *self.outcomes) if each.verdict.fault]
 
     @property
     def vacuous(self) -> list[str]:
@@ -64,7 +81,7 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        return bool(self.outcomes) and not self.vacuous and not any(each.verdict.fault for each in self.outcomes)
+        return bool(self.outcomes) and not self.vacuous and not self.failures
 
 
 def verify(
@@ -74,34 +91,67 @@ def verify(
     schedule: str | None = None,
     changes: Mapping[str, Any] | None = None,
     small: bool = False,
+    kinds: Collection[str] | None = None,
     arch: str | None = None,
     jobs: int | None = None,
     limit: float = 300,
     on_outcome: Callable[[Outcome, int], None] = lambda outcome, total: None,
 ) -> Verification:
-    """The examples' own sizes run on a GPU unless `small` is set. With `changes`, only the changed examples run."""
+    """The examples' own sizes run on a GPU unless `small` is set. With `changes`, only the changed examples run.
+
+    `kinds` keeps only some of `small_problems` for the backends.
+    """
     devices = {name: torch.device("cpu") if name == "simulator" else default_device() for name in backends}
     not_run = {name: reason for name, device in devices.items() if (reason := why_unavailable(name, device))}
     devices = {name: device for name, device in devices.items() if name not in not_run}
-    trials = [trial for each in definitions for trial in _trials(each, devices, schedule, changes, small)]
+    trials = [trial for each in definitions for trial in _trials(each, devices, schedule, changes, small, kinds)]
     if arch:
         trials = [replace(trial, arch=arch) if trial.backend == "simulator" else trial for trial in trials]
-    queue = sorted(range(len(trials)), key=lambda position: -trials[position].problem.elements)  # the slowest first
-    outcomes: dict[int, Outcome] = {}
+    race_checks = [check for each in definitions for check in _race_checks(each, schedule, changes)] if trials else []
+    # Race checks are quick and explain other failures, so they go first. Then come the slowest trials.
+    by_size = sorted(trials, key=lambda trial: -trial.problem.elements)
+    queue: list[RaceCheck | Trial] = [*race_checks, *by_size]
+    tasks = [*(partial(run_race_check, each) for each in race_checks), *(partial(run_trial, each) for each in by_size)]
+    outcomes: dict[int, Outcome] = {}  # by the `id` of what was queued
     with Workers(jobs, limit) as workers:
-        for turn, result in workers.each(partial(run_trial, trials[position]) for position in queue):
-            trial = trials[queue[turn]]
+        for position, result in workers.each(tasks):
+            queued = queue[position]
             if isinstance(result, Failure):
-                result = Outcome(trial.kernel, trial.case, trial.backend, Verdict(fault=result.trace or result.reason))
-            outcomes[queue[turn]] = result
-            on_outcome(result, len(trials))
-    return Verification(tuple(outcomes[position] for position in sorted(outcomes)), not_run)
+                result = _outcome_of(queued, result)
+            outcomes[id(queued)] = result
+            on_outcome(result, len(queue))
+    return Verification(
+        tuple(outcomes[id(each)] for each in trials), not_run, tuple(outcomes[id(each)] for each in race_checks)
+    )
+
+
+def _outcome_of(task: RaceCheck | Trial, failure: Failure) -> Outcome:
+    interpreted = isinstance(task, RaceCheck) or task.backend == "interpreter" or task.device.type == "cpu"
+    if failure.slow_reference:
+        verdict = Verdict(skipped=failure.reason)
+    elif failure.timed_out and interpreted:
+        hint = "this case is interpreted, so it may only be slow: raise --timeout, or use smaller sizes"
+        verdict = Verdict(f"{failure.reason}\nhint: {hint}")
+    else:
+        verdict = Verdict(failure.trace or failure.reason)
+    return Outcome(task.kernel, task.case, task.backend, verdict)
+
+
+def run_race_check(check: RaceCheck) -> Outcome:
+    too_large = [problem for problem in check.problems if not traceable(problem)]
+    race = find_race([problem for problem in check.problems if problem not in too_large], check.pinned)
+    if race is None:
+        labels = ", ".join(problem.label for problem in too_large)
+        note = f"no race check at {labels}, where addresses depend on too much data" if too_large else ""
+        return Outcome(check.kernel, check.case, check.backend, Verdict(note=note))
+    case, schedule = f"{check.case}: {race.problem.label}", format_schedule(Schedule(race.tiles))
+    return Outcome(check.kernel, case, check.backend, Verdict(race.message), schedule)
 
 
 def run_trial(trial: Trial) -> Outcome:
     program = trial.problem.program
     if trial.backend == "interpreter":
-        schedule = Schedule(interpreter_tiles(program, {tiling.name: _OTHER_TILE for tiling in tilings(program)}))
+        schedule = Schedule(interpreter_tiles(program, {tiling.name: OTHER_TILE for tiling in tilings(program)}))
 
         def run(*arguments: Any, empty: Any) -> Any:
             return interpret(program, arguments, schedule.tiles, empty=empty)
@@ -122,6 +172,7 @@ def _trials(
     pinned: str | None,
     changes: Mapping[str, Any] | None,
     small: bool,
+    kinds: Collection[str] | None,
 ) -> Iterator[Trial]:
     for number, example in enumerate(examples_of(definition), start=1):
         call, own = example_call(definition, example, changes or {})
@@ -134,6 +185,8 @@ def _trials(
                 return Trial(definition.name, case, backend, device, problem, **{"pinned": pinned, **options})  # noqa: B023
 
             for kind, problem in problems.items():
+                if kinds is not None and kind not in kinds:
+                    continue
                 # Edges are tested under the schedule that real sizes get, and not only under a small one.
                 yield trial(problem, like=own.sizes if kind == "aligned" else None)
                 if kind == "aligned" and backend != "interpreter" and not pinned and _has_free_tiles(problem):
@@ -141,6 +194,15 @@ def _trials(
             if not problems or (device.type == "cuda" and backend != "interpreter" and not small):
                 tuned = stored.lookup(call, backend, describe(call.program, call.arguments, target_of(device)))
                 yield trial(own, pinned=pinned or tuned)
+
+
+def _race_checks(definition: Definition, pinned: str | None, changes: Mapping[str, Any] | None) -> Iterator[RaceCheck]:
+    """The example's own sizes are always traced, since a few random indices may happen to be distinct."""
+    for number, example in enumerate(examples_of(definition), start=1):
+        call, own = example_call(definition, example, changes or {})
+        smaller = [] if changes else [*small_problems(definition, example).values(), long_problem(definition, example)]
+        problems = (*filter(None, smaller), own)
+        yield RaceCheck(definition.name, f"example {number}", problems, read_schedule(call.program, pinned).tiles)
 
 
 def _has_free_tiles(problem: Problem) -> bool:

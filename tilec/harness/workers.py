@@ -2,11 +2,13 @@
 
 The children start from this module and not from the caller's script, which therefore needs no
 `__main__` guard. A task is anything that can be pickled and called, such as a `functools.partial`.
+The part of a task that computes a reference is timed apart, so that a slow one is not taken for a hang.
 """
 
 from __future__ import annotations
 
 import copyreg
+import math
 import os
 import pickle
 import queue
@@ -16,7 +18,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -40,12 +43,36 @@ class Failure:
 
     reason: str
     trace: str = ""
+    timed_out: bool = field(default=False, compare=False)
+    slow_reference: bool = False  # time ran out in the reference, which says nothing about the code under test
 
     @staticmethod
     def of(error: Exception) -> Failure:
         if isinstance(error, TilecError):
             return Failure(str(error))
         return Failure(f"{type(error).__name__}: {error}".strip(), "".join(traceback.format_exception(error)))
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """A child's message that its task enters or leaves the reference. Either restarts the clock."""
+
+    reference: bool
+
+
+_parent: Connection | None = None  # set in a child
+
+
+@contextmanager
+def computing_reference() -> Iterator[None]:
+    """In a child, the block has a time limit of its own, and passing that is blamed on the reference."""
+    if _parent:
+        _parent.send(_Phase(reference=True))
+    try:
+        yield
+    finally:
+        if _parent:
+            _parent.send(_Phase(reference=False))
 
 
 def default_jobs() -> int:
@@ -104,18 +131,24 @@ class _Child:
     def run(self, task: Callable[[], Any], seconds: float) -> Any:
         if self.closed:
             return Failure("the run was ended")
-        message = pickle.dumps(task)
+        message, in_reference = pickle.dumps(task), False
         try:
             if self._process is None:
                 self._start()
             self._pipe.send_bytes(message)
-            result, healthy = self._receive(seconds)
+            while isinstance(reply := self._receive(seconds), _Phase):
+                in_reference = reply.reference
+            result, healthy = reply
         except TimeoutError:
             self.stop()
-            return Failure(f"it did not finish in {seconds:g} s")
+            if in_reference:
+                reason = f"the reference, not the backend, took more than {seconds:g} s"
+                return Failure(f"{reason}; raise --timeout, or use smaller sizes", timed_out=True, slow_reference=True)
+            return Failure(f"it did not finish in {seconds:g} s", timed_out=True)
         except (EOFError, OSError):
             status = self.stop()
-            return Failure(f"its process died ({signal.strsignal(-status) if status < 0 else f'status {status}'})")
+            cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+            return Failure(f"its process died ({cause})" + (" while computing the reference" if in_reference else ""))
         if not healthy:
             self.stop()
         return result
@@ -141,15 +174,16 @@ class _Child:
         self._receive(_START_SECONDS)
 
     def _receive(self, seconds: float) -> Any:
-        if not self._pipe.poll(seconds):
+        if not self._pipe.poll(None if seconds == math.inf else seconds):
             raise TimeoutError
         return self._pipe.recv()
 
 
 def serve(descriptor: int) -> None:
-    """A child's whole life."""
+    """A child's main loop: it runs each task that it is sent, until the parent closes the pipe."""
+    global _parent
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
-    pipe = Connection(descriptor)
+    pipe = _parent = Connection(descriptor)
     pipe.send("ready")
     while True:
         try:
@@ -157,7 +191,8 @@ def serve(descriptor: int) -> None:
         except EOFError:
             return
         result = _attempt(lambda: pickle.loads(message)())  # noqa: B023
-        pipe.send((result, not isinstance(_attempt(_settle), Failure)))
+        healthy = not isinstance(_attempt(_release_gpu), Failure)
+        pipe.send((result, healthy))
 
 
 def _attempt(task: Callable[[], Result]) -> Result | Failure:
@@ -167,7 +202,7 @@ def _attempt(task: Callable[[], Result]) -> Result | Failure:
         return Failure.of(error)
 
 
-def _settle() -> None:
+def _release_gpu() -> None:
     """Gives memory back to the other children. It raises if a fault has spoilt the CUDA context."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
@@ -179,4 +214,5 @@ def _dtype_named(name: str) -> DType:
     return next(dtype for dtype in DTYPES if dtype.name == name)
 
 
-copyreg.pickle(DType, lambda dtype: (_dtype_named, (dtype.name,)))  # there is one of each, in a child too
+# Dtypes are pickled by name, so that a child gets its own objects and may compare them by identity.
+copyreg.pickle(DType, lambda dtype: (_dtype_named, (dtype.name,)))
