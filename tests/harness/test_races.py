@@ -205,3 +205,8 @@ def test_a_race_fails_the_command(tmp_path, capsys):
 def test_a_trace_prints_nothing(capsys):
     assert race_in(source("for i in tc.grid(M):\n    print(x[i, :])\n    out[i, :] = x[i, :]")) == ""
     assert capsys.readouterr().out == ""
+
+
+def test_strides_that_fit_only_the_examples_own_sizes_raise_no_alarm():
+    body = "for i, n in tc.grid(M, tc.tiles(N)):\n    out[i, n] = x[i, n]"
+    assert race_in(source(body, out="tc.draw(strides=(8, 1))")) == ""

@@ -12,7 +12,7 @@ import torch
 
 from tilec.errors import ArgumentError
 from tilec.language import Draw
-from tilec.runtime.overlap import Footprint
+from tilec.runtime.overlap import Footprint, overlaps_itself
 
 BAND = 4096  # bytes on each side
 POISON = 0xFF  # NaN in every float type, and -1 in every integer type
@@ -33,6 +33,10 @@ class TensorSpec:
     def extent(self) -> int:
         """In elements."""
         return Footprint(self.shape, self.strides, 1).extent
+
+    @property
+    def overlaps_itself(self) -> bool:
+        return overlaps_itself(Footprint(self.shape, self.strides, 1))
 
     def meta(self) -> torch.Tensor:
         buffer = torch.empty(self.shift + self.extent, dtype=self.dtype, device="meta")

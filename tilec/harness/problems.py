@@ -196,7 +196,10 @@ def _valid(definition: Definition, example: Example, options: Mapping[str, tuple
             problem.arguments(Arena(torch.device("cpu")))
         except (ArgumentError, CompileError, ZeroDivisionError):
             continue
-        yield problem
+        # Strides that the example gives as numbers can be too short for other sizes, and a call refuses that.
+        specs = [spec for spec in problem.specs if isinstance(spec, TensorSpec)]
+        if not any(spec.name in call.written and spec.overlaps_itself for spec in specs):
+            yield problem
 
 
 def _by_total(lengths: list[int]) -> Iterator[tuple[int, ...]]:

@@ -20,7 +20,6 @@ from tilec.ir import Grid, Load, Tensor
 from tilec.ir.walk import walk
 from tilec.passes import tilings
 from tilec.runtime.launchers import INTERPRETER_TILE, interpreter_tiles
-from tilec.runtime.overlap import Footprint, overlaps_itself
 
 # What one grid's trace may cost, in scalar operations of the interpreter.
 SMALL_BUDGET = 1_000_000
@@ -91,7 +90,7 @@ def _race_in(trace: GridTrace, problem: Problem, tiles: Mapping[str, int]) -> st
     specs = dict(zip(problem.program.parameters, problem.specs, strict=True))
     for tensor, accesses in by_tensor.items():
         spec = specs.get(tensor)
-        if isinstance(spec, TensorSpec) and overlaps_itself(Footprint(spec.shape, spec.strides, 1)):
+        if isinstance(spec, TensorSpec) and spec.overlaps_itself:
             if conflict := _conflict([_by_address(each, spec.strides) for each in accesses]):
                 element = f"the element at offset {conflict.element[0]} of `{tensor.name}`"
                 hint = f"the strides {list(spec.strides)} give several indices one address, which a call refuses"
