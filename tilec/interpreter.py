@@ -177,7 +177,7 @@ class Machine:
         return torch.float64 if self.float64 and dtype.kind == "float" else torch_dtype(dtype)
 
     def dtype(self, dtype: DType) -> torch.dtype:
-        """Of a tile. Torch can do little with 8-bit floats, so their values are held in f32."""
+        """The dtype that holds a tile. Torch can do little with 8-bit floats, so their values are held in f32."""
         return self.stored(F32 if dtype.saturation else dtype)
 
     def conversion(self, dtype: DType) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -252,7 +252,12 @@ class Machine:
         """A function that gives the range's indices, and one that enters the iteration at an index."""
         values, index, start, stop = self.values, *map(self.slot, (each.index, each.start, each.stop))
         axis = each.axis
-        size = (axis.size or self.sizes[axis.tiling]) if axis and axis.tiling else axis.capacity if axis else 1
+        if axis is None:
+            size = 1
+        elif axis.size is None and axis.tiling:
+            size = self.sizes[axis.tiling]
+        else:
+            size = axis.capacity
         count = self.slot(axis) if axis else None
 
         def enter(first: int) -> None:
@@ -260,16 +265,16 @@ class Machine:
             if count is not None:
                 values[count] = min(size, values[stop] - first)
 
-        return lambda: range(values[start], values[stop], size)[:: -1 if each.reverse else 1], enter
+        direction = -1 if each.reverse else 1
+        return lambda: range(values[start], values[stop], size)[::direction], enter
 
     def grid(self, op: Grid) -> Step:
         steppers = [self.stepping(each) for each in reversed(op.ranges)]
         indices = [(given(), enter) for given, enter in steppers]
         count = math.prod(len(each) for each, _ in indices)
         chosen: Iterable[int] = range(count)
-        later = self.program.body[self.program.body.index(op) + 1 :]
         self.marks = {}
-        if self.sample and count > max(self.sample.iterations, 2) and not set(written(op.body)) & set(accessed(later)):
+        if self.sample and count > max(self.sample.iterations, 2) and not self.feeds_later_grid(op):
             chosen = self.sample.choose(count)
             self.marks = {
                 t: torch.zeros(self.tensors[t].shape, dtype=torch.bool, device=self.device) for t in written(op.body)
@@ -285,6 +290,10 @@ class Machine:
                 body()
 
         return run
+
+    def feeds_later_grid(self, op: Grid) -> bool:
+        later = self.program.body[self.program.body.index(op) + 1 :]
+        return not set(written(op.body)).isdisjoint(accessed(later))
 
     def copier(self, targets: tuple[Value, ...], sources: tuple[Value, ...]) -> Step:
         values, slots, read = self.values, [self.slot(target) for target in targets], self.reader(sources)
@@ -395,7 +404,7 @@ class Machine:
         return compute
 
     def locator(self, op: Load | Store) -> Callable[[], _Place | None]:
-        """The function gives None if no element is in range."""
+        """A function that finds where the access lies now. It gives None if no element is in range."""
         values = self.values
         parts = [
             (self.slot(index.offset), self.slot(index.axis), size)
@@ -468,7 +477,8 @@ class Machine:
             if place is None:
                 return
             key: tuple[Any, ...] = (...,)
-            target, tile = tensor[place.inner], values[slot] if place.outer is None else values[slot][place.outer]
+            target = tensor[place.inner]
+            tile = values[slot] if place.outer is None else values[slot][place.outer]
             if gather:
                 dim, indices = gather[0], values[gather[1]].long()
                 before, kept = (slice(None),) * dim, (indices >= 0) & (indices < target.shape[dim])

@@ -8,6 +8,7 @@ import pytest
 from tests.generated.trial import numbered
 from tilec.cli import main
 from tilec.harness import races, verify
+from tilec.harness.problems import example_call
 from tilec.language import load_text
 
 HEADER = """import tilec as tc
@@ -192,7 +193,8 @@ def test_addresses_that_a_partial_trace_never_stored_raise_no_alarm(monkeypatch)
 
 @pytest.mark.parametrize("number", range(6))
 def test_generated_programs_have_no_race(number):
-    assert race_in(numbered(0, number)) == ""
+    definition = load_text(numbered(0, number), "generated.tile")["kernel"]
+    assert races.find_race([example_call(definition, definition.examples[0], {})[1]], {}) is None
 
 
 def test_a_race_fails_the_command(tmp_path, capsys):

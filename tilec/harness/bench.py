@@ -28,7 +28,7 @@ from tilec.runtime.launchers import log
 from tilec.schedule import Schedule, format_schedule
 
 Inputs = dict[str, Any]
-# Does what is not to be timed, and returns the call that is. That returns the tensors to check.
+# A setup does the work that is not timed, and returns the call that is timed. That call returns the tensors to check.
 Setup = Callable[[Inputs], Callable[[], Any]]
 
 TOLERANCE = 0.02  # of a relative error by norm. It catches a wrong call; `verify` is the strict check.
@@ -39,7 +39,8 @@ WORST_TOLERANCE = 0.1  # of the largest error, over the largest element
 class Peer:
     name: str
     setup: Setup
-    # Into how many parallel parts its Triton autotuning candidates are cut for compiling. 0: it has no disk cache.
+    # How many children share the compiling of its Triton autotuning candidates.
+    # It is 0 for a peer with no disk cache, which gains nothing from being compiled ahead.
     compile_parts: int = 0
 
 
@@ -151,9 +152,9 @@ def bench(
         roofline = workers.run(timing.measure_roofline)
         if isinstance(roofline, Failure):
             raise BackendError(f"cannot measure this GPU: {roofline.reason}")
-        for case, rivals, problems in zip(cases, lineups, refused):
-            entries = _time_contained(workers, case, [each for each in rivals if each.name not in problems], seconds)
-            entries += [Entry(c.name, bool(c.backend), problem=problems[c.name]) for c in rivals if c.name in problems]
+        for case, lineup, problems in zip(cases, lineups, refused):
+            entries = _time_contained(workers, case, [each for each in lineup if each.name not in problems], seconds)
+            entries += [Entry(c.name, bool(c.backend), problem=problems[c.name]) for c in lineup if c.name in problems]
             floor = roofline.floor(case.moved, case.operations) or None
             results.append(Result(case.workload, case.name, floor, tuple(entries)))
             on_progress(Report(roofline, tuple(results)))
@@ -203,8 +204,8 @@ def _compile_all(workers: Workers, cases: Sequence[Case], lineups: Sequence[list
     """For each case, the contenders that failed, and why."""
     work = [
         (position, contender, part)
-        for position, rivals in enumerate(lineups)
-        for contender in rivals
+        for position, lineup in enumerate(lineups)
+        for contender in lineup
         for part in range(contender.compile_parts)
     ]
     refused: list[dict[str, str]] = [{} for _ in cases]
@@ -221,24 +222,25 @@ def _compile(case: Case, contender: Contender, part: int) -> None:
     torch.cuda.synchronize()
 
 
-def _time_contained(workers: Workers, case: Case, rivals: list[Contender], seconds: float) -> list[Entry]:
+def _time_contained(workers: Workers, case: Case, lineup: list[Contender], seconds: float) -> list[Entry]:
     """If a contender takes the process down, the others are timed without it, one at a time."""
-    outcome = workers.run(partial(_time, case, rivals, seconds))
+    outcome = workers.run(partial(_time, case, lineup, seconds))
     if not isinstance(outcome, Failure):
         return outcome
-    if len(rivals) == 1:
-        return [Entry(rivals[0].name, bool(rivals[0].backend), problem=_problem(outcome))]
-    return [entry for each in rivals for entry in _time_contained(workers, case, [each], seconds / len(rivals))]
+    if len(lineup) == 1:
+        return [Entry(lineup[0].name, bool(lineup[0].backend), problem=_problem(outcome))]
+    return [entry for each in lineup for entry in _time_contained(workers, case, [each], seconds / len(lineup))]
 
 
-def _time(case: Case, rivals: list[Contender], seconds: float) -> list[Entry]:
+def _time(case: Case, lineup: list[Contender], seconds: float) -> list[Entry]:
     device = default_device()
     expected = expected_outputs(case, device)
     sets, replayed = [case.make(device)], not (case.host or case.eager)
-    sets += [case.make(device) for _ in range(timing.sets_past_cache(sets[0].values()) - 1 if replayed else 0)]
+    if replayed:
+        sets += [case.make(device) for _ in range(timing.sets_past_cache(sets[0].values()) - 1)]
     entries: dict[str, Entry] = {}
     ready: dict[str, Any] = {}
-    for each in rivals:
+    for each in lineup:
         try:
             entries[each.name] = check(case, each, expected, device)
             if not entries[each.name].problem:

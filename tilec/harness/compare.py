@@ -13,7 +13,7 @@ from tilec.ir.walk import walk
 NORM_MULTIPLE = 4
 WORST_MULTIPLE = 8
 # The interpreter's relative error is taken to be at least this, since on a few elements it can be lucky.
-# The short floats' figures are a quarter of the type's spacing; f32 leaves room for a tensor core's truncated sums.
+# The short floats' figures are a quarter of the type's spacing; f32 leaves room for a tensor core's truncating adds.
 LEAST_ERROR = {
     torch.float8_e5m2: 2.0**-4,
     torch.float8_e4m3fn: 2.0**-5,
@@ -59,14 +59,15 @@ def compare(
     if result.itemsize == 1:
         result, rounded = result.float(), rounded.float()
     finite = exact.isfinite() & rounded.isfinite() & known
-    size = torch.where(finite, exact, 0).abs() * least
-    own = torch.where(finite, rounded - exact, 0).abs()
+    least_errors = torch.where(finite, exact, 0).abs() * least
+    own_errors = torch.where(finite, rounded - exact, 0).abs()
     agrees = _same(result, rounded) | _same(result, exact) | ~known
-    error = torch.where(agrees & ~finite, 0, (result - exact).abs().nan_to_num(nan=torch.inf, posinf=torch.inf))
+    error = (result - exact).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
+    error = torch.where(agrees & ~finite, 0, error)
     error = torch.where(known, error, 0)
-    tiny = limits.smallest_normal * limits.eps
-    norm = float(error.norm()) / max(float(own.norm()), float(size.norm()), tiny)
-    worst = float(error.max()) / max(float(own.max()), float(size.max()), tiny)
+    tiny = limits.smallest_normal * limits.eps  # the smallest subnormal, so that nothing is divided by zero
+    norm = float(error.norm()) / max(float(own_errors.norm()), float(least_errors.norm()), tiny)
+    worst = float(error.max()) / max(float(own_errors.max()), float(least_errors.max()), tiny)
     return Comparison(norm, worst, index_of_most(error))
 
 

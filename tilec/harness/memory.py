@@ -1,4 +1,4 @@
-"""Tensors that show what a kernel did around them: poisoned, and set between guard bands."""
+"""Tensors that reveal stray accesses: they start filled with NaN, and lie between guard bands of NaN."""
 
 from __future__ import annotations
 
@@ -75,7 +75,8 @@ class Arena:
             )
             _unexpanded(elements).fill_(POISON)
             if rest.min() != POISON:
-                offset = int((rest != POISON).to(torch.uint8).argmax()) // view.itemsize - view.storage_offset()
+                first_byte = int((rest != POISON).to(torch.uint8).argmax())
+                offset = first_byte // view.itemsize - view.storage_offset()
                 return f"wrote outside {name}, at element offset {offset} from its start"
         return None
 

@@ -50,7 +50,7 @@ class Problem:
         return sum(spec.extent for spec in self.specs if isinstance(spec, TensorSpec))
 
     def home(self, device: torch.device) -> torch.device:
-        """Where its values are drawn and its reference is computed. Small tiles are quicker on the CPU."""
+        """The device where its values are drawn and its reference is computed. Small tiles are quicker on the CPU."""
         return device if self.elements > LARGE else torch.device("cpu")
 
     def meta_arguments(self) -> list[Any]:
@@ -207,7 +207,8 @@ def _by_total(lengths: list[int]) -> Iterator[tuple[int, ...]]:
 
     def summing(total: int, rest: list[int]) -> Iterator[tuple[int, ...]]:
         if not rest:
-            yield from [()] * (total == 0)
+            if total == 0:
+                yield ()
             return
         for first in range(min(total + 1, rest[0])):
             yield from ((first, *tail) for tail in summing(total - first, rest[1:]))

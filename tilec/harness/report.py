@@ -84,7 +84,8 @@ def tuning_summary(job: Job, outcome: Tuning | Failure, shown: int) -> str:
     ]
     lines += [f"  {outcome.times[text]:10.2f} µs  {text}" for text in outcome.finalists[:shown]]
     reasons = {reason.strip().partition("\n")[0][:200]: text for text, reason in outcome.rejected.items()}
-    return "\n".join(lines + [f"  rejected {text}: {reason}" for reason, text in reasons.items()][:shown])
+    rejections = [f"  rejected {text}: {reason}" for reason, text in reasons.items()]
+    return "\n".join(lines + rejections[:shown])
 
 
 def write_tunings(outcomes: Sequence[tuple[Job, Tuning | Failure]], path: Path) -> None:
@@ -165,7 +166,9 @@ def _startup_table(startups: Sequence[Startup]) -> Table:
 
 
 def _time(microseconds: float | None) -> str:
-    return "-" if microseconds is None else f"{microseconds:.{2 if microseconds < 20 else 1}f}"
+    if microseconds is None:
+        return "-"
+    return f"{microseconds:.2f}" if microseconds < 20 else f"{microseconds:.1f}"
 
 
 def _summaries(results: list[Result]) -> list[str]:

@@ -18,7 +18,9 @@ Thunk = Callable[[], object]
 _MOST_SETS = 256
 _REPLAY_MICROSECONDS = 400  # long enough to hide the launch of the graph itself
 _LEAST_ROUNDS = 5
-_BURST, _WAITED_BURST = 100, 4
+_MOST_ROUNDS = 1000
+_BURST = 100  # eager calls in one timing of the host
+_WAITED_BURST = 4  # the same, where the timing waits for the GPU
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,21 @@ class Roofline:
     flops: float
 
     def floor(self, moved: int, operations: int) -> float:
-        """In microseconds."""
+        """The least time, in microseconds, that so many bytes and operations can take."""
         return 1e6 * max(moved / self.bytes_per_second, operations / self.flops)
 
 
 class Replay:
-    """A graph that calls each thunk in turn. Each has buffers of its own, so none finds its data in the L2."""
+    """A graph that calls the thunks in order. Each has buffers of its own, so none finds its data in the L2."""
 
     def __init__(self, thunks: Sequence[Thunk]) -> None:
         self._thunks = thunks  # the graph reads their tensors
         thunks[0]()
         self._capture(1)
-        laps = math.ceil(_REPLAY_MICROSECONDS / max(min(_elapsed([self.run(), self.run()])), 1.0))
-        if laps > 1:
-            self._capture(laps)
+        once = min(_elapsed([self.run(), self.run()]))
+        repeats = math.ceil(_REPLAY_MICROSECONDS / max(once, 1.0))
+        if repeats > 1:
+            self._capture(repeats)
 
     def run(self) -> tuple[torch.cuda.Event, torch.cuda.Event]:
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -52,8 +55,8 @@ class Replay:
         stop.record()
         return start, stop
 
-    def _capture(self, laps: int) -> None:
-        self._graph, self.calls = torch.cuda.CUDAGraph(), laps * len(self._thunks)
+    def _capture(self, repeats: int) -> None:
+        self._graph, self.calls = torch.cuda.CUDAGraph(), repeats * len(self._thunks)
         # `torch.cuda.graph` would collect garbage and empty the allocator's cache, which takes far longer.
         torch.cuda.synchronize()
         with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
@@ -61,8 +64,8 @@ class Replay:
             torch.cuda.synchronize()
             self._graph.capture_begin(capture_error_mode="relaxed")
             try:
-                for _ in range(laps):
-                    outputs = [thunk() for thunk in self._thunks]  # held, so that they rotate too
+                for _ in range(repeats):
+                    outputs = [thunk() for thunk in self._thunks]  # held, so each thunk gets its own outputs
                     del outputs
             finally:
                 self._graph.capture_end()
@@ -86,7 +89,7 @@ class Burst:
 
 
 def sets_past_cache(tensors: Iterable[object]) -> int:
-    """How many sets of such inputs make three times the L2."""
+    """How many copies of these inputs it takes to fill the L2 three times."""
     storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors if torch.is_tensor(each)}
     size = max(sum(storage.nbytes() for storage in storages.values()), 1)
     return min(math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / size), _MOST_SETS)
@@ -94,11 +97,12 @@ def sets_past_cache(tensors: Iterable[object]) -> int:
 
 def device_microseconds(replays: Sequence[Replay], seconds: float, least_rounds: int = _LEAST_ROUNDS) -> list[float]:
     """The median time of one call in each replay, after about `seconds` in all."""
-    lap = sum(_elapsed([replay.run() for replay in replays]))
-    rounds = max(least_rounds, min(int(seconds * 1e6 / max(lap, 1.0)), 1000))
+    one_round = sum(_elapsed([replay.run() for replay in replays]))
+    affordable = int(seconds * 1e6 / max(one_round, 1.0))
+    rounds = max(least_rounds, min(affordable, _MOST_ROUNDS))
     events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in replays]
-    for turn in range(rounds):
-        for position in _order(len(replays), turn):
+    for round_number in range(rounds):
+        for position in _order(len(replays), round_number):
             events[position].append(replays[position].run())
     return [statistics.median(_elapsed(pairs)) / replay.calls for replay, pairs in zip(replays, events)]
 
@@ -106,11 +110,11 @@ def device_microseconds(replays: Sequence[Replay], seconds: float, least_rounds:
 def host_microseconds(bursts: Sequence[Burst], seconds: float) -> list[float]:
     """The median time of one eager call in each burst."""
     samples: list[list[float]] = [[] for _ in bursts]
-    deadline, turn = time.perf_counter() + seconds, 0
-    while turn < _LEAST_ROUNDS or time.perf_counter() < deadline:
-        for position in _order(len(bursts), turn):
+    deadline, round_number = time.perf_counter() + seconds, 0
+    while round_number < _LEAST_ROUNDS or time.perf_counter() < deadline:
+        for position in _order(len(bursts), round_number):
             samples[position].append(bursts[position].run())
-        turn += 1
+        round_number += 1
     return [statistics.median(each) for each in samples]
 
 
@@ -124,10 +128,10 @@ def measure_roofline() -> Roofline:
     return Roofline(torch.cuda.get_device_name(), bandwidth, 1e6 * 2 * len(a) ** 3 / product)
 
 
-def _order(count: int, turn: int) -> list[int]:
+def _order(count: int, round_number: int) -> list[int]:
     """Every other round runs backwards, so that no contender always follows the same one."""
-    order = [(position + turn // 2) % count for position in range(count)]
-    return order[::-1] if turn % 2 else order
+    order = [(position + round_number // 2) % count for position in range(count)]
+    return order[::-1] if round_number % 2 else order
 
 
 def _elapsed(pairs: Sequence[tuple[torch.cuda.Event, torch.cuda.Event]]) -> list[float]:

@@ -30,11 +30,13 @@ _benches: dict[object, _Bench] = {}
 def candidates(job: Job, suggested: Sequence[str], most: int) -> list[Schedule]:
     """What a call gets now, the suggestions that suit this kernel, and then the backend's own, best first."""
     backend, found = backend_module(job.place.backend), []
-    for text in (*[job.stored] * bool(job.stored), None, *suggested):
+    present = [job.stored] if job.stored else []
+    for text in (*present, None, *suggested):  # None asks for the cost model's choice
         with suppress(ScheduleError):
             found.append(backend.choose_schedule(job.variant, job.sizes, read_schedule(job.variant.program, text)))
     offered = backend.candidates(job.variant, job.sizes) if hasattr(backend, "candidates") else []
-    return list(dict.fromkeys([*found, *offered]))[: max(most, len(set(found)))]
+    count = max(most, len(set(found)))  # `most` limits only the backend's own
+    return list(dict.fromkeys([*found, *offered]))[:count]
 
 
 def build(job: Job, schedule: Schedule) -> None:
@@ -48,7 +50,7 @@ def build(job: Job, schedule: Schedule) -> None:
 
 
 def prepare(job: Job, schedules: Sequence[Schedule]) -> None:
-    """Does what it can before this child's turn on the GPU."""
+    """Loads the compiled code while another child has the GPU."""
     for schedule in schedules:
         _run(job, schedule)
 
@@ -83,20 +85,21 @@ class _Bench:
         self._sets = [_copies(self._arguments) for _ in range(timing.sets_past_cache(self._arguments))]
         self._trusted: list[torch.Tensor] | None = None
         self._passed: set[Schedule] = set()
-        # Other tiles round other partial results to the dots' dtype, whatever the results' own is.
+        # Schedules round different partial results to the dots' dtype, so their results can differ by that much.
         dtypes = {TORCH_DTYPES[op.a.dtype] for op in walk(job.variant.program.body) if isinstance(op, Dot)}
-        self._least = max(least_error(job.variant.program), 0, *(LEAST_ERROR[d] for d in dtypes if d.itemsize > 1))
+        roundings = [LEAST_ERROR[dtype] for dtype in dtypes if dtype.itemsize > 1]
+        self._least = max([least_error(job.variant.program), *roundings])
 
     def replay(self, run: Run) -> timing.Replay:
         return timing.Replay([partial(run, *arguments) for arguments in self._sets])
 
     def check(self, run: Run, schedule: Schedule) -> None:
         results = self._results(run)
-        if self._trusted is None or not all(
-            _agree(ours, theirs, self._least) for ours, theirs in zip(results, self._trusted)
-        ):
-            self.check_strictly(run, schedule)
-            self._trusted = self._trusted or results
+        if self._trusted is not None:
+            if all(_agree(ours, trusted, self._least) for ours, trusted in zip(results, self._trusted)):
+                return
+        self.check_strictly(run, schedule)
+        self._trusted = self._trusted or results
 
     def check_strictly(self, run: Run, schedule: Schedule) -> None:
         if schedule not in self._passed and (fault := self._job.subject.fault(run, schedule, self._job.device)):
@@ -114,7 +117,7 @@ class _Bench:
 
 
 def _agree(result: torch.Tensor, trusted: torch.Tensor, least: float) -> bool:
-    """Whether they differ by no more than `verify` allows one result. Anything that is not finite is a no."""
+    """Whether they differ by no more than `verify` allows one result. A value that is not finite never agrees."""
     if not result.is_floating_point() or not result.numel():
         return torch.equal(result, trusted)
     least = max(least, LEAST_ERROR[result.dtype])

@@ -1,7 +1,7 @@
 """Searches a backend's candidate schedules on this GPU, and stores the fastest for each shape class.
 
-Jobs go side by side. One pool of children compiles, each distinct piece of code once, while a few others
-take turns on the GPU to check and time what is ready.
+Jobs run concurrently. One pool of child processes compiles each distinct piece of code once. A few other children
+check and time what has been compiled, and a lock lets only one of them use the GPU at a time.
 """
 
 from __future__ import annotations
@@ -31,10 +31,10 @@ from tilec.runtime.kernel import Kernel, bound, forget_choices
 from tilec.runtime.selection import named_backend
 from tilec.schedule import Schedule, format_schedule
 
-_NOISE = 1.01  # a rival must beat the present schedule by this much
-_FINALISTS = 4
-_TIMERS = 3
-_OPEN_JOBS = 24
+_NOISE = 1.01  # a candidate must beat the present schedule by this factor to replace it
+_FINALISTS = 4  # the fastest candidates, which are timed again for longer
+_TIMERS = 3  # children that time, so that one can load code while another has the GPU
+_OPEN_JOBS = 24  # in progress at once
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,9 @@ def search(
     distinct = {job.place: job for job in reversed(jobs)}
     jobs = [job for job in jobs if distinct[job.place] is job]
     with ExitStack() as stack:
-        crew = _Crew(stack, settings, min(len(jobs), _TIMERS), on_progress)
-        threads = _threads(stack, _OPEN_JOBS if crew.compilers.jobs else 1)
-        futures = {threads.submit(crew.tune, job): job for job in jobs}
+        tuner = _Tuner(stack, settings, min(len(jobs), _TIMERS), on_progress)
+        threads = _threads(stack, _OPEN_JOBS if tuner.compilers.jobs else 1)
+        futures = {threads.submit(tuner.tune, job): job for job in jobs}
         for future in as_completed(futures):
             forget_choices()
             yield futures[future], future.result()
@@ -98,14 +98,15 @@ def _threads(stack: ExitStack, count: int) -> ThreadPoolExecutor:
     return threads
 
 
-class _Crew:
+class _Tuner:
     def __init__(self, stack: ExitStack, settings: Settings, timers: int, show: Callable[[int, int], None]) -> None:
         self.settings, self.show = settings, show
         self.compilers = stack.enter_context(Workers(settings.processes, settings.limit))
         self.compiling = _threads(stack, max(self.compilers.jobs, 1))
         self.builds: dict[object, Future[Failure | None]] = {}
         self.timers: queue.SimpleQueue[Workers] = queue.SimpleQueue()
-        self.gpu, self.books = threading.Lock(), threading.Lock()
+        self.gpu_lock = threading.Lock()
+        self.state_lock = threading.Lock()  # for the builds, the progress and the files of stored schedules
         self.done = self.total = 0
         for _ in range(timers):
             timer = stack.enter_context(Workers(min(self.compilers.jobs, 1), settings.limit))
@@ -121,27 +122,27 @@ class _Crew:
         for schedule, build in [(each, self._build(job, each)) for each in candidates]:
             if failure := build.result():
                 faults[schedule] = failure.reason
-            self._count(done=2 if failure else 1)
+            self._count(done=2 if failure else 1)  # a candidate has two steps, and one that fails here is not timed
         timer = self.timers.get()
         try:
             timer.run(partial(trials.prepare, job, [each for each in candidates if each not in faults]))
-            with self.gpu:
-                best, finalists, times = self._contest(timer, job, candidates, faults)
+            with self.gpu_lock:
+                best, finalists, times = self._time_candidates(timer, job, candidates, faults)
                 timer.run(trials.release)
         finally:
             self.timers.put(timer)
         if best is None:
             reason = next(iter(faults.values()), "the backend offers none")
             return Failure(f"no schedule of {job.place.kernel} runs correctly on {job.place.backend}: {reason}")
-        with self.books:
+        with self.state_lock:
             path = stored.store(job.place, best, self.settings.folder)
         ranked = tuple(map(format_schedule, sorted(finalists, key=times.__getitem__)))
         return Tuning(best, times[best], _by_text(times), ranked, _by_text(faults), path)
 
-    def _contest(
+    def _time_candidates(
         self, timer: Workers, job: Job, candidates: list[Schedule], faults: dict[Schedule, str]
     ) -> tuple[Schedule | None, list[Schedule], dict[Schedule, float]]:
-        """Each candidate is a step of its own, so that a crash or a hang names its culprit."""
+        """Each candidate is a task of its own, so that a crash or a hang is blamed on the right one."""
         times, present = {}, candidates[:1]
         for schedule in [each for each in candidates if each not in faults]:
             outcome = timer.run(partial(trials.attempt, job, schedule))
@@ -154,7 +155,8 @@ class _Crew:
             fastest = sorted(times, key=times.__getitem__)[:_FINALISTS]
             finalists = [each for each in dict.fromkeys(fastest + present) if each in times]
             careful = timer.run(partial(trials.final, job, finalists, self.settings.seconds))
-            times |= {} if isinstance(careful, Failure) else dict(zip(finalists, careful))
+            if not isinstance(careful, Failure):
+                times |= dict(zip(finalists, careful))
             best = min(finalists, key=lambda each: times[each] * (1 if each in present else _NOISE))
             if not (failure := timer.run(partial(trials.confirm, job, best))):
                 return best, finalists, times
@@ -163,7 +165,7 @@ class _Crew:
         return None, [], times
 
     def _build(self, job: Job, schedule: Schedule) -> Future[Failure | None]:
-        with self.books:
+        with self.state_lock:
             if (key := (job.code, schedule)) not in self.builds:
                 self.builds[key] = self.compiling.submit(self.compilers.run, partial(trials.build, job, schedule))
             return self.builds[key]
@@ -173,7 +175,7 @@ class _Crew:
         self.timers.put(timer)
 
     def _count(self, done: int = 0, total: int = 0) -> None:
-        with self.books:
+        with self.state_lock:
             self.done, self.total = self.done + done, self.total + total
             self.show(self.done, self.total)
 

@@ -176,24 +176,21 @@ def _trials(
 ) -> Iterator[Trial]:
     for number, example in enumerate(examples_of(definition), start=1):
         call, own = example_call(definition, example, changes or {})
-        read_schedule(call.program, pinned)
+        read_schedule(call.program, pinned)  # a mistake in it is raised once here, and not by every trial
         problems = {} if changes else small_problems(definition, example)
         for backend, device in devices.items():
-
-            def trial(problem: Problem, remark: str = "", **options: Any) -> Trial:
-                case = f"example {number}: {problem.label}{remark}"  # noqa: B023
-                return Trial(definition.name, case, backend, device, problem, **{"pinned": pinned, **options})  # noqa: B023
-
+            trial = partial(Trial, definition.name, backend=backend, device=device, pinned=pinned)
             for kind, problem in problems.items():
                 if kinds is not None and kind not in kinds:
                     continue
-                # Edges are tested under the schedule that real sizes get, and not only under a small one.
-                yield trial(problem, like=own.sizes if kind == "aligned" else None)
+                case = f"example {number}: {problem.label}"
+                # Partial tiles are tested under the schedule that real sizes get, and not only under a small one.
+                yield trial(case, problem=problem, like=own.sizes if kind == "aligned" else None)
                 if kind == "aligned" and backend != "interpreter" and not pinned and _has_free_tiles(problem):
-                    yield trial(problem, ", other tiles", unlike=own.sizes)
+                    yield trial(f"{case}, other tiles", problem=problem, unlike=own.sizes)
             if not problems or (device.type == "cuda" and backend != "interpreter" and not small):
                 tuned = stored.lookup(call, backend, describe(call.program, call.arguments, target_of(device)))
-                yield trial(own, pinned=pinned or tuned)
+                yield trial(f"example {number}: {own.label}", problem=own, pinned=pinned or tuned)
 
 
 def _race_checks(definition: Definition, pinned: str | None, changes: Mapping[str, Any] | None) -> Iterator[RaceCheck]:
@@ -210,6 +207,7 @@ def _has_free_tiles(problem: Problem) -> bool:
 
 
 def _schedule(trial: Trial, backend: Backend, variant: Variant) -> Schedule:
+    """For `unlike`, tile sizes are halved or doubled until the backend accepts some that differ from the usual."""
     sizes = trial.problem.sizes
     schedule = backend.choose_schedule(variant, trial.like or sizes, read_schedule(variant.program, trial.pinned))
     if trial.unlike is None:
@@ -220,10 +218,11 @@ def _schedule(trial: Trial, backend: Backend, variant: Variant) -> Schedule:
     free = [tiling.name for tiling in tilings(variant.program) if tiling.fixed is None]
     halved = {name: max(usual[name] // 2, 1) for name in free}
     doubled = {name: usual[name] * 2 for name in free}
-    for changed in (halved, *({name: resized[name]} for resized in (halved, doubled) for name in free)):
+    one_changed = [{name: resized[name]} for resized in (halved, doubled) for name in free]
+    for changed in (halved, *one_changed):
         with suppress(ScheduleError):
             other = backend.choose_schedule(variant, sizes, Schedule({**usual, **changed}))
-            backend.emit(variant, other)
+            backend.emit(variant, other)  # raises if the backend cannot meet it
             if other.tiles != usual:
                 return other
     return schedule
