@@ -15,6 +15,7 @@ import torch
 from tilec.backends.triton.explain import explain
 from tilec.backends.triton.module import write_module
 from tilec.backends.triton.schedule import candidates, choose_fitting
+from tilec.backends.triton.targets import triton_version
 from tilec.errors import BackendError
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
@@ -30,7 +31,7 @@ def unavailable(device: torch.device) -> str | None:
 
 
 def tool_version() -> str | None:
-    return None if unavailable(torch.device("cpu")) else str(importlib.import_module("triton").__version__)
+    return triton_version()
 
 
 def choose_schedule(variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> Schedule:

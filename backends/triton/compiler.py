@@ -14,9 +14,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
 
-from tilec.backends.triton.cost import lanes_of
 from tilec.backends.triton.cpu import LANGUAGE_LOCK, interpreted
+from tilec.backends.triton.hazards import find_hazard
 from tilec.backends.triton.module import Launch, Module
+from tilec.backends.triton.targets import lanes_of
 from tilec.cache import module_from_source
 from tilec.errors import BackendError, ScheduleError
 from tilec.variant import ALIGNMENT, Binary, Target
@@ -31,9 +32,36 @@ def compile_module(module: Module, target: Target) -> list[Binary]:
         if (shared := kernel.metadata.shared) > target.shared_bytes:
             message = f"this grid needs {shared} bytes of shared memory, and {target.arch} has {target.shared_bytes}"
             raise ScheduleError(message, launch.plan.grid.location, _SMALLER)
+        _refuse_hazard(kernel, launch)
         assembly, code = ("ptx", "cubin") if "cubin" in kernel.asm else ("amdgcn", "hsaco")
         found.append(Binary(launch.name, kernel.asm[assembly], kernel.asm[code]))
     return found
+
+
+def _refuse_hazard(kernel: Any, launch: Launch) -> None:
+    forms = getattr(kernel, "asm", {})  # Triton can be told to keep only the binary
+    if launch.plan.capability and "ttgir" in forms and (tile := find_hazard(forms["ttgir"])):
+        message = f"Triton {triton.__version__} would refill the shared memory of `{tile}` while it is still being read"
+        hint = "pin `stages=1`, and please report this kernel, as tilec should have avoided that"
+        raise BackendError(message, launch.plan.grid.location, hint)
+
+
+def _check_when_compiled(function: Any, launch: Launch) -> None:
+    """A launch compiles the kernel again for each new specialisation, and each of those must be checked."""
+    if not isinstance(function, triton.JITFunction) or hasattr(function, "unchecked_compile"):
+        return
+    function.unchecked_compile = function._do_compile
+
+    def checked_compile(*arguments: Any, **keywords: Any) -> Any:
+        kernel = function.unchecked_compile(*arguments, **keywords)
+        try:
+            _refuse_hazard(kernel, launch)
+        except BackendError:
+            function.device_caches.clear()  # or the next call would launch it
+            raise
+        return kernel
+
+    function._do_compile = checked_compile
 
 
 def compile_launch(module: Module, launch: Launch, target: Target) -> Any:
@@ -63,6 +91,8 @@ def _gpu_target(target: Target) -> GPUTarget:
 
 def load_module(module: Module) -> Callable[..., Any]:
     loaded = module_from_source(module.source)
+    for launch in module.launches:
+        _check_when_compiled(getattr(loaded, launch.name), launch)
     on_gpu = loaded.launch
     on_cpu = cache(lambda: interpreted(loaded, [launch.name for launch in module.launches]))
 

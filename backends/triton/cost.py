@@ -10,8 +10,9 @@ import math
 from collections.abc import Mapping
 
 from tilec.backends.triton.survey import Survey, byte_size, elements
+from tilec.backends.triton.targets import REGISTERS, THREAD_REGISTERS, lanes_of
 from tilec.ir import F32, Axis, Dot, For, Load, Map, Pick, Range, Reduce, Scan, Span, Store, Tensor, Value
-from tilec.variant import Target, Variant
+from tilec.variant import Variant
 
 _MULTIPLY_ADDS = {"8-bit": 3400, "16-bit": 1860, "tf32": 700, "f32": 80}  # a cycle
 _SMALL_DOT_RATE = 0.55  # of that, below the 64 rows that a warpgroup's instruction takes
@@ -23,11 +24,7 @@ _SHALLOW = {1: 1.4, 2: 1.15}  # with so few stages, resident blocks seldom keep 
 _LANES = 96  # elementwise results a cycle
 _MEMORY_LATENCY, _STEP_LATENCY, _START_LATENCY, _LAUNCH_LATENCY = 1400, 100, 2500, 6000
 _WAIT_LATENCY = 500  # of a product that is read at once, or of an exchange between four warps
-_REGISTERS, _THREAD_REGISTERS, _ADDRESS_REGISTERS = 65536, 255, 56
-
-
-def lanes_of(target: Target) -> int:
-    return 64 if target.arch.startswith("gfx9") else 32
+_ADDRESS_REGISTERS = 56
 
 
 class Tiled:
@@ -126,8 +123,8 @@ class Tiled:
         """`sums` are the values that each of the `parts` of a split loop stores."""
         registers, threads = self.registers(warps), warps * lanes_of(self.target)
         # Between dots that it waits for, ptxas finds a use for every register that it may have.
-        taken = _THREAD_REGISTERS if self.awaits else min(registers, _THREAD_REGISTERS)
-        resident = min(_REGISTERS // (taken * threads), self.target.shared_bytes // shared)
+        taken = THREAD_REGISTERS if self.awaits else min(registers, THREAD_REGISTERS)
+        resident = min(REGISTERS // (taken * threads), self.target.shared_bytes // shared)
         each_gets = -(-self.blocks * parts // self.target.multiprocessors)
         crowded = resident > each_gets
         resident = max(min(resident, each_gets, 2048 // threads), 1)
@@ -149,7 +146,7 @@ class Tiled:
         one, together = alone / parts + ends, max(tensor, vector, loading) / parts + self.stored / _L2_BYTES
         waves, rest = divmod(each_gets, resident)
         compute = waves * max(one, resident * together) + (max(one, rest * together) if rest else 0)
-        compute *= max(registers / _THREAD_REGISTERS, 1) ** 4  # spills
+        compute *= max(registers / THREAD_REGISTERS, 1) ** 4  # spills
 
         total = max(compute, self.memory_cycles) + 0.15 * min(compute, self.memory_cycles)
         total *= _SHALLOW.get(stages, 1) if self.steps > 1 and (stages == 1 or not self.waits) else 1

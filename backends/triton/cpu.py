@@ -12,6 +12,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -38,6 +39,7 @@ def interpreted(module: ModuleType, kernels: Sequence[str]) -> Callable[..., Any
         **vars(module),
         "range": _range,
         "pinned": lambda vector: vector,
+        "opaque": lambda tile: tile,
         "overlap_launch": lambda: None,
         "reduce_max": partial(_reduce, np.max),
         "reduce_min": partial(_reduce, np.min),
@@ -140,6 +142,8 @@ def _patched_language() -> Iterator[None]:
         scope.set_attr(builder, "create_fp_to_fp", lambda source, kind, rounding: exact_cast(source, kind))
         scope.set_attr(builder, "create_dot", lambda a, b, *rest: dot(_widened(a), _widened(b), *rest))
         scope.set_attr(builder, "get_bf16", lambda number: _rounded([number], tl.bfloat16))
+        precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3")  # which stands for tf32 on AMD
+        scope.set_attr(builder, "options", replace(builder.options, allowed_dot_input_precisions=precisions))
         yield
     finally:
         scope.restore()

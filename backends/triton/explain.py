@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from tilec.analysis.grid import Step
 from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.plan import Plan, plan_launches
+from tilec.backends.triton.refills import Opaque
+from tilec.backends.triton.targets import tf32_precision
 from tilec.ir import F32, Dot, Load, Span, Store, Value
 from tilec.schedule import Schedule
 from tilec.variant import Variant
@@ -44,22 +46,36 @@ def _shape(plan: Plan, value: Value) -> str:
 def _decision(plan: Plan, each: Step) -> str | None:
     match op := each.op:
         case Dot():
-            unit = "f32 multiply-adds, without tensor cores" if op.a.dtype == F32 and not op.tf32 else "tensor cores"
-            return f"dot {_shape(plan, op.a)} @ {_shape(plan, op.b)} on {unit}"
+            return f"dot {_shape(plan, op.a)} @ {_shape(plan, op.b)} on {_unit(plan, op)}"
         case Load() if op.result.shape:
             ahead = ", prefetched" if plan.stages > 1 and plan.survey.is_pipelined(each) else ""
             return f"load {_shape(plan, op.result)} from {op.tensor.name} {_method(plan, op)}{ahead}"
         case Store() if op.value.shape:
             return f"store {_shape(plan, op.value)} to {op.tensor.name} {_method(plan, op)}"
+        case Opaque() if isinstance(plan.survey.definitions.get(op.operand), Dot):
+            return "wait for the dot at once, as an operand has other readers and Triton would refill it too early"
+        case Opaque():
+            return f"copy {_shape(plan, op.result)} through registers, as Triton refills its stage before the `if`"
         case Barrier():
             return "barrier, to keep accesses to one tensor in order"
     return None
+
+
+def _unit(plan: Plan, op: Dot) -> str:
+    if op.a.dtype != F32:
+        return "tensor cores"
+    if not op.tf32:
+        return "f32 multiply-adds, without tensor cores"
+    has_tf32 = tf32_precision(plan.variant.target) == "tf32"
+    return "tensor cores" if has_tf32 else "tensor cores, as three bf16 products, since this GPU has no tf32"
 
 
 def _method(plan: Plan, op: Load | Store) -> str:
     storage = plan.variant.storage_of(op.tensor)
     if op in plan.descriptors:
         return "by TMA"
+    if op in plan.withheld_from_tma:
+        return "in vectors, as Triton 3.6 lacks the workaround for a driver fault in Blackwell's TMA"
     if storage.unit_dim is None or not isinstance(op.indices[storage.unit_dim], Span):
         return "element by element, as the tile has no contiguous axis"
     return "in vectors" if storage.aligned else "element by element, as the tensor is not aligned to 16 bytes"

@@ -10,7 +10,9 @@ from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.memory import Memory
 from tilec.backends.triton.pins import Pin
 from tilec.backends.triton.prelude import called_by
+from tilec.backends.triton.refills import Opaque
 from tilec.backends.triton.survey import reads_its_stores
+from tilec.backends.triton.targets import tf32_precision
 from tilec.backends.triton.values import Values, bracketed, converted, stretched
 from tilec.backends.triton.window import window
 from tilec.ir import (
@@ -209,6 +211,8 @@ class KernelBody:
                 return self.mask(op)
             case Pin():
                 return f"pinned({values.whole(op.operand)})"
+            case Opaque():
+                return f"opaque({values.whole(op.operand)})"
             case Pick():
                 return self.pick(op)
             case Window():
@@ -225,7 +229,8 @@ class KernelBody:
     def dot(self, op: Dot) -> str:
         arguments = [self.values.whole(value) for value in (op.a, op.b, op.accumulator) if value]
         if op.a.dtype == F32:
-            arguments.append(f'input_precision="{"tf32" if op.tf32 else "ieee"}"')
+            precision = tf32_precision(self.plan.variant.target) if op.tf32 else "ieee"
+            arguments.append(f'input_precision="{precision}"')
         elif op.a.dtype.itemsize == 1:
             arguments.append(f"max_num_imprecise_acc={min(self.plan.size(op.a.shape[1]), _IMPRECISE_TERMS)}")
             if op.accumulator and self.plan.uses_wgmma:  # given the sum, Triton waits after every instruction

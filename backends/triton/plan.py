@@ -4,23 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilec.analysis.bounds import Bounds
 from tilec.backends.host import constants, scalar_inputs
 from tilec.backends.triton.barriers import insert_barriers
-from tilec.backends.triton.cost import lanes_of
 from tilec.backends.triton.pins import pin_vectors
 from tilec.backends.triton.prefetch import prefetch_vectors
+from tilec.backends.triton.refills import Pipeliner, leading_to_dots, protect_stages
 from tilec.backends.triton.survey import Survey, byte_size, elements
+from tilec.backends.triton.targets import (
+    ADA,
+    BLACKWELL,
+    HOPPER,
+    REGISTERS,
+    THREAD_REGISTERS,
+    WARP_GROUP_ROWS,
+    WARP_GROUP_WARPS,
+    capability_of,
+    has_asynchronous_dots,
+    lacks_tma_workaround,
+    lanes_of,
+)
 from tilec.errors import BackendError, ScheduleError
 from tilec.ir import (
+    F32,
     Arrange,
     Axis,
     Const,
     Dot,
     For,
     Grid,
-    Index,
     Load,
     Map,
     Program,
@@ -30,15 +44,15 @@ from tilec.ir import (
     Tensor,
     Value,
 )
+from tilec.ir.functions import Number
 from tilec.ir.walk import results, walk, written
 from tilec.passes import lower, options_of
 from tilec.schedule import GridSchedule, Schedule
-from tilec.variant import ALIGNMENT, Target, Variant
+from tilec.variant import ALIGNMENT, Variant
 
 _MOST_ELEMENTS = 2**20  # Triton's limit on a tile
-_REGISTERS, _FEWEST_REGISTERS = 65536, 24
-_HOPPER = 90
-_FP8 = 89  # the first NVIDIA architecture that converts 8-bit floats
+_MOST_THREADS = 1024  # in a block
+_FEWEST_REGISTERS, _REGISTER_UNIT = 24, 8  # that ptxas gives a thread
 _TMA_RANK, _TMA_BOX = 5, 256
 _SMALLEST_TMA_BYTES = 8192  # below this, a descriptor costs the host more than it saves the device
 _UNSUPPORTED = {"cluster": "clusters", "pingpong": "ping-pong"}
@@ -63,35 +77,32 @@ def plan_launches(variant: Variant, schedule: Schedule) -> tuple[Program, list[P
 class Plan:
     def __init__(self, variant: Variant, program: Program, bounds: Bounds, grid: Grid, options: GridSchedule) -> None:
         self.variant, self.bounds = variant, bounds
+        self.capability = capability_of(variant.target)
         self.warps, self.stages = options.warps or 4, max(options.stages or 1, 1)
-        body = pin_vectors(grid.body)
-        self.grid = replace(grid, body=insert_barriers(prefetch_vectors(body) if self.stages > 1 else body))
-        self.constants = constants(program) | {op.result: op.value for op in walk([self.grid]) if isinstance(op, Const)}
-        self.survey = Survey(self.grid)
-        capability = _capability(variant.target)
-        self.uses_wgmma = capability == _HOPPER and bool(self.survey.dots)
-        can_overlap = (capability or 0) >= _HOPPER
-        self.overlaps = can_overlap if options.overlap_launch is None else options.overlap_launch
-        if self.overlaps and not can_overlap:
-            raise ScheduleError(f"{variant.target.arch} has no overlapped launches", grid.location)
-        share = _REGISTERS // (self.warps * 32 * (options.blocks or 1)) // 8 * 8
-        self.registers = max(share, _FEWEST_REGISTERS) if capability and options.blocks and share < 255 else None
         self.group = (options.group or 1) if len(grid.ranges) > 1 else 1
         self.resident = variant.target.multiprocessors * (options.blocks or 1) if options.persistent else None
+        self.overlaps = self.capability >= HOPPER if options.overlap_launch is None else options.overlap_launch
+        self.registers = self._register_limit(options.blocks)
+
+        self.grid = self._rewritten(program, grid)
+        self.constants = _constants(program, self.grid)
+        self.survey = Survey(self.grid)
         self._check(options)
-        # If a loop whose products run on can be skipped, ptxas may wait for each of its instructions in turn.
-        self.guarded = {
-            op for op in walk(self.grid.body) if self.uses_wgmma and isinstance(op, For) and self._runs_on(op)
-        }
+        self.uses_wgmma = self.capability == HOPPER and bool(self.survey.dots)
+        # If a loop that keeps wgmmas in flight can be skipped, ptxas may wait for each instruction separately.
+        self.guarded = set(filter(self._keeps_wgmmas_in_flight, self.survey.loops))
+
         self.ranges = {each.axis: each for each in self.survey.ranges if each.axis}
         self.written = set(written(grid.body))
-        self.accesses = [each.op for each in self.survey.steps if isinstance(each.op, (Load, Store))]
-        pipelined = [each.op for each in self.survey.steps if self.survey.is_pipelined(each)]
-        self.descriptors = {op: found for op in pipelined if isinstance(op, Load) and (found := self._descriptor(op))}
-        by_pointer = [op for op in self.accesses if op not in self.descriptors]
+        candidates = {op: found for op in self._pipelined_loads() if (found := self._descriptor(op))}
+        self.withheld_from_tma = set(candidates) if candidates and lacks_tma_workaround(variant.target) else set()
+        self.descriptors = {op: found for op, found in candidates.items() if op not in self.withheld_from_tma}
+
+        accesses = [each.op for each in self.survey.steps if isinstance(each.op, (Load, Store))]
+        by_pointer = [op for op in accesses if op not in self.descriptors]
         self.pointers = list(dict.fromkeys(op.tensor for op in by_pointer))
-        checked = [size for op in by_pointer for index, size in _indexed(op) if not bounds.inside(index, size)[1]]
-        self.scalars = [v for v in dict.fromkeys([*scalar_inputs(program, grid), *checked]) if v not in self.constants]
+        needed = dict.fromkeys([*scalar_inputs(program, grid), *self._sizes_in_masks(by_pointer)])
+        self.scalars = [value for value in needed if value not in self.constants]
         self.vectors = self._vector_scalars(by_pointer)
 
     def launch_options(self) -> dict[str, int]:
@@ -108,21 +119,70 @@ class Plan:
         """Whether an axis never has padding."""
         return self.size(axis) == axis.capacity and (axis not in self.ranges or self.bounds.is_full(self.ranges[axis]))
 
-    def _runs_on(self, loop: For) -> bool:
-        return self.stages > 1 and any(isinstance(op, Dot) and self.survey.only_accumulates(op) for op in loop.body)
+    def _register_limit(self, blocks: int | None) -> int | None:
+        """The registers that a thread may have if `blocks` blocks are to share an NVIDIA multiprocessor."""
+        if not self.capability or not blocks:
+            return None
+        threads = blocks * self.warps * lanes_of(self.variant.target)
+        share = REGISTERS // threads // _REGISTER_UNIT * _REGISTER_UNIT
+        return max(share, _FEWEST_REGISTERS) if share < THREAD_REGISTERS else None
+
+    def _rewritten(self, program: Program, grid: Grid) -> Grid:
+        """The grid after this backend's own passes."""
+        body = pin_vectors(grid.body)
+        if self.stages > 1:
+            body = prefetch_vectors(body)
+        if self.stages > 1 and has_asynchronous_dots(self.variant.target):
+            pipeliner = Pipeliner(
+                constants=_constants(program, grid),
+                reads_in_place=partial(self._reads_in_place, Survey(grid)),
+                is_hopper=self.capability == HOPPER,
+                persistent=self.resident is not None,
+            )
+            body = protect_stages(body, pipeliner)
+        return replace(grid, body=insert_barriers(body))
+
+    def _reads_in_place(self, survey: Survey, dot: Dot) -> bool:
+        """Whether Triton gives a dot to a whole warp group, whose instructions read from shared memory."""
+        rows = dot.a.shape[0]
+        is_large = survey.padded(rows, rows.capacity) >= WARP_GROUP_ROWS and self.warps >= WARP_GROUP_WARPS
+        return is_large and (dot.a.dtype != F32 or dot.tf32)
+
+    def _keeps_wgmmas_in_flight(self, loop: For) -> bool:
+        accumulating = any(isinstance(op, Dot) and self.survey.only_accumulates(op) for op in loop.body)
+        return self.uses_wgmma and self.stages > 1 and accumulating
+
+    def _pipelined_loads(self) -> list[Load]:
+        steps = filter(self.survey.is_pipelined, self.survey.steps)
+        loads = [each.op for each in steps if isinstance(each.op, Load)]
+        if self.capability < BLACKWELL:
+            return loads
+        # There, Triton 3.7 and 3.8 abort on a TMA load in a pipelined loop if it feeds only a dot in an `if`.
+        prefetched = {value for loop in self.survey.loops for value in leading_to_dots(loop.body)}
+        return [op for op in loads if op.result in prefetched]
+
+    def _sizes_in_masks(self, accesses: list[Load | Store]) -> Iterator[Value]:
+        """The sizes of tensors with which an index must be compared, as it is not provably below them."""
+        for op in accesses:
+            for index, size in zip(op.indices, op.tensor.sizes, strict=True):
+                _, is_below = self.bounds.inside(index, size)
+                if not is_below:
+                    yield size
 
     def _check(self, options: GridSchedule) -> None:
-        location = self.grid.location
+        location, arch = self.grid.location, self.variant.target.arch
+        if self.overlaps and self.capability < HOPPER:
+            raise ScheduleError(f"{arch} has no overlapped launches", location)
         for field, words in _UNSUPPORTED.items():
             if getattr(options, field) not in (None, 1 if field == "cluster" else False):
                 raise ScheduleError(f"the Triton backend has no {words}", location, f"leave out `{field}`")
-        most = 1024 // lanes_of(self.variant.target)
+        most = _MOST_THREADS // lanes_of(self.variant.target)
         if self.warps & (self.warps - 1) or not 1 <= self.warps <= most:
             raise ScheduleError(f"Triton needs a power of two up to {most} for `warps`, not {self.warps}", location)
         for each in self.survey.steps:
             for value in results(each.op):
-                if value.dtype.saturation and (_capability(self.variant.target) or _FP8) < _FP8:
-                    message = f"{value.dtype} needs sm_{_FP8} or later, and this is {self.variant.target.arch}"
+                if value.dtype.saturation and 0 < self.capability < ADA:
+                    message = f"{value.dtype} needs sm_{ADA} or later, and this is {arch}"
                     raise BackendError(message, each.op.location, "use tc.bf16 or tc.f16")
                 if elements(value, self.size) > _MOST_ELEMENTS:
                     shape = " x ".join(str(self.size(axis)) for axis in value.shape)
@@ -135,7 +195,7 @@ class Plan:
         spans = {dim: index for dim, index in enumerate(op.indices) if isinstance(index, Span)}
         padded = set(self._dims_needing_zeros(op.result)) if len(op.result.shape) == 2 else set()
         suits = (
-            (_capability(self.variant.target) or 0) >= _HOPPER
+            self.capability >= HOPPER
             and self.stages > 1
             and not self.variant.wide
             and storage.aligned
@@ -208,10 +268,5 @@ class Plan:
         return found
 
 
-def _capability(target: Target) -> int | None:
-    """Of an NVIDIA GPU: 90 for sm_90a."""
-    return int(target.arch[3:].rstrip("af")) if target.arch.startswith("sm_") else None
-
-
-def _indexed(op: Load | Store) -> Iterator[tuple[Index, Value]]:
-    return zip(op.indices, op.tensor.sizes, strict=True)
+def _constants(program: Program, grid: Grid) -> dict[Value, Number]:
+    return constants(program) | {op.result: op.value for op in walk([grid]) if isinstance(op, Const)}

@@ -85,29 +85,59 @@ def pinned(x):
 
 
 @triton.jit
+def opaque(x):
+    """`x` itself. Triton must have it in registers here, so it waits for a product and copies a loaded tile."""
+    in_a_word: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=True, pack=in_a_word)
+
+
+@triton.jit
 def overlap_launch():
     """Lets the next kernel start up, and waits until the one before has finished."""
     tl.extra.cuda.gdc_launch_dependents()
     tl.extra.cuda.gdc_wait()
 
 
+def driver_loads(ptxas):
+    """Whether the GPU's driver loads what this ptxas assembles. It must be for that major release of CUDA, or later."""
+    if not torch.cuda.is_available():
+        return True
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 >= int(ptxas.version.partition(".")[0])
+
+
 def carefully_assembled(kernel):
-    """Triton 3.6 gives Hopper to ptxas 12.8, which can lose a wgmma's descriptor. Its ptxas for Blackwell does not."""
+    """Triton 3.6 and 3.7 give Hopper to ptxas 12.8, which can lose a wgmma's descriptor. Their other ptxas does not."""
     tools = triton.knobs.nvidia
     if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter assembles nothing
         return kernel
 
     @contextlib.contextmanager
     def assembler():
-        with tools.scope():
-            if tools.ptxas.version == "12.8":
+        with tools.scope(), contextlib.ExitStack() as restore:
+            if tools.ptxas.version == "12.8" and driver_loads(tools.ptxas_blackwell):
                 # Triton keys every later kernel's cache entry by the first version that it asks for.
                 triton.backends.nvidia.compiler.get_ptxas_version(90)
                 tools.ptxas = tools.ptxas_blackwell.path
+            elif tools.ptxas.version == "12.8" and "DISABLE_MMA_V3" not in os.environ:
+                warnings.warn(
+                    "tilec is using mma.sync in place of the faster wgmma, because ptxas 12.8 can assemble a wgmma"
+                    f" wrongly and this driver is too old for ptxas {tools.ptxas_blackwell.version}. Install Triton"
+                    " 3.8 or a driver for CUDA 13, or set TRITON_PTXAS_PATH to ptxas 12.9."
+                )
+                os.environ["DISABLE_MMA_V3"] = "1"
+                restore.callback(os.environ.pop, "DISABLE_MMA_V3")
             yield
 
     kernel.assembler, kernel._do_compile = assembler, assembler()(kernel._do_compile)
     return kernel
+
+
+def require_tma_workaround():
+    """On Blackwell, the driver encodes a faulty TMA descriptor for a small strided tensor. Triton 3.7 mends it."""
+    if triton.__version__.startswith("3.6."):
+        raise RuntimeError("this module uses TMA, which needs Triton 3.7 on Blackwell; to use 3.6, generate it there")
 
 
 def descriptor(tensor, shape, strides, block):

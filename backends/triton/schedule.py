@@ -9,9 +9,10 @@ from typing import Any
 
 from tilec.analysis.grid import Workload
 from tilec.backends.plain import VARIATIONS, plain_schedule
-from tilec.backends.triton.cost import Tiled, lanes_of
+from tilec.backends.triton.cost import Tiled
 from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, next_power_of_two
-from tilec.ir import For, Grid, Map, Range, Value
+from tilec.backends.triton.targets import lanes_of
+from tilec.ir import For, Grid, If, Map, Range, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import ranges, walk
@@ -126,7 +127,8 @@ class _GridChooser:
         """Triton keeps what a computed operand is made from in shared memory too, by rules that change."""
         survey = self.survey
         shared = survey.shared_bytes(self.tiled(tiles).size, max(options.stages or 1, 1), bool(options.persistent))
-        sure = 1 if all(map(survey.is_loaded, survey.operands)) else _SURE_SHARE
+        branches = any(isinstance(each.op, If) for each in survey.steps)  # a dot in one may copy its operands
+        sure = 1 if all(map(survey.is_loaded, survey.operands)) and not branches else _SURE_SHARE
         return self.runs and bool(survey.dots) and shared.most > sure * self.target.shared_bytes
 
     def choices(self, tiles: Mapping[str, int], pinned: GridSchedule, room: float = 1) -> list[_Choice]:

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 
 from tests.language.sources import from_tile, module, program_for
@@ -23,3 +25,23 @@ def compile_text(*arguments, **keywords):
     variant, schedule = planned(*arguments, **keywords)
     emitted = triton.write_module(variant, schedule)
     return compile_launch(emitted, emitted.launches[0], variant.target).asm
+
+
+def pipelined_ir(variant, schedule):
+    """The TTGIR of the first launch. Stopping there saves the seconds that LLVM and ptxas take."""
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    from tilec.backends.triton.compiler import compile_launch
+
+    class Stopped(Exception):
+        pass
+
+    def stop(backend, ttgir, *_):
+        raise Stopped(str(ttgir))
+
+    emitted = triton.write_module(variant, schedule)
+    with mock.patch.object(CUDABackend, "make_llir", stop):
+        try:
+            return compile_launch(emitted, emitted.launches[0], variant.target).asm["ttgir"]  # if Triton has it cached
+        except Stopped as stopped:
+            return stopped.args[0]

@@ -14,7 +14,7 @@ from tilec.harness.problems import example_call
 from tilec.language import load_file
 from tilec.runtime.devices import target_named
 from tilec.schedule import Schedule
-from tilec.variant import describe
+from tilec.variant import Target, describe
 
 pytest.importorskip("triton")
 
@@ -101,3 +101,17 @@ def test_the_source_stands_alone_and_checks_its_arguments(tmp_path):
 def test_a_large_f32_product_gives_each_thread_many_elements():
     _, schedule = planned(PRODUCT, MATRICES, **SQUARE)
     assert schedule.tiles["m"] * schedule.tiles["n"] >= 64 * 32 * schedule.grid(0).warps
+
+
+@pytest.mark.parametrize(("arch", "instruction"), [("gfx942", r"v_mfma\w+xf32"), ("gfx950", r"v_mfma\w+bf16")])
+def test_tf32_uses_the_tensor_cores_of_amd(arch, instruction):
+    body = PRODUCT.replace("a[m, k] @ b[n, k].T", 'tc.dot(a[m, k], b[n, k].T, precision="tf32")')
+    launch = planned(body, MATRICES, "m=32 n=32 k=32", arch, **dict.fromkeys(SQUARE, (32, 32)))
+    assert re.search(instruction, triton.binaries(*launch)[0].assembly)
+    a, b, out = torch.randn(3, 32, 32)
+    triton.load(*launch)(a, b, out)
+    torch.testing.assert_close(out, a @ b.T, atol=0.05, rtol=0)
+
+
+def test_gfx950_has_its_own_limits():
+    assert target_named("gfx950") == Target("gfx950", 256, 160 * 1024)

@@ -34,7 +34,7 @@ def choose_schedule(backend: str, variant: Variant, sizes: Mapping[str, int], pi
     module = backend_module(backend)
     bounding = {name: _representative(sizes[name]) for name in sorted(loop_sizes(variant.program))}
     # A backend may compile a candidate to see whether it fits, so its choice depends on that compiler's version.
-    tool = module.tool_version() if hasattr(module, "tool_version") else None
+    tool = _tool_version(backend)
     key = ("schedule", backend, tool, fingerprint(variant), tuple(bounding.items()), format_schedule(pinned))
     if key in _chosen:
         return _chosen[key]
@@ -55,7 +55,7 @@ def source(backend: str, variant: Variant, schedule: Schedule) -> str:
     def write(draft: Path) -> None:
         draft.write_bytes(backend_module(backend).emit(variant, schedule).encode())
 
-    key = ("source", backend, fingerprint(variant), format_schedule(schedule))
+    key = ("source", backend, _tool_version(backend), fingerprint(variant), format_schedule(schedule))
     return cached_file(key, ".source", write).read_bytes().decode()
 
 
@@ -71,6 +71,11 @@ def fingerprint(variant: Variant) -> str:
     """Names a variant and the compiler, in the same way in every process."""
     parts = (_program_digest(variant.program), sorted(variant.storage.items()), variant.target, variant.wide)
     return digest((*parts, compiler_digest()))
+
+
+def _tool_version(backend: str) -> str | None:
+    module = backend_module(backend)
+    return module.tool_version() if hasattr(module, "tool_version") else None
 
 
 def _representative(size: int) -> int:
