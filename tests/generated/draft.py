@@ -2,8 +2,12 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import ceil
 
 TILED, WHOLE, PLAIN = ("M", "N", "K", "L"), ("P", "Q", "R"), ("B", "H")
+USUAL_TILE = 128
+LARGE_GRID = (450, 900)  # iterations at the usual tile: from three to seven for each multiprocessor of an H100
+LONG_LOOP = (1024, 4096)  # elements
 
 
 @dataclass(frozen=True)
@@ -48,14 +52,16 @@ class Scope:
 
 
 class Draft:
-    def __init__(self, random, dtype=None, empty=False):
-        self.random = random
+    def __init__(self, random, dtype=None, empty=False, large=False):
+        self.random, self.large = random, large
         self.half = dtype or self.weighted(bf16=6, f16=3, f32=1)  # of most tensors and dots
         self.aligned = self.chance(0.75)
         self.sizes = {dim: self.tiled_size() for dim in TILED}
         self.sizes |= {dim: self.whole_size() for dim in WHOLE}
         self.sizes |= {dim: random.choice((2, 1, 3)) for dim in PLAIN}
-        if self.chance(0.06) or empty:
+        if large:
+            self.sizes |= {dim: self.ragged(random.randint(*LONG_LOOP)) for dim in TILED}
+        elif self.chance(0.06) or empty:
             self.sizes[random.choice(TILED + PLAIN)] = 0
         self.tensors, self.lines, self.scopes = [], [], [Scope()]
         self.used = set()
@@ -73,6 +79,19 @@ class Draft:
         if self.chance(0.2):
             return self.random.choice((64, 128, 256))
         return 8 * self.random.randint(3, 37) if self.chance(0.6 * self.aligned) else self.random.randint(17, 200)
+
+    def ragged(self, size):
+        """About `size`: whole tiles, whole vectors of 16 bytes, or neither."""
+        multiple = self.random.choice((USUAL_TILE, 16, 16) if self.aligned else (1, 1, 8))
+        return -(-size // multiple) * multiple
+
+    def fill_the_gpu(self, axes):
+        """Sizes the dimensions of a grid's axes so that it has several blocks for each multiprocessor."""
+        blocks = self.random.randint(*LARGE_GRID)
+        for position, axis in enumerate(axes):
+            count = ceil(blocks ** (1 / (len(axes) - position)))
+            self.sizes[axis.dim] = self.ragged(count * USUAL_TILE - 64) if axis.kind == "tile" else count
+            blocks /= count
 
     def whole_size(self):
         if self.chance(0.1 if self.aligned else 0.6):

@@ -5,6 +5,7 @@ Each has no race and keeps its numbers moderate, and nothing discontinuous is ap
 so a right backend agrees with the interpreter. Results may depend on the tile sizes.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from math import prod
 
@@ -24,10 +25,11 @@ BINARY = (
 LARGEST_RANK_3 = 2**15  # elements, if a loop's tiles hold 32
 
 
-def write_program(random, dtype=None, empty=False):
+def write_program(random, dtype=None, empty=False, large=False):
     """`random` is a `random.Random`. `dtype` names that of the dots, which is otherwise bf16, f16 or f32."""
-    writer = Writer(random, dtype, empty)
-    for _ in range(1 + writer.chance(0.1)):
+    writer = Writer(random, dtype, empty, large)
+    # The reference for a large program runs only some iterations, so no second grid may depend on them all.
+    for _ in range(1 if large else 1 + writer.chance(0.1)):
         writer.grid()
     return writer.source()
 
@@ -55,6 +57,8 @@ class Writer(Draft):
         self.own = scalars + tiles or [Axis(self.fresh("b"), "B", "scalar")]
         if self.chance(0.15):
             random.shuffle(self.own)
+        if self.large:
+            self.fill_the_gpu(self.own)
         ranges = [self.grid_range(axis) for axis in self.own]
         with self.block(f"for {', '.join(map(str, self.own))} in tc.grid({', '.join(ranges)})", self.own):
             for _ in range(1 + self.chance(0.25)):
@@ -158,6 +162,7 @@ class Writer(Draft):
             load=3 * (depth < 4),
             dot=14 * (rank == 2 and self.with_dots),
             loop=(7, 2, 0)[min(nested, 2)],
+            shared_operand=(12 if self.large else 3) * (rank == 2 and self.with_dots and nested < 1),
             unary=4,
             binary=7,
             select=3 * (rank > 0),
@@ -216,12 +221,55 @@ class Writer(Draft):
         return self.random.choice(self.axes("whole") * 2 + self.axes("tile"))
 
     def product(self, axes, depth, inner):
-        a, b = self.operand((axes[0], inner), depth), self.operand((inner, axes[1]), depth)
+        return self.spelt_product(self.operand((axes[0], inner), depth), self.operand((inner, axes[1]), depth))
+
+    def spelt_product(self, a, b):
         return f'tc.dot({a}, {b}, precision="tf32")' if self.half == "f32" and self.chance(0.4) else f"{a} @ {b}"
 
     def dot(self, axes, depth):
         inner = self.other_axis(axes)
         return self.define(self.product(axes, depth, inner), axes, size=1 + self.sizes[inner.dim] ** 0.5)
+
+    def shared_operand(self, axes, depth):
+        """A loop of dots, in which a loaded operand has a second reader: before the dot or after, or in an `if`."""
+        header, inner, length = self.loop_header(tiled=True)
+        side = self.random.randrange(2)
+        reader = self.weighted(sum=3, dot=2, function=2, transposed_dot=1, store=1)
+        other_axes = {"sum": (axes[side],), "transposed_dot": axes[::-1]}.get(reader, axes)
+        total = self.define(self.filled(axes), axes, size=2 + length**0.6, stem="state")
+        other = self.define(self.filled(other_axes), other_axes, size=total.size, stem="state")
+        del self.scopes[-1].variables[-2:]  # nothing else in the loop reads them
+        with self.block(header, [inner], certain=inner.covers):
+            operands = [self.loaded_operand((axes[0], inner)), self.loaded_operand((inner, axes[1]))]
+            steps = [
+                lambda: self.line(f"{total} += {self.spelt_product(*operands)}"),
+                lambda: self.read_again(reader, operands, side, other),
+            ]
+            self.random.shuffle(steps)
+            for step in steps:
+                with self.block(f"if {self.condition()}", certain=False) if self.chance(0.2) else nullcontext():
+                    step()
+        term = {"sum": stretched(other.name, side, 2), "transposed_dot": f"{other}.T"}.get(reader, other.name)
+        return self.define(f"{total} + {term}", axes, size=2 * total.size)
+
+    def loaded_operand(self, axes):
+        value = self.load(axes)
+        return value if value.dtype == self.half else self.define(f"{value}.to(tc.{self.half})", axes, self.half)
+
+    def read_again(self, reader, operands, side, state):
+        shared, pair = operands[side], list(operands)
+        if reader == "store":
+            self.store(shared)
+        elif reader == "sum":
+            self.line(f"{state} += tc.sum({shared}, axis={1 - side})")
+        elif reader == "transposed_dot":
+            self.line(f"{state} += {self.spelt_product(f'{pair[1]}.T', f'{pair[0]}.T')}")
+        elif reader == "function":
+            pair[side] = f"tc.tanh({shared}).to(tc.{self.half})"
+            self.line(f"{state} += {self.spelt_product(*pair)}")
+        else:
+            pair[1 - side] = self.loaded_operand(pair[1 - side].axes)
+            self.line(f"{state} += {self.spelt_product(*pair)}")
 
     def unary(self, axes, depth):
         return self.define(self.random.choice(UNARY).format(self.tame(self.value(axes, depth))), axes)

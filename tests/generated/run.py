@@ -6,20 +6,25 @@ import os
 import sys
 import time
 from collections import Counter, defaultdict
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 
+import torch
+
 from tests.generated.trial import Result, numbered, try_program
+from tests.triton.as_sm80 import as_sm80
 from tilec.harness.workers import Failure, Workers
 
 
 def read_options():
     parser = argparse.ArgumentParser(prog="python -m tests.generated.run", description=__doc__)
     add = parser.add_argument
-    add("--count", type=int, default=100, help="programs")
+    add("--count", type=int, default=100, help="small programs")
+    add("--large", type=int, default=0, help="programs that fill a GPU and have long loops, named L0, L1 and so on")
     add("--first", type=int, default=0, help="the number of the first program")
     add("--seed", type=int, default=0)
-    add("--only", help="these programs instead, such as 3,17")
+    add("--only", help="these programs instead, such as 3,17,L4")
     add("--dtype", help="of every program's dots and most of its tensors, such as e4m3")
     add("--empty", action="store_true", help="give every program a dimension of size 0")
     add("--backends", default="interpreter,triton,simulator")
@@ -28,19 +33,29 @@ def read_options():
     add("--timeout", type=float, default=60, help="seconds for one program on one backend")
     add("--schedule", help="pin this schedule instead of random ones")
     add("--compile-only", action="store_true", help="compile to binaries, which needs no GPU")
-    add("--arch", help="for --compile-only and the simulator")
+    add("--arch", help="for --compile-only and the simulator; Triton's code for sm_80 also runs on a later GPU")
     add("--show", action="store_true", help="print each program, and each fault in full")
     add("--out", default=os.devnull, help="a file that gets a line of JSON for each run")
     return parser.parse_args()
 
 
-def source_of(options, number):
-    return numbered(options.seed, number, options.dtype, options.empty)
+def program_names(options):
+    """The large programs come first, as they take longest."""
+    if options.only:
+        return options.only.split(",")
+    large = [f"L{options.first + number}" for number in range(options.large)]
+    return [*large, *(str(options.first + number) for number in range(options.count))]
+
+
+def source_of(options, name):
+    return numbered(options.seed, int(name.removeprefix("L")), options.dtype, options.empty, name.startswith("L"))
 
 
 def results(options, cases):
-    settings = {"compile_only": options.compile_only, "arch": options.arch, "pinned": options.schedule}
-    tasks = [partial(try_program, source_of(options, number), backend, **settings) for number, backend in cases]
+    # A child process cannot find the functions of `__main__`, so it is given those of this module by its full name.
+    from tests.generated.run import try_named
+
+    tasks = [partial(try_named, options, name, backend) for name, backend in cases]
     deadline = time.monotonic() + options.seconds
     with Workers(options.workers, options.timeout) as workers:
         for position, result in workers.each(tasks):
@@ -49,30 +64,40 @@ def results(options, cases):
                 return
 
 
+def try_named(options, name, backend):
+    settings = {"compile_only": options.compile_only, "arch": options.arch, "pinned": options.schedule}
+    runs_on_gpu = torch.cuda.is_available() and not options.compile_only
+    with as_sm80() if (backend, options.arch) == ("triton", "sm_80") and runs_on_gpu else nullcontext():
+        return try_program(source_of(options, name), backend, large=name.startswith("L"), **settings)
+
+
 def main():
     options = read_options()
-    numbers = range(options.first, options.first + options.count)
-    numbers = [int(each) for each in options.only.split(",")] if options.only else numbers
-    backends = options.backends.split(",")
-    for number in numbers if options.show else ():
-        print(f"# program {number}\n{source_of(options, number)}", flush=True)
+    names, backends = program_names(options), options.backends.split(",")
+    if any(name.startswith("L") for name in names) and not options.compile_only:
+        if not torch.cuda.is_available() or not set(backends) <= {"cutedsl", "triton"}:
+            sys.exit("large programs need --compile-only, or a GPU and --backends cutedsl,triton")
+    for name in names if options.show else ():
+        print(f"# program {name}\n{source_of(options, name)}", flush=True)
     faults, totals = defaultdict(dict), {backend: Counter() for backend in backends}
     with open(options.out, "w", buffering=1) as out:
-        for number, backend, result in results(options, [(n, backend) for n in numbers for backend in backends]):
-            source = source_of(options, number) if result.kind else None
-            print(json.dumps({"number": number, "backend": backend, **asdict(result), "source": source}), file=out)
+        for name, backend, result in results(options, [(name, backend) for name in names for backend in backends]):
+            source = source_of(options, name) if result.kind else None
+            print(json.dumps({"program": name, "backend": backend, **asdict(result), "source": source}), file=out)
             totals[backend] += Counter(
                 run=1, failed=bool(result.kind), compared=result.compared, seconds=result.seconds
             )
             if result.kind:
-                faults[backend, result.kind][number] = result
+                faults[backend, result.kind][name] = result
     for (backend, kind), found in sorted(faults.items()):
-        print(f"{backend}: {kind}\n    --seed {options.seed} --only {','.join(map(str, sorted(found)))}")
-        for number in sorted(found)[: None if options.show else 1]:
-            print(f"    {number} [{found[number].schedule}] {found[number].detail[0 if options.show else -250 :]}")
+        failed = [name for name in names if name in found]
+        print(f"{backend}: {kind}\n    --seed {options.seed} --only {','.join(failed)}")
+        for name in failed if options.show else failed[:1]:
+            detail = found[name].detail if options.show else found[name].detail[-250:]
+            print(f"    {name} [{found[name].schedule}] {detail}")
     for backend, total in totals.items():
         print(
-            f"{backend}: {total['run']} of {len(numbers)} programs run, {total['failed']} failed,"
+            f"{backend}: {total['run']} of {len(names)} programs run, {total['failed']} failed,"
             f" {total['compared']} passed with numbers to compare, {total['seconds']:.0f} s of work"
         )
     return int(bool(faults))

@@ -1,19 +1,28 @@
 """A quick set of generated programs. `python -m tests.generated.run` runs as many as one likes."""
 
+import itertools
+from math import prod
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 
 from tests.generated import trial
+from tests.generated.large import RUNS, judge_large
 from tests.generated.programs import programs
 from tests.generated.trial import numbered, try_program
+from tests.language.sources import module
+from tests.triton.compiled import pipelined_ir
 from tilec.backends import triton
+from tilec.backends.triton import plan
+from tilec.backends.triton.hazards import find_hazard
 from tilec.harness.problems import example_call
 from tilec.language import load_text
 from tilec.passes import tilings
 from tilec.passes.simplify import simplify
 from tilec.passes.specialise import specialise
-from tilec.schedule import Schedule
+from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Target, describe
 
 ON_GPU = [pytest.mark.gpu] * torch.cuda.is_available()
@@ -70,10 +79,48 @@ def test_it_compiles(backend, package, number):
     check(numbered(0, number), backend, compile_only=True)
 
 
-@pytest.mark.parametrize("number", [281, 332, 409])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_the_default_fits_where_triton_takes_more_shared_memory_than_is_estimated(number):
     pytest.importorskip("triton")
-    check(numbered(21, number), "triton", compile_only=True, arch="sm_90a", pinned="")
+    source = (Path(__file__).parent / "found" / f"shared_memory_{number}.tile").read_text()
+    check(source, "triton", compile_only=True, arch="sm_90a", pinned="")
+
+
+def test_large_programs_fill_a_gpu_and_would_race_in_tritons_pipeliner(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(plan, "protect_stages", lambda body, pipeliner: body)
+
+    def races(number):
+        (definition,) = load_text(numbered(21, number, large=True)).values()
+        call, _ = example_call(definition, definition.examples[0], {})
+        variant = describe(call.program, call.arguments, Target())
+        assert prod(size for name, size in call.sizes.items() if name != "count") > 2**18
+        tiles = {tiling.name: tiling.fixed or 64 for tiling in tilings(call.program)}
+        return find_hazard(pipelined_ir(variant, Schedule(tiles, (GridSchedule(stages=3),))))
+
+    assert any(map(races, range(9, 40)))
+
+
+@pytest.mark.parametrize(("wrong_runs", "fault"), [((), ""), (range(RUNS), "the error in"), ((2,), "two runs differ")])
+def test_the_judge_of_large_programs_notices_errors_and_races(wrong_runs, fault):
+    body = "for m in tc.grid(tc.tiles(M)):\n    y[m] = x[m] * 2.0"
+    source = module(body, "x: tc.Tensor[M], y: tc.Tensor[M]").replace("@tc.kernel", "@tc.kernel\n@tc.example(M=999)")
+    (definition,) = load_text(source).values()
+    _, problem = example_call(definition, definition.examples[0], {})
+    runs = itertools.count()
+
+    def run(x, y, empty):
+        y.copy_(x * (2.1 if next(runs) in wrong_runs else 2.0))
+
+    verdict = judge_large(problem, run, {"m": 16}, torch.device("cpu"))
+    assert verdict.fault.startswith(fault) and verdict.compared == (not fault)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize("backend", ["cutedsl", "triton"])
+def test_large_programs_are_right(backend, number):
+    check(numbered(21, number, large=True), backend, large=True)
 
 
 def test_a_program_depends_only_on_its_number():

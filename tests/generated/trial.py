@@ -8,6 +8,7 @@ from random import Random
 
 import torch
 
+from tests.generated.large import judge_large, write_large_program
 from tests.generated.programs import write_program
 from tilec.errors import ScheduleError, TilecError
 from tilec.harness.judge import judge
@@ -39,14 +40,18 @@ class Result:
     seconds: float = 0.0
 
 
-def numbered(seed, number, dtype=None, empty=False):
+def numbered(seed, number, dtype=None, empty=False, large=False):
+    if large:
+        return write_large_program(Random(f"{seed}/large/{number}"), dtype)
     return write_program(Random(f"{seed}/{number}"), dtype, empty)
 
 
-def random_schedule(random, program, backend):
+def random_schedule(random, program, backend, large=False):
     free = [tiling.name for tiling in tilings(program) if tiling.fixed is None]
     # Products of f32 are unrolled, and take seconds to compile on large tiles.
     sizes = [size for size in TILES if size <= 64] if _has_f32_dots(program) else TILES
+    # On the smallest tiles, a long loop would take the reference too many iterations.
+    sizes = [size for size in sizes if size >= 32] if large else sizes
     tiles = {name: random.choice(sizes) for name in free if backend == "interpreter" or random.random() < 0.8}
     grids = [
         {name: random.choice(values) for name, values in OPTIONS[backend].items() if random.random() < 0.3}
@@ -60,18 +65,19 @@ def _has_f32_dots(program):
     return any(isinstance(op, Dot) and op.a.dtype == F32 for op in walk(program.body))
 
 
-def try_program(source, backend, *, compile_only=False, arch=None, pinned=None):
+def try_program(source, backend, *, compile_only=False, arch=None, pinned=None, large=False):
     """The random choices follow from the source. A pinned schedule may be refused, but not the cost model's."""
     random, result, started = Random(source), Result(), time.monotonic()
     try:
         definition = load_text(source, "generated.tile")["kernel"]
         call, problem = example_call(definition, definition.examples[0], {})
-        # With few multiprocessors, small problems get large tiles and persistent blocks take many turns.
         target = target_named(arch)
-        target = replace(target, multiprocessors=random.choice((4, 4, 8, target.multiprocessors)))
+        if not large:
+            # With few multiprocessors, small problems get large tiles and persistent blocks run many iterations.
+            target = replace(target, multiprocessors=random.choice((4, 4, 8, target.multiprocessors)))
         variant = describe(call.program, call.arguments, target)
         attempts = PINNED_ATTEMPTS if backend == "interpreter" or random.random() < 0.65 else 0
-        schedules = [random_schedule(random, call.program, backend) for _ in range(attempts)]
+        schedules = [random_schedule(random, call.program, backend, large) for _ in range(attempts)]
         if backend == "interpreter":
             schedules.append(Schedule(schedules[0].tiles))
         else:
@@ -80,7 +86,7 @@ def try_program(source, backend, *, compile_only=False, arch=None, pinned=None):
             schedules = [parse_schedule(pinned, sum(isinstance(op, Grid) for op in call.program.body))]
         for schedule in schedules:
             try:
-                _run(problem, variant, schedule, backend, compile_only, result)
+                _run(problem, variant, schedule, backend, compile_only, large, result)
                 break
             except ScheduleError:
                 if schedule is schedules[-1]:
@@ -95,7 +101,7 @@ def try_program(source, backend, *, compile_only=False, arch=None, pinned=None):
     return result
 
 
-def _run(problem, variant, schedule, backend, compile_only, result):
+def _run(problem, variant, schedule, backend, compile_only, large, result):
     module = None if backend == "interpreter" else backend_module(backend)
     result.schedule = format_schedule(schedule)
     if module:
@@ -113,7 +119,7 @@ def _run(problem, variant, schedule, backend, compile_only, result):
             return interpret(lowered, arguments, {}, empty=empty)
 
     device = default_device() if backend in ("triton", "cutedsl") else torch.device("cpu")
-    verdict = judge(replace(problem, tiles=schedule.tiles), run, schedule.tiles, device)
+    verdict = (judge_large if large else judge)(replace(problem, tiles=schedule.tiles), run, schedule.tiles, device)
     result.compared, result.detail = verdict.compared, verdict.fault
     if verdict.fault:
         kinds = ("never written", "two runs differ", "wrote outside", "only reads")
