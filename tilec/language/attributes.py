@@ -10,6 +10,7 @@ from tilec.language import algebra, tiling
 from tilec.language.builtins import PACKAGE
 from tilec.language.coercion import is_anonymous
 from tilec.language.context import Context, suggestion
+from tilec.language.outer import UNBOUND
 from tilec.language.python import PYTHON_BUILTINS, convert
 from tilec.language.sizes import Dim
 from tilec.language.surface import Builtin
@@ -45,9 +46,10 @@ _INSTEAD = {
 
 def lookup(cx: Context, name: str) -> Any:
     scope = cx.frame.scope.holder(name)
-    if scope:
-        item = scope.variables[name]
-        return convert(item) if scope.foreign else cx.read(item)
+    if scope and not scope.foreign:
+        return cx.read(scope.variables[name])
+    if (item := cx.outer.variable(cx.frame.scope, name)) is not UNBOUND:
+        return convert(item)
     if name in PYTHON_BUILTINS:
         return Builtin(f"python.{name}")
     if hasattr(builtins, name):
@@ -87,7 +89,7 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
         if not hasattr(owner.item, name):
             hint = suggestion(name, dir(owner.item), "check its spelling")
             raise cx.error(f"{describe(owner)} has no attribute `{name}`", hint)
-        return convert(getattr(owner.item, name))
+        return convert(cx.outer.attribute(owner.item, name))
     known: dict[str, Any] = {}
     if isinstance(owner, LoopTile):
         known = {key: lambda get=get: get(cx, owner) for key, get in tiling.ATTRIBUTES.items()}

@@ -14,6 +14,7 @@ from tilec.language.builtins import IMPLEMENTATIONS, convert_to, need_length
 from tilec.language.context import Context, Frame, suggestion
 from tilec.language.definition import Definition
 from tilec.language.python import convert, read_function
+from tilec.language.python_source import LIBRARIES
 from tilec.language.source import Function, parameters_of
 from tilec.language.surface import Builtin
 from tilec.language.values import Foreign, Memory, Method, Tile, Tiles, describe, is_number
@@ -90,13 +91,14 @@ def _call_foreign(cx: Context, function: Any, arguments: list[Any], keywords: di
             return convert(function(*arguments))
         except (ArithmeticError, ValueError, TypeError) as error:
             raise cx.error(f"math.{name}: {error}", "check its arguments") from None
-    if not inspect.isfunction(function) or module.partition(".")[0] in ("torch", "numpy", "triton"):
+    if not inspect.isfunction(function) or module.partition(".")[0] in LIBRARIES:
         hint = f"use `tc.{name}`" if name in IMPLEMENTATIONS else _USE_TC
         raise cx.error(f"`{module}{'.' * bool(module)}{name}` cannot be called inside a kernel", hint)
     try:
         helper = read_function(function)
     except CompileError as error:
         raise (error if error.location else cx.error(error.message, error.hint)) from None
+    cx.outer.helper(function)
     return _inline(cx, helper, arguments, keywords)
 
 

@@ -14,6 +14,7 @@ from tilec.language.calls import give_name
 from tilec.language.coercion import cast
 from tilec.language.context import Context, Frame, Names
 from tilec.language.definition import Definition, Parameter
+from tilec.language.outer import OuterReads
 from tilec.language.python import convert
 from tilec.language.races import check_races
 from tilec.language.sizes import evaluate, names_in
@@ -23,16 +24,22 @@ from tilec.language.values import Memory, Tile, describe
 
 
 def check(
-    definition: Definition, dtypes: Mapping[str, DType], constants: Mapping[str, object], sizes: Mapping[str, int]
+    definition: Definition,
+    dtypes: Mapping[str, DType],
+    constants: Mapping[str, object],
+    sizes: Mapping[str, int],
+    outer: OuterReads | None = None,
 ) -> Program:
     """`dtypes` has the tensors that are present; an optional scalar is absent if `constants` has None for it.
 
-    The program holds for any sizes that agree with `sizes` on `Program.whole`.
+    The program holds for any sizes that agree with `sizes` on `Program.whole`. What it reads from the Python
+    around the kernel is recorded in `outer`.
     """
     function = definition.function
     node = function.node
     assert isinstance(node, ast.FunctionDef)
     cx = Context(Frame(function.source, Scope({}, function.scope, born=0), None, (node,)), node, run_body)
+    cx.outer = outer or OuterReads(definition.dimension_variables)
     present = [each for each in definition.parameters if each.kind == "tensor" and each.name in dtypes]
     read = readings(present)
     cx.sizes, cx.dimensions = sizes, {name: Value(I64, (), name) for name in read}

@@ -12,6 +12,7 @@ from typing import Any
 from tilec.errors import CompileError, Location
 from tilec.ir import Axis, DType, Op, Value
 from tilec.language import limits
+from tilec.language.outer import OuterReads
 from tilec.language.sizes import Size
 from tilec.language.source import Function, Scope, Source
 from tilec.language.values import Axes, Items, LoopTile, Tile, Unavailable, Watched, show_axes
@@ -86,6 +87,7 @@ class Context:
 
     def __init__(self, frame: Frame, node: ast.AST, run_body: Callable[[Context, Function], Any] | None = None) -> None:
         self.frame, self.node, self.run_body = frame, node, run_body
+        self.outer = OuterReads()
         self.regions = [Region(0)]
         self.opened = 0
         self.in_grid = False

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal
 
 from tilec.errors import Location
 from tilec.ir import DType
-from tilec.language.sizes import Size, evaluate, names_in
+from tilec.language.sizes import Dim, Size, evaluate, names_in
 
 if TYPE_CHECKING:
+    from tilec.language.outer import Variable
     from tilec.language.source import Function
 
 Kind = Literal["tensor", "int", "float", "const"]
@@ -58,10 +60,13 @@ class Draw:
     def strides_for(self, shape: tuple[int, ...], sizes: Mapping[str, int]) -> tuple[int, ...]:
         if self.strides is not None:
             return tuple(evaluate(stride, sizes) for stride in self.strides)
-        strides, step, pad = [0] * len(shape), 1, evaluate(self.pad, sizes)
+        strides = [0] * len(shape)
+        step = 1
+        pad = evaluate(self.pad, sizes)
         for dim in reversed(self.order or range(len(shape))):
             strides[dim] = step
-            step, pad = step * (max(shape[dim], 1) + pad), 0
+            step *= max(shape[dim], 1) + pad
+            pad = 0  # only the fastest axis is padded
         return tuple(strides)
 
 
@@ -104,6 +109,10 @@ class Definition:
     examples: tuple[Example, ...]
     doc: str | None
     function: Function = field(repr=False)
+
+    # Only for a decorated function: the function, and the variables that held its dimensions when it was decorated.
+    python_function: FunctionType | None = field(default=None, repr=False)
+    dimension_variables: Mapping[Variable, Dim] = field(default_factory=dict, repr=False)
 
     @property
     def dimensions(self) -> tuple[str, ...]:

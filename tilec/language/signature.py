@@ -6,6 +6,7 @@ import ast
 import inspect
 import typing
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilec.errors import CompileError, Location
@@ -14,7 +15,9 @@ from tilec.language.context import Context, Frame
 from tilec.language.definition import Definition, Kind, Parameter
 from tilec.language.examples import make_example
 from tilec.language.expressions import as_annotation, evaluate
+from tilec.language.outer import dimension_variables
 from tilec.language.python import convert, read_function
+from tilec.language.python_source import remember_helpers
 from tilec.language.sizes import Size
 from tilec.language.source import Function, Scope, parameters_of
 from tilec.language.surface import EXAMPLES_ATTRIBUTE
@@ -98,4 +101,8 @@ def from_function(python_function: Any) -> Definition:
     settings = getattr(python_function, EXAMPLES_ATTRIBUTE, ())
     calls = [each for each in getattr(node, "decorator_list", ()) if isinstance(each, ast.Call)]
     places = calls[len(calls) - len(settings) :] if len(calls) >= len(settings) else [node] * len(settings)
-    return define_kernel(function, annotations, list(zip(settings, map(function.source.locate, places), strict=True)))
+    examples = list(zip(settings, map(function.source.locate, places), strict=True))
+    definition = define_kernel(function, annotations, examples)
+    remember_helpers(python_function)
+    variables = dimension_variables(function.scope, definition.dimensions)
+    return replace(definition, python_function=python_function, dimension_variables=variables)
