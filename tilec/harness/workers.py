@@ -7,7 +7,6 @@ The part of a task that computes a reference is timed apart, so that a slow one 
 
 from __future__ import annotations
 
-import copyreg
 import math
 import os
 import pickle
@@ -28,7 +27,6 @@ import torch
 
 import tilec
 from tilec.errors import TilecError
-from tilec.ir import DTYPES, DType
 
 Result = TypeVar("Result")
 
@@ -208,11 +206,3 @@ def _release_gpu() -> None:
         torch.cuda.synchronize()
         if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _SPARE_BYTES:
             torch.cuda.empty_cache()
-
-
-def _dtype_named(name: str) -> DType:
-    return next(dtype for dtype in DTYPES if dtype.name == name)
-
-
-# Dtypes are pickled by name, so that a child gets its own objects and may compare them by identity.
-copyreg.pickle(DType, lambda dtype: (_dtype_named, (dtype.name,)))

@@ -22,6 +22,10 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> str:
+        """Dtypes are compared with `is`, so a copy or a pickle must give the constant below."""
+        return self.name.upper()
+
 
 F32 = DType("f32", "float", 4, "float32")
 F16 = DType("f16", "float", 2, "float16")
