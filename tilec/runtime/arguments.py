@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,13 +15,16 @@ from tilec.errors import ArgumentError
 from tilec.ir import DTYPES, DType, Program
 from tilec.ir.walk import written
 from tilec.language import Definition, Parameter, bind_sizes, check
+from tilec.language.outer import Guard, OuterReads
+from tilec.language.surface import Builtin
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.torch_name) for dtype in DTYPES}
 _DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
 # Converting a traced number makes the tracer compile again when it changes.
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_EXACT_TYPES = frozenset({bool, int, str, type(None), FunctionType, torch.dtype})  # whose `==` tells all apart
 
-_programs: WeakKeyDictionary[Definition, dict[object, list[Program]]] = WeakKeyDictionary()
+_programs: WeakKeyDictionary[Definition, dict[object, list[tuple[Program, Guard | None]]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +36,17 @@ class Call:
     named: Mapping[str, Any]  # every parameter
     sizes: Mapping[str, int]  # the dimensions and the integer arguments
     device: torch.device
+    unchanged: Guard | None = None  # whether the helpers and globals that the program read are still the same
+
+    @property
+    def names(self) -> list[str]:
+        """Of the arguments that the program takes at run time."""
+        return [parameter.name for parameter in self.program.parameters]
 
     @property
     def arguments(self) -> list[Any]:
         """Those that the program takes at run time."""
-        return [self.named[parameter.name] for parameter in self.program.parameters]
+        return [self.named[name] for name in self.names]
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -60,9 +70,23 @@ def bind(definition: Definition, named: Mapping[str, Any]) -> Call:
         for each in definition.parameters
         if each.kind == "const" or (each.kind != "tensor" and named[each.name] is None)
     }
-    integers = {each.name: named[each.name] for each in definition.parameters if each.kind == "int"}
-    program = _program(definition, dtypes, constants, sizes)
-    return Call(definition, program, named, sizes | {k: v for k, v in integers.items() if v is not None}, device)
+    program, unchanged = _program(definition, dtypes, constants, sizes)
+    integers = {p.name: named[p.name] for p in definition.parameters if p.kind == "int" and named[p.name] is not None}
+    return Call(definition, program, named, sizes | integers, device, unchanged)
+
+
+def constant_key(value: Any) -> object:
+    """Equal only for constants that make the same program, which 1, 1.0 and True, or 0.0 and -0.0, do not."""
+    kind = type(value)
+    if kind in _EXACT_TYPES or kind.__eq__ is object.__eq__:
+        return kind, value
+    if kind is Builtin or kind is DType:
+        return kind, value.name
+    if isinstance(value, float):
+        return kind, value.hex()
+    if isinstance(value, tuple):
+        return kind, *map(constant_key, value)
+    return kind, value, repr(value)  # the `==` of a dataclass, say, takes 1 for 1.0 in a field
 
 
 def refusal(definition: Definition, name: str, message: str, hint: str | None = None) -> ArgumentError:
@@ -84,8 +108,14 @@ def _checked(definition: Definition, parameter: Parameter, value: Any) -> Any:
     if parameter.kind == "tensor":
         if not isinstance(value, torch.Tensor):
             raise refuse(f"must be a torch.Tensor, not {found}")
-        if value.layout != torch.strided or value.is_nested or value.is_neg():
-            raise refuse("must be an ordinary dense tensor")
+        if torch.nn.parameter.is_lazy(value):
+            raise refuse("is not initialised", "run its lazy module once first")
+        if value.is_nested:
+            raise refuse("must be an ordinary dense tensor, not a nested one", "pass its values and offsets")
+        if value.layout != torch.strided:
+            raise refuse(f"must be an ordinary dense tensor, not {value.layout}", "convert it with .to_dense()")
+        if value.is_neg():
+            raise refuse("must be an ordinary dense tensor, not a lazily negated view", "call .resolve_neg() on it")
         if value.dtype not in _DTYPES:
             raise refuse(f"has dtype {value.dtype}", f"the dtypes are {', '.join(map(str, _DTYPES))}")
         return value
@@ -125,16 +155,17 @@ def _one_device(definition: Definition, tensors: Mapping[str, torch.Tensor]) -> 
 
 def _program(
     definition: Definition, dtypes: Mapping[str, DType], constants: Mapping[str, object], sizes: Mapping[str, int]
-) -> Program:
-    # By repr as well as by value, because 1, 1.0 and True are equal and make different programs.
-    key = (tuple(dtypes.items()), tuple(constants.items()), repr(constants))
+) -> tuple[Program, Guard | None]:
+    """The checked program and its guard. An outdated one is kept, since a global may get its old value back."""
+    key = (tuple(dtypes.items()), tuple((name, constant_key(value)) for name, value in constants.items()))
     programs = _programs.setdefault(definition, {}).setdefault(key, [])
-    for program in programs:
-        if all(sizes[name] == size for name, size in program.whole):
-            return program
-    program = check(definition, dtypes, constants, _FixedWhenRead(sizes))
-    programs.append(program)
-    return program
+    for program, unchanged in reversed(programs):
+        if (not unchanged or unchanged()) and all(sizes[name] == size for name, size in program.whole):
+            return program, unchanged
+    outer = OuterReads(definition.dimension_variables)
+    checked = check(definition, dtypes, constants, _FixedWhenRead(sizes), outer), outer.guard()
+    programs.append(checked)
+    return checked
 
 
 class _FixedWhenRead(dict[str, int]):

@@ -1,4 +1,4 @@
-"""Carries a kernel's call past Dynamo as one node of its graph. The tracers behind it then meet the operator.
+"""Makes a kernel's call one node of Dynamo's graph. The tracers that run after Dynamo then see the operator.
 
 A node holds only tensors and plain values, so the kernel and any function among its constants go as tokens.
 Importing this module imports Dynamo, so it is imported only while Dynamo traces.
@@ -9,10 +9,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import Guard, TracingContext
 
 from tilec.ir import DTYPES, DType
 from tilec.language.surface import Builtin
-from tilec.runtime.kernel import KERNELS
+from tilec.runtime.arguments import Call
+from tilec.runtime.kernel import KERNELS, bound
 
 _PLAIN = (torch.Tensor, bool, int, float, str, torch.dtype)
 _BUILTIN, _DTYPE, _OBJECT = "\0builtin ", "\0dtype ", "\0object "
@@ -45,11 +49,28 @@ def _decoded(value: Any) -> Any:
         return tuple(map(_decoded, value))
     if not isinstance(value, str):
         return value
-    return Builtin(value.removeprefix(_BUILTIN)) if value.startswith(_BUILTIN) else _objects.get(value, value)
+    if value.startswith(_BUILTIN):
+        return Builtin(value.removeprefix(_BUILTIN))
+    return _objects.get(value, value)
 
 
 @torch.compiler.allow_in_graph
 def _call(token: str, keywords: list[str], *values: Any) -> Any:
     given = [_decoded(each) for each in values]
     positional = len(given) - len(keywords)
-    return KERNELS[token](*given[:positional], **dict(zip(keywords, given[positional:])))
+    arguments, named = given[:positional], dict(zip(keywords, given[positional:]))
+    kernel = KERNELS[token]
+    if TracingContext.try_get():
+        _guard_outer_values(bound(kernel, arguments, named))
+    return kernel(*arguments, **named)
+
+
+def _guard_outer_values(call: Call) -> None:
+    """Makes Dynamo trace again once a helper or a global of the kernel changes. It cannot see the checker read them."""
+    unchanged, reason = call.unchanged, f"the helpers and globals of {call.definition.name} are unchanged"
+
+    def add_guard(builder: Any, guard: Guard) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(["unchanged()"], [reason], {"unchanged": unchanged})
+
+    if unchanged:
+        install_guard(Guard(GlobalStateSource(), add_guard))

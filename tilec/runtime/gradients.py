@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from tilec.errors import TilecError
 from tilec.language import Definition
@@ -19,6 +20,7 @@ from tilec.runtime.selection import chosen_backend, use_backend
 Gradients = Mapping[str, torch.Tensor | None]
 
 _EXTRAS = ("needs", "result")
+_HINT = "attach one with `with_backward`, detach the inputs, or use torch.no_grad()"
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Backward:
     """A user's function, and what its signature asks for."""
 
     function: Callable[..., Gradients]
-    arguments: tuple[str, ...]  # of the kernel
-    extras: tuple[str, ...]
+    arguments: tuple[str, ...]  # the kernel's arguments that it takes
+    extras: tuple[str, ...]  # which of `needs` and `result` it takes
 
     @staticmethod
     def of(definition: Definition, function: Callable[..., Gradients]) -> Backward:
@@ -52,7 +54,7 @@ class Rule:
 
     def __init__(self, call: Call, backward: Backward) -> None:
         self._backward, self._name = backward, call.definition.name
-        self._names = [parameter.name for parameter in call.program.parameters]
+        self._names = call.names
         self._fixed = {name: call.named[name] for name in backward.arguments if name not in self._names}
         self._several = isinstance(call.program.returns, tuple)
 
@@ -61,7 +63,8 @@ class Rule:
         tensors = {name: value for name, value in wanted.items() if isinstance(value, torch.Tensor)}
         ctx.scalars = {name: value for name, value in wanted.items() if name not in tensors}
         ctx.tensor_names, ctx.backend = list(tensors), chosen_backend.get()
-        ctx.save_for_backward(*tensors.values(), *(as_tuple(output) if "result" in self._backward.extras else ()))
+        results = as_tuple(output) if "result" in self._backward.extras else ()
+        ctx.save_for_backward(*tensors.values(), *results)
         ctx.set_materialize_grads(False)
 
     def gradients(self, ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -86,19 +89,41 @@ class Rule:
         return tuple(found[name] if name in needs else None for name in self._names)
 
 
-def is_functional(call: Call) -> bool:
-    """Whether it only makes new tensors, and returns each once."""
+def why_not_differentiable(call: Call, backward: Backward | None) -> str | None:
+    """None if there is a backward function, and the kernel only makes new tensors and returns each once."""
     results = call.program.returned
-    return not call.written and len(set(results) - set(call.program.parameters)) == len(results) > 0
+    new = set(results) - set(call.program.parameters)
+    if backward is None:
+        reason = "has no backward pass"
+    elif call.written or not results or len(new) != len(results):
+        reason = "writes or returns an argument, or a result twice"
+    else:
+        return None
+    return f"{call.definition.name} {reason}, so no gradient can flow through it"
+
+
+def no_forward_mode(definition: Definition, name: str | None = None) -> TilecError:
+    argument = f"`{name}`" if name else "an argument"
+    return TilecError(
+        f"{definition.name} has no forward-mode derivative, but {argument} has a tangent",
+        hint="detach it, or call the kernel inside a torch.autograd.Function that defines `jvp`",
+    )
+
+
+def refuse_tangents(definition: Definition, named: Mapping[str, Any]) -> None:
+    """Raises if an argument is a dual tensor of forward-mode autograd, whose tangent the kernel would drop."""
+    if forward_ad._current_level < 0:
+        return
+    for name, value in named.items():
+        if isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise no_forward_mode(definition, name)
 
 
 def tracked(call: Call, run: Run, backward: Backward | None) -> Run:
-    """`run`, for any arguments with the `requires_grad` of these. It keeps none of them alive."""
-    if not any(tensor.requires_grad for tensor in call.tensors.values()):
-        return run
-    if backward is None or not is_functional(call):
-        reason = "has no backward pass" if backward is None else "writes or returns an argument, or a result twice"
-        return _refusing(call, run, f"{call.definition.name} {reason}, so no gradient can flow through it")
+    """`run`, recorded by autograd. It is for arguments of which some require a gradient, and keeps none alive."""
+    if obstacle := why_not_differentiable(call, backward):
+        return _refusing(call, run, obstacle)
+    assert backward
     rule = Rule(call, backward)
 
     def differentiable(*arguments: Any) -> Any:
@@ -131,13 +156,22 @@ class _Refused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return None, None, *(_refuse(gradient, shape, dtype, ctx.message) for shape, dtype in ctx.inputs)
+        return None, None, *refused_gradients(gradient, ctx.inputs, ctx.message)
+
+
+def refused_gradients(
+    gradient: torch.Tensor, inputs: Sequence[tuple[torch.Size, torch.dtype] | None], message: str
+) -> list[torch.Tensor | None]:
+    """Raises, or under a tracer gives gradients of these shapes and dtypes that raise when they are computed."""
+    if torch._C._are_functorch_transforms_active() or torch._C._functorch.is_functorch_wrapped_tensor(gradient):
+        raise TilecError(message, hint=_HINT)
+    return [each and _refuse(gradient, *each, message) for each in inputs]
 
 
 @torch.library.custom_op("tilec::refuse_gradient", mutates_args=())
 def _refuse(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, message: str) -> torch.Tensor:
     """An operator, because torch.compile traces a backward pass whether or not anybody will run it."""
-    raise TilecError(message, hint="attach one with `with_backward`, detach the inputs, or use torch.no_grad()")
+    raise TilecError(message, hint=_HINT)
 
 
 @_refuse.register_fake
@@ -146,13 +180,15 @@ def _(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, message: str
 
 
 def _refusing(call: Call, run: Run, message: str) -> Run:
-    definition, names = call.definition, [parameter.name for parameter in call.program.parameters]
+    """`run`, whose results raise `message` when autograd reaches them."""
+    definition, names = call.definition, call.names
     written = [names.index(name) for name in call.written]
-    needing = [names.index(name) for name, tensor in call.tensors.items() if tensor.requires_grad]
+    tensors = [names.index(name) for name in call.tensors]
 
     def checked(*arguments: Any) -> Any:
         if not torch.is_grad_enabled():
             return run(*arguments)
+        needing = [position for position in tensors if arguments[position].requires_grad]
         for position in set(written) & set(needing):
             fault = "is written in place, but it requires a gradient"
             raise refusal(definition, names[position], fault, hint="call the kernel under torch.no_grad()")

@@ -1,12 +1,15 @@
-"""What must be done at every call, because it depends on addresses."""
+"""The checks that every call repeats, because they depend on addresses or on floats, which its key does not hold."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
 
+from tilec.interpreter import check_host
+from tilec.ir import Empty, Map, Program, Require, Value
 from tilec.runtime.arguments import Call, refusal
 from tilec.runtime.overlap import Footprint, overlaps, overlaps_itself
 
@@ -15,31 +18,33 @@ Run = Callable[..., Any]
 
 def guarded(call: Call, run: Run) -> Run:
     """`run`, for any arguments with the shapes and strides of these. It keeps none of them alive."""
-    names = [parameter.name for parameter in call.program.parameters]
+    definition, names = call.definition, call.names
     written = [names.index(name) for name in call.written]
     if not written:
         return run
-    definition = call.definition
-    prints = {names.index(name): Footprint.of(tensor) for name, tensor in call.tensors.items() if tensor.numel()}
+    footprints = {names.index(name): Footprint.of(tensor) for name, tensor in call.tensors.items() if tensor.numel()}
+    written = [target for target in written if target in footprints]
     for target in written:
-        if target in prints and overlaps_itself(prints[target]):
+        if overlaps_itself(footprints[target]):
             tensor = call.tensors[names[target]]
             layout = f"shape {list(tensor.shape)}, strides {list(tensor.stride())}"
             message = f"is written, but some of its elements share memory ({layout})"
             raise refusal(definition, names[target], message, hint="pass a tensor that is not expanded")
-    neighbours = [
-        (target, prints[target].extent, [(other, -each.extent) for other, each in prints.items() if other != target])
-        for target in written
-        if target in prints and call.device.type != "meta"
-    ]
+    if call.device.type == "meta":
+        return run
+    # Another tensor can overlap a written one only if the distance between their addresses is within these bounds.
+    bounds = []
+    for target in written:
+        others = [(other, -footprint.extent) for other, footprint in footprints.items() if other != target]
+        bounds.append((target, footprints[target].extent, others))
     increment_version = torch.autograd.graph.increment_version
 
     def checked(*arguments: Any) -> Any:
-        for target, after, others in neighbours:
+        for target, highest, others in bounds:
             address = arguments[target].data_ptr()
-            for other, before in others:
+            for other, lowest in others:
                 distance = arguments[other].data_ptr() - address
-                if before < distance < after and overlaps(prints[target], prints[other], distance):
+                if lowest < distance < highest and overlaps(footprints[target], footprints[other], distance):
                     message = f"is written, but it shares memory with `{names[other]}`"
                     raise refusal(definition, names[target], message, hint="pass a clone of one of them")
             increment_version(arguments[target])  # so that autograd notices if it had saved the old values
@@ -48,5 +53,37 @@ def guarded(call: Call, run: Run) -> Run:
     return checked
 
 
+def explaining_requirements(program: Program, tiles: Mapping[str, int], run: Run) -> Run:
+    """`run`, with an `ArgumentError` in place of generated code's `ValueError` if a float fails a `tc.require`."""
+    if not _depend_on_floats(program, (op.condition for op in program.body if isinstance(op, Require))):
+        return run
+
+    def explaining(*arguments: Any) -> Any:
+        try:
+            return run(*arguments)
+        except ValueError:
+            check_host(program, arguments, tiles)
+            raise
+
+    return explaining
+
+
+@lru_cache(maxsize=256)
+def floats_size_a_tensor(program: Program) -> bool:
+    """Whether a float argument sets the size of a `tc.empty`, and so its alignment, which a variant fixes."""
+    sizes = (size for op in program.body if isinstance(op, Empty) for size in op.tensor.sizes)
+    return _depend_on_floats(program, sizes)
+
+
+def _depend_on_floats(program: Program, values: Iterable[Value]) -> bool:
+    dependent = {each for each in program.parameters if isinstance(each, Value) and each.dtype.kind == "float"}
+    for op in program.body:
+        if isinstance(op, Map) and dependent.intersection(op.operands):
+            dependent.add(op.result)
+    return not dependent.isdisjoint(values)
+
+
 def as_tuple(result: torch.Tensor | tuple[torch.Tensor, ...] | None) -> tuple[torch.Tensor, ...]:
-    return () if result is None else result if isinstance(result, tuple) else (result,)
+    if result is None:
+        return ()
+    return result if isinstance(result, tuple) else (result,)

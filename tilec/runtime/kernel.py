@@ -10,32 +10,46 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import torch
+from torch.autograd import forward_ad
 
 from tilec.errors import BackendError, CompileError, Location
 from tilec.export.loader import MANIFEST, load_kernels
+from tilec.interpreter import check_host
 from tilec.ir import Program
 from tilec.language import Definition, from_function, load_file
-from tilec.runtime.arguments import Call, bind
+from tilec.runtime.arguments import Call, bind, refusal
 from tilec.runtime.devices import automatic_backend
-from tilec.runtime.dispatch import Run, dispatcher
-from tilec.runtime.gradients import Backward, Gradients, tracked
-from tilec.runtime.guards import guarded
+from tilec.runtime.dispatch import Known, dispatcher
+from tilec.runtime.gradients import Backward, Gradients, refuse_tangents, tracked
+from tilec.runtime.guards import Run, explaining_requirements, guarded
 from tilec.runtime.launchers import launcher
-from tilec.runtime.operators import Operator
+from tilec.runtime.operators import Operator, allocate_results
 from tilec.runtime.selection import chosen_schedule, known_schedule, named_backend
+from tilec.runtime.tensors import is_wrapper, lacks_memory
 from tilec.schedule import Schedule
 
 KERNELS: WeakValueDictionary[str, Kernel] = WeakValueDictionary()  # by token
+SCRIPT_KERNELS = "__tilec_script__"  # the global that holds a `Script`, in a file that `load` ran
 
 _tokens = itertools.count()
-_under_dynamo, _tracers = torch.compiler.is_dynamo_compiling, torch._C._len_torch_dispatch_stack
 _registering = threading.Lock()
 _substitutes: list[Callable[[Call], Run | None]] = []
+
+# Every call asks these, so they are looked up once.
+_under_dynamo = torch.compiler.is_dynamo_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+_under_transform = torch._C._are_functorch_transforms_active
+_under_jit_trace = torch._C._is_tracing
+_has_dispatch_key = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # of make_fx(pre_dispatch=True), which is also a function mode
 
 
 class Kernel:
@@ -47,7 +61,7 @@ class Kernel:
         self.definition = definition
         self.__name__, self.__doc__ = definition.name, definition.doc
         self._schedule, self._backward = known_schedule(schedule), backward
-        self._known: dict[object, Run] = {}
+        self._known: Known = {}
         self._call = dispatcher(definition, self._prepare, self._known)
         self._operators: dict[Program, Operator] = {}
         self._token = f"{definition.name} {next(_tokens)}"
@@ -58,9 +72,15 @@ class Kernel:
             from tilec.runtime.dynamo import call_in_graph
 
             return call_in_graph(self._token, arguments, keywords)
-        if _tracers():
-            call = bound(self, arguments, keywords)
-            return self._operator(call).apply(call)
+        if (
+            _dispatch_modes()
+            or _under_transform()
+            or _under_jit_trace()
+            or (_function_modes() and _has_dispatch_key(_PRE_DISPATCH))
+        ):
+            return self._call_operator(arguments, keywords)
+        if forward_ad._current_level >= 0:
+            refuse_tangents(self.definition, bound(self, arguments, keywords).tensors)
         return self._call(*arguments, **keywords)
 
     def with_schedule(self, schedule: Schedule | str | None) -> Kernel:
@@ -80,24 +100,72 @@ class Kernel:
         call = bound(self, arguments, keywords)
         return self._operator(call).overload, tuple(call.arguments)
 
+    def __copy__(self) -> Kernel:
+        return self  # a kernel never changes, so copies share it as they share a function
+
     def __deepcopy__(self, _: object) -> Kernel:
-        return self  # as a function is, in a copy of the module that holds it
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tilec.runtime.pickling import reduce
+
+        return reduce(self)
 
     def __repr__(self) -> str:
         return f"<kernel {self.definition.name} at {self.definition.location}>"
 
-    def _prepare(self, named: Mapping[str, Any]) -> Run:
+    def _call_operator(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        with _untraced():
+            call = bound(self, arguments, keywords)
+            run = self._operator(call).run
+        return run(*call.arguments)
+
+    def _prepare(self, named: Mapping[str, Any]) -> tuple[Call, Run]:
+        """The slow path. Wrappers go to the operator, so that torch or their own class can unwrap them."""
         call = bind(self.definition, named)
+        if any(map(is_wrapper, call.tensors.values())):
+            return call, self._operator(call).run
+        return call, self._launch(call)
+
+    @cached_property
+    def _call_unwrapped(self) -> Run:
+        """What the operators run. It never goes back to them, whatever the class of a tensor."""
+
+        def prepare(named: Mapping[str, Any]) -> tuple[Call, Run]:
+            call = bind(self.definition, named)
+            return call, self._launch(call)
+
+        return dispatcher(self.definition, prepare, self._known)
+
+    def _launch(self, call: Call) -> Run:
+        for name, tensor in call.tensors.items():
+            if lacks_memory(tensor):
+                raise refusal(self.definition, name, "has no memory", hint="its storage may have been freed")
         run = _substitutes[-1](call) if _substitutes else None
         if run is None:
-            backend = named_backend() or automatic_backend(call.device)
-            run = launcher(call, backend, self._schedule or chosen_schedule.get()).run
-        return tracked(call, guarded(call, run), self._backward)
+            run = self._without_data(call) if call.device.type == "meta" else self._compiled(call)
+        run = guarded(call, run)
+        requires_grad = any(tensor.requires_grad for tensor in call.tensors.values())
+        return tracked(call, run, self._backward) if requires_grad else run
+
+    def _compiled(self, call: Call) -> Run:
+        backend = named_backend() or automatic_backend(call.device)
+        found = launcher(call, backend, self._schedule or chosen_schedule.get())
+        return explaining_requirements(call.program, found.schedule.tiles, found.run)
+
+    def _without_data(self, call: Call) -> Run:
+        program = call.program
+
+        def run(*arguments: Any) -> Any:
+            check_host(program, arguments, {})
+            return allocate_results(program, arguments)
+
+        return run
 
     def _operator(self, call: Call) -> Operator:
         with _registering:
             if call.program not in self._operators:
-                self._operators[call.program] = Operator(call, self._call, self._backward)
+                self._operators[call.program] = Operator(call, self._call_unwrapped, self._backward)
             return self._operators[call.program]
 
 
@@ -106,6 +174,25 @@ def bound(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any])
     given = inspect.signature(kernel._call).bind(*arguments, **keywords)
     given.apply_defaults()
     return bind(kernel.definition, given.arguments)
+
+
+@contextmanager
+def _untraced() -> Iterator[None]:
+    """Hides a block from torch.jit.trace, under which a tensor's sizes are tensors themselves."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
+@dataclass(frozen=True)
+class Script:
+    """A Python file that `load` ran. It is no module, so pickle needs this to find its kernels again."""
+
+    path: Path
+    kernels: dict[str, Kernel] = field(default_factory=dict)
 
 
 class KernelFile:
@@ -153,18 +240,23 @@ def load(path: str | os.PathLike[str]) -> KernelFile:
         raise CompileError(f"there is no file {path}")
     if path.suffix != ".py":
         return KernelFile(path, {name: Kernel(definition) for name, definition in load_file(path).items()})
-    folder = str(path.absolute().parent)
+    return KernelFile(path, _run_script(path))
+
+
+def _run_script(path: Path) -> dict[str, Kernel]:
+    script = Script(path.absolute())
+    folder = str(script.path.parent)
     sys.path.insert(0, folder)  # as `python FILE` does, for the helpers that it imports
     try:
-        scope = runpy.run_path(str(path), run_name=f"tilec_loaded_{path.stem}")
+        scope = runpy.run_path(str(path), {SCRIPT_KERNELS: script}, run_name=f"tilec_loaded_{path.stem}")
     except SyntaxError as error:
         column = max((error.offset or 1) - 1, 0)
         location = Location(error.filename or str(path), error.lineno or 0, column, 1, error.text or "")
         raise CompileError(error.msg, location) from None
     finally:
         sys.path.remove(folder)
-    found = [each for each in scope.values() if isinstance(each, Kernel)]
-    return KernelFile(path, {each.definition.name: each for each in found})
+    script.kernels.update((each.definition.name, each) for each in scope.values() if isinstance(each, Kernel))
+    return script.kernels
 
 
 def forget_choices() -> None:

@@ -1,6 +1,6 @@
 """A checked program as a `torch.library` operator, which is how torch's tracers see a kernel.
 
-Its schema and its fake implementation come from the IR. When it runs, it calls the kernel as anyone would,
+Its schema and its fake implementation come from the IR. When it runs, it makes an ordinary eager call,
 so the backend and the schedule are chosen then, from the real tensors.
 """
 
@@ -14,48 +14,63 @@ from typing import Any
 import torch
 
 from tilec.cache import digest
-from tilec.errors import CompileError
+from tilec.errors import CompileError, TilecError
 from tilec.ir import Const, Map, Program, Tensor, TileSize, Value
 from tilec.ir.evaluate import read_arguments
 from tilec.ir.functions import FUNCTIONS
 from tilec.ir.printer import print_program
 from tilec.ir.walk import definitions
-from tilec.runtime.arguments import TORCH_DTYPES, Call
-from tilec.runtime.gradients import Backward, Rule, is_functional, tracked
+from tilec.runtime.arguments import TORCH_DTYPES, Call, bind, refusal
+from tilec.runtime.gradients import Backward, refuse_tangents, tracked
 from tilec.runtime.guards import Run, as_tuple
+from tilec.runtime.tensors import belongs_to_tracer, is_wrapper
+from tilec.runtime.transforms import Transformable
 
-# These spellings keep a size symbolic, where Python's would compare it and so fix which side wins.
+# Python's `max` and `min` would compare a symbolic size, and so make the graph depend on which side is larger.
 _SYMBOLIC: dict[str, Callable[..., Any]] = {"maximum": torch.sym_max, "minimum": torch.sym_min}
+# These take the place of custom_op's own rule, which drops tangents, and gradients that flow into a written argument.
+_AUTOGRAD_KEYS = [f"Autograd{device}" for device in ("CPU", "CUDA", "Meta", "MPS", "XPU", "XLA", "HPU", "PrivateUse1")]
 _names: set[str] = set()
+_library = torch.library.Library("tilec", "FRAGMENT")
 
 
 class Operator:
     """It takes the program's run-time arguments, and returns the results that are not among them."""
 
     def __init__(self, call: Call, eager: Run, backward: Backward | None) -> None:
-        self._program, self._eager, self._backward = call.program, eager, backward
-        self._parameters = [parameter.name for parameter in call.program.parameters]
+        self._definition, self._program, self._unchanged = call.definition, call.program, call.unchanged
+        self._eager = eager
+        self._parameters, self._written = call.names, call.written
         self._fixed = {name: value for name, value in call.named.items() if name not in self._parameters}
         self._results = _new_results(call.program)
-        self._differentiable = backward is not None and is_functional(call)
         written = [f"a{self._parameters.index(name)}" for name in call.written]
         name = _fresh_name(call.program)
-        self._definition = torch.library.custom_op(
-            f"tilec::{name}", self._run, mutates_args=written, schema=self._schema(written)
+        self._registered = torch.library.custom_op(
+            f"tilec::{name}", self._launch, mutates_args=written, schema=self._schema(written)
         )
-        self._definition.register_fake(lambda *arguments: self._new(allocate_results(self._program, arguments)))
-        if backward and self._differentiable:
-            rule = Rule(call, backward)
-            self._definition.register_autograd(rule.gradients, setup_context=rule.save)
+        self._registered.register_fake(lambda *arguments: self._new(allocate_results(self._program, arguments)))
         self.overload = getattr(torch.ops.tilec, name).default
+        self._tracked = tracked(call, self._below_autograd, backward)
+        for key in _AUTOGRAD_KEYS:
+            _library.impl(name, self._autograd, key)
+        # This dispatch key comes before every transform of torch.func, also where a traced graph calls the operator.
+        transformable = Transformable(call, self.overload, backward)
+        _library.impl(name, lambda *arguments: _packed(transformable(*arguments)), "FuncTorchDynamicLayerFrontMode")
 
-    def apply(self, call: Call) -> Any:
-        """What the kernel returns for this call."""
-        run = self._call if self._differentiable else tracked(call, self._call, self._backward)
-        return run(*call.arguments)
-
-    def _call(self, *arguments: Any) -> Any:
-        return _assembled(self._program, arguments, as_tuple(self.overload(*arguments)))
+    def run(self, *arguments: Any) -> Any:
+        """What the kernel returns for these run-time arguments, by way of torch's dispatcher."""
+        try:
+            output = self.overload(*arguments)
+        except (TilecError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, TypeError, AssertionError) as error:
+            for name, value in zip(self._parameters, arguments):
+                if isinstance(value, torch.Tensor) and is_wrapper(value) and not belongs_to_tracer(value):
+                    message = f"is a {type(value).__name__} that wraps other values and cannot run a kernel: {error}"
+                    hint = "pass a plain tensor, such as a DTensor's .to_local()"
+                    raise refusal(self._definition, name, message, hint) from error
+            raise
+        return _assembled(self._program, arguments, as_tuple(output))
 
     def _schema(self, written: Sequence[str]) -> str:
         def declared(name: str, parameter: Tensor | Value) -> str:
@@ -65,13 +80,38 @@ class Operator:
 
         parameters = ", ".join(declared(f"a{at}", each) for at, each in enumerate(self._program.parameters))
         results = ", ".join("Tensor" for _ in self._results)
-        return f"({parameters}) -> {results if len(self._results) == 1 else f'({results})'}"
+        if len(self._results) != 1:
+            results = f"({results})"
+        return f"({parameters}) -> {results}"
 
-    def _run(self, *arguments: Any) -> Any:
-        return self._new(self._eager(**self._fixed, **dict(zip(self._parameters, arguments))))
+    def _autograd(self, *arguments: Any) -> Any:
+        refuse_tangents(self._definition, dict(zip(self._parameters, arguments)))
+        if any(isinstance(each, torch.Tensor) and each.requires_grad for each in arguments):
+            return self._tracked(*arguments)
+        return self._below_autograd(*arguments)
+
+    def _below_autograd(self, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.overload(*arguments)
+
+    def _launch(self, *arguments: Any) -> Any:
+        named = self._fixed | dict(zip(self._parameters, arguments))
+        if self._unchanged and not self._unchanged():
+            self._require_same_interface(bind(self._definition, named))
+        return self._new(self._eager(**named))
+
+    def _require_same_interface(self, call: Call) -> None:
+        """A graph that was traced before a helper or a global changed runs the new program, if that fits in it."""
+        same_results = _interface(call.program, call.arguments) == _interface(self._program, call.arguments)
+        if not same_results or set(call.written) != set(self._written):
+            raise TilecError(
+                f"since this graph was traced, a helper or a global has changed what {call.definition.name} "
+                "returns or writes",
+                hint="trace or export it again",
+            )
 
     def _new(self, output: Any) -> Any:
-        """The operator's share of what the kernel returned."""
+        """The kernel's results that are not among its arguments, each once."""
         known = dict(zip(self._program.returned, as_tuple(output)))
         return _packed(tuple(known[each] for each in self._results))
 
@@ -79,6 +119,22 @@ class Operator:
 def allocate_results(program: Program, arguments: Sequence[Any]) -> Any:
     """What the program would return, uninitialised. The arguments' sizes may be symbolic."""
     device = next((each.device for each in arguments if isinstance(each, torch.Tensor)), None)
+    new = [
+        torch.empty(shape, dtype=TORCH_DTYPES[tensor.dtype], device=device)
+        for tensor, shape in _result_shapes(program, arguments).items()
+    ]
+    return _assembled(program, arguments, tuple(new))
+
+
+def _interface(program: Program, arguments: Sequence[Any]) -> object:
+    """What a traced graph assumes about the results: which are arguments or repeats, and the others' types."""
+    shapes = _result_shapes(program, arguments)
+    tensors = [*program.parameters, *shapes]
+    sources = [tensors.index(each) for each in program.returned]
+    return sources, [(tensor.dtype, shape) for tensor, shape in shapes.items()]
+
+
+def _result_shapes(program: Program, arguments: Sequence[Any]) -> dict[Tensor, list[Any]]:
     values, made = read_arguments(program, arguments), definitions(program.body)
 
     def size(value: Value) -> Any:
@@ -90,17 +146,15 @@ def allocate_results(program: Program, arguments: Sequence[Any]) -> Any:
         if isinstance(op, TileSize) and op.tiling.fixed:
             return op.tiling.fixed
         if not isinstance(op, Map):
-            message = f"the shape of a result of {program.name} depends on a tile size, so it cannot be traced"
-            raise CompileError(message, op.location, "fix that size with tc.tiles(..., size=)")
+            message = f"the shape of a result of {program.name} depends on a tile size, so it is unknown until it runs"
+            raise CompileError(
+                message, op.location, "to trace it or use meta tensors, fix that size with tc.tiles(..., size=)"
+            )
         result = _SYMBOLIC.get(op.function, FUNCTIONS[op.function].scalar)(*map(size, op.operands))
         values[value] = torch.sym_int(result) if op.function == "cast" and value.dtype.kind == "int" else result
         return values[value]
 
-    new = [
-        torch.empty([size(each) for each in tensor.sizes], dtype=TORCH_DTYPES[tensor.dtype], device=device)
-        for tensor in _new_results(program)
-    ]
-    return _assembled(program, arguments, tuple(new))
+    return {tensor: [size(each) for each in tensor.sizes] for tensor in _new_results(program)}
 
 
 def _new_results(program: Program) -> list[Tensor]:
@@ -108,19 +162,24 @@ def _new_results(program: Program) -> list[Tensor]:
 
 
 def _assembled(program: Program, arguments: Sequence[Any], new: tuple[torch.Tensor, ...]) -> Any:
+    """What the kernel returns, given the results that are not among its arguments."""
     known = dict(zip((*program.parameters, *_new_results(program)), (*arguments, *new)))
     results = tuple(known[each] for each in program.returned)
     return results if isinstance(program.returns, tuple) else _packed(results)
 
 
 def _packed(results: tuple[torch.Tensor, ...]) -> Any:
-    return results if len(results) > 1 else results[0] if results else None
+    """As an operator returns them: a tuple, one tensor or None."""
+    if len(results) > 1:
+        return results
+    return results[0] if results else None
 
 
 def _fresh_name(program: Program) -> str:
     """torch's caches know an operator by its name alone, so the name changes with the program."""
     words = re.findall("[A-Za-z][A-Za-z0-9]*", program.name) or ["kernel"]
     stem = "_".join([*words, digest([print_program(program)])[:12]])
-    name = next(name for n in itertools.count() if (name := f"{stem}_{n}" if n else stem) not in _names)
+    candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
+    name = next(each for each in candidates if each not in _names)
     _names.add(name)
     return name
