@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal
 
 from tilec.errors import Location
@@ -111,7 +110,7 @@ class Definition:
     function: Function = field(repr=False)
 
     # Only for a decorated function: the function, and the variables that held its dimensions when it was decorated.
-    python_function: FunctionType | None = field(default=None, repr=False)
+    python_function: Any = field(default=None, repr=False)
     dimension_variables: Mapping[Variable, Dim] = field(default_factory=dict, repr=False)
 
     @property

@@ -157,7 +157,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _meaning(code: CodeType) -> list[object]:
     """The parameters and the instructions, without what depends on how the code was compiled."""
-    instructions = []
+    instructions: list[dis.Instruction] = []
     index_at = {}  # by byte offset
     for instruction in dis.get_instructions(code):
         index_at[instruction.offset] = len(instructions)

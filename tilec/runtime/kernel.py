@@ -180,11 +180,11 @@ def bound(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any])
 def _untraced() -> Iterator[None]:
     """Hides a block from torch.jit.trace, under which a tensor's sizes are tensors themselves."""
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
