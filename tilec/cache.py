@@ -1,7 +1,7 @@
 """The disk cache: generated modules and compiled files, safe to share between processes.
 
-Every write is a rename of a finished file, so a reader never sees half of one. A folder that is
-read-only or full is passed over for one under the system's temporary folder.
+Every write is a rename of a finished file, so a reader never sees half of one. If the cache is
+read-only or full, new entries go to a private folder under the system's temporary one.
 """
 
 from __future__ import annotations
@@ -46,13 +46,22 @@ def digest(parts: Iterable[object]) -> str:
 
 @cache
 def compiler_digest() -> str:
-    """Of the compiler's own text. If that has changed under this process, it may not be what runs, and matches none."""
-    package = Path(__file__).parent
-    folders = [package / "ir", package / "passes", Path(backends.__file__).parent]
-    files = sorted([*package.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))])
+    """A hash of the compiler's own text.
+
+    If a file was edited after this process started, the text may not be the code that runs. The result is then
+    random, so that the process shares no entry with any other.
+    """
+    files = _compiler_files()
     text = b"".join(path.read_bytes() for path in files)
-    unchanged = files and not any(_STARTED <= path.stat().st_mtime <= time.time() for path in files)
-    return hashlib.sha256(text).hexdigest() if unchanged else uuid.uuid4().hex
+    edited = any(_STARTED <= path.stat().st_mtime <= time.time() for path in files)
+    return uuid.uuid4().hex if edited or not files else hashlib.sha256(text).hexdigest()
+
+
+def _compiler_files() -> list[Path]:
+    """All that turns a checked program into code. The front end is absent, since keys hold the program itself."""
+    package = Path(__file__).parent
+    folders = [package / "ir", package / "analysis", package / "passes", Path(backends.__file__).parent]
+    return sorted([*package.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))])
 
 
 @contextmanager
@@ -76,7 +85,7 @@ def cached_file(key_parts: Iterable[object], suffix: str, build: Callable[[Path]
     except OSError as error:
         if error.errno not in _UNWRITABLE:
             raise
-    return _entry(_spare_folder(os.getpid()) / name, build)
+    return _entry(_private_folder(os.getpid()) / name, build)
 
 
 def find_file(key_parts: Iterable[object], suffix: str) -> Path | None:
@@ -103,7 +112,7 @@ def module_from_source(source: str) -> ModuleType:
 
 def entries() -> list[Path]:
     """The cached files of this format."""
-    return sorted(record.with_suffix("") for record in (cache_root() / FORMAT).glob("*.sha256"))
+    return sorted(checksum.with_suffix("") for checksum in (cache_root() / FORMAT).glob("*.sha256"))
 
 
 def clear() -> None:
@@ -121,12 +130,12 @@ def _entry(path: Path, build: Callable[[Path], object]) -> Path:
         if not _intact(path):
             with replacing(path) as draft:
                 build(draft)
-            with replacing(_record(path)) as draft:
+            with replacing(_checksum_file(path)) as draft:
                 draft.write_bytes(_checksum(path))
     return path
 
 
-def _record(path: Path) -> Path:
+def _checksum_file(path: Path) -> Path:
     return path.with_name(path.name + ".sha256")
 
 
@@ -136,12 +145,12 @@ def _checksum(path: Path) -> bytes:
 
 def _intact(path: Path) -> bool:
     with suppress(OSError):
-        return _record(path).read_bytes() == _checksum(path)
+        return _checksum_file(path).read_bytes() == _checksum(path)
     return False
 
 
 @cache
-def _spare_folder(process: int) -> Path:
+def _private_folder(process: int) -> Path:
     """Private to one process: cached code is executed, so it must not lie where others can write."""
     folder = tempfile.mkdtemp(prefix=f"tilec-{process}-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

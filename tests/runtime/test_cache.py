@@ -1,6 +1,8 @@
 import errno
+import importlib.util
 import inspect
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -107,6 +109,14 @@ def test_a_warm_start_runs_no_pass_and_any_change_is_a_miss(tmp_path, monkeypatc
     for change in ({"factor": 3}, {"helper": "x + x"}, {"pinned": "n=32"}, {"arch": "sm_80"}, {"compiler": "two"}):
         changed, taken = start(**change)
         assert taken == cold and (changed != source or "compiler" in change)
+
+
+def test_the_key_covers_every_module_that_a_backend_imports():
+    text = "".join(path.read_text() for path in Path(triton.__file__).parents[1].rglob("*.py"))
+    names = set(re.findall(r"^from (tilec[\w.]*) import", text, re.MULTILINE))
+    names.discard("tilec.export.loader")  # for the processor's features, which keys hold themselves
+    files = {Path(importlib.util.find_spec(name).origin) for name in names}
+    assert len(files) > 20 and files <= set(cache._compiler_files())
 
 
 def test_a_generated_module_has_readable_source():
