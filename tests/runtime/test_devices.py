@@ -18,7 +18,7 @@ CARD = torch.device("cuda:0")
 @pytest.fixture
 def card(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path))
-    devices._announce.cache_clear()
+    devices._warn_unproven.cache_clear()
     return lambda arch: monkeypatch.setattr(devices, "target_of", lambda _: Target(arch))
 
 

@@ -169,7 +169,9 @@ def _meaning(code: CodeType) -> list[object]:
             return index_at[instruction.argval]
         if instruction.opcode in dis.hasconst:
             constant = code.co_consts[instruction.arg or 0]
-            return _meaning(constant) if isinstance(constant, CodeType) else repr(constant)
+            if isinstance(constant, CodeType):
+                return _meaning(constant)
+            return constant if isinstance(constant, frozenset) else repr(constant)  # `repr` tells 1 from 1.0
         return instruction.argval
 
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

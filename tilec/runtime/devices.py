@@ -18,11 +18,12 @@ from tilec.variant import Backend, Target
 
 # The module that each backend imports, and the package that brings it.
 _NEEDS = {"cutedsl": ("cutlass", "nvidia-cutlass-dsl"), "triton": ("triton", "triton")}
-_SPECIFIC = (90, 100, 103)  # whose own instructions need the "a" form of the architecture
+# The compute capabilities that CuTe DSL serves. Their own instructions need the "a" suffix, as in sm_90a.
+_ARCH_SPECIFIC = (90, 100, 103)
 UNPROVEN = ("sm_100a", "sm_103a")  # compiled and simulated by the tests, and never run
 
 # The usual card of each architecture, for compiling where there is none: multiprocessors, KiB of shared memory.
-_USUAL = {
+_USUAL_CARDS = {
     "sm_80": (108, 163),
     "sm_90a": (132, 227),
     "sm_100a": (148, 227),
@@ -52,8 +53,8 @@ def target_named(arch: str | None) -> Target:
     if nvidia := re.fullmatch(r"sm_(\d{2,3})a?", arch):
         arch = _arch_name(int(nvidia[1]))
     elif not re.fullmatch(r"gfx[0-9a-f]{3,4}", arch):
-        raise BackendError(f"{arch!r} is not an architecture", hint=f"write it like {', '.join(_USUAL)}")
-    multiprocessors, kibibytes = _USUAL.get(arch, (84, 99 if nvidia else 64))
+        raise BackendError(f"{arch!r} is not an architecture", hint=f"write it like {', '.join(_USUAL_CARDS)}")
+    multiprocessors, kibibytes = _USUAL_CARDS.get(arch, (84, 99 if nvidia else 64))
     return local if local.arch == arch else Target(arch, multiprocessors, kibibytes * 1024)
 
 
@@ -67,8 +68,8 @@ def automatic_backend(device: torch.device) -> str:
     if why_unavailable("cutedsl", device):
         return "triton"
     arch = target_of(device).arch
-    if arch in UNPROVEN and not _proof(arch).exists():
-        _announce(arch)
+    if arch in UNPROVEN and not _verified_marker(arch).exists():
+        _warn_unproven(arch)
         return "triton"
     return "cutedsl"
 
@@ -76,10 +77,10 @@ def automatic_backend(device: torch.device) -> str:
 def record_verdict(arch: str, passed: bool) -> None:
     """Whether the CuTe DSL backend, as it is now, has passed `tilec verify` on a card of an unproven architecture."""
     if passed:
-        with replacing(_proof(arch)) as draft:
+        with replacing(_verified_marker(arch)) as draft:
             draft.touch()
     else:
-        _proof(arch).unlink(missing_ok=True)
+        _verified_marker(arch).unlink(missing_ok=True)
 
 
 def fastest_backend(target: Target) -> str:
@@ -92,7 +93,7 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
         return None
     if name == "cutedsl" and (device.type != "cuda" or torch.version.hip):
         return f"it needs tensors on an NVIDIA GPU, and these are on {device}"
-    if name == "cutedsl" and (arch := target_of(device).arch) not in map(_arch_name, _SPECIFIC):
+    if name == "cutedsl" and (arch := target_of(device).arch) not in map(_arch_name, _ARCH_SPECIFIC):
         return f"it needs a Hopper or Blackwell data-centre GPU, and this one is {arch}"
     if name == "simulator" and device.type != "cpu":
         return f"it needs tensors on the CPU, and these are on {device}"
@@ -115,12 +116,13 @@ def backend_module(name: str) -> Backend:
         raise BackendError(f"the {name} backend needs the module {error.name}, which is not installed") from error
 
 
-def _proof(arch: str) -> Path:
+def _verified_marker(arch: str) -> Path:
+    """The file that exists once `tilec verify` has passed on this architecture with this compiler."""
     return cache_root() / "verified" / f"{arch}-{compiler_digest()[:16]}"
 
 
 @cache
-def _announce(arch: str) -> None:
+def _warn_unproven(arch: str) -> None:
     warnings.warn(
         f"tilec is using Triton, because its CuTe DSL backend is not yet proven on {arch}. Once `tilec verify` has"
         " passed here on a kernel with a dot, CuTe DSL is the default. TILEC_BACKEND=cutedsl names it now.",
@@ -129,7 +131,8 @@ def _announce(arch: str) -> None:
 
 
 def _arch_name(capability: int) -> str:
-    return f"sm_{capability}{'a' * (capability in _SPECIFIC)}"
+    suffix = "a" if capability in _ARCH_SPECIFIC else ""
+    return f"sm_{capability}{suffix}"
 
 
 def _driver_attributes(index: int) -> list[int]:

@@ -34,7 +34,8 @@ class Backward:
     @staticmethod
     def of(definition: Definition, function: Callable[..., Gradients]) -> Backward:
         parameters = list(inspect.signature(function).parameters.values()) if callable(function) else []
-        if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        if not parameters or parameters[0].kind not in positional:
             hint = "write it like `def backward(grad, x): return {'x': ...}`"
             raise TilecError(
                 f"the backward of {definition.name} must be a function of the result's gradient", hint=hint
@@ -50,7 +51,7 @@ class Backward:
 
 
 class Rule:
-    """A backward function fitted to one program, as the two hooks that autograd asks for."""
+    """A backward function fitted to one program, as the two steps of an autograd.Function."""
 
     def __init__(self, call: Call, backward: Backward) -> None:
         self._backward, self._name = backward, call.definition.name
@@ -68,7 +69,7 @@ class Rule:
         ctx.set_materialize_grads(False)
 
     def gradients(self, ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        """One for each of the program's parameters."""
+        """A gradient, or None, for each of the program's parameters."""
         if all(each is None for each in incoming):
             return (None,) * len(self._names)
         needs = frozenset(name for name, needed in zip(self._names, ctx.needs_input_grad) if needed)

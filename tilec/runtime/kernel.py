@@ -60,11 +60,12 @@ class Kernel:
     ) -> None:
         self.definition = definition
         self.__name__, self.__doc__ = definition.name, definition.doc
-        self._schedule, self._backward = known_schedule(schedule), backward
-        self._known: Known = {}
+        self._schedule = known_schedule(schedule)
+        self._backward = backward
+        self._known: Known = {}  # the fast path's table
         self._call = dispatcher(definition, self._prepare, self._known)
         self._operators: dict[Program, Operator] = {}
-        self._token = f"{definition.name} {next(_tokens)}"
+        self._token = f"{definition.name} {next(_tokens)}"  # names this kernel in Dynamo's graphs
         KERNELS[self._token] = self
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:

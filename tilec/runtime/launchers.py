@@ -50,8 +50,9 @@ def launcher(call: Call, backend: str, pinned: Schedule | str | None = None) -> 
         if key not in _loaded:
             _loaded[key] = compile_cache.load(backend, variant, schedule)
     run = _loaded[key]
-    several = call.device.type == "cuda" and torch.cuda.device_count() > 1
-    return Launcher(_switching_to(call.device, run) if several else run, schedule)
+    if call.device.type == "cuda" and torch.cuda.device_count() > 1:
+        run = _switching_to(call.device, run)
+    return Launcher(run, schedule)
 
 
 def plan(call: Call, backend: str, target: Target, pinned: Schedule | str | None = None) -> tuple[Variant, Schedule]:
@@ -65,6 +66,7 @@ def plan(call: Call, backend: str, target: Target, pinned: Schedule | str | None
 
 
 def read_schedule(program: Program, pinned: Schedule | str | None) -> Schedule:
+    """A pinned schedule, parsed if it is text, and checked against the program's loops."""
     grids = sum(isinstance(op, Grid) for op in program.body)
     schedule = parse_schedule(pinned, grids) if isinstance(pinned, str) else pinned or Schedule()
     loops = [tiling.name for tiling in tilings(program)]
@@ -109,6 +111,7 @@ def _stored_schedule(call: Call, backend: str, variant: Variant) -> Schedule | N
 
 
 def _switching_to(device: torch.device, run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, with `device` made the current one while it launches."""
     index = device.index
 
     def switched(*arguments: Any, **keywords: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy
 import torch
 
 _MOST_WORK = 100_000  # the general question is NP-complete; views of real buffers take a few steps
-_ORIGIN = 2**56
+_ORIGIN = 2**56  # an imaginary address that stays positive at any real distance
 
 
 class Footprint(NamedTuple):
@@ -42,13 +42,17 @@ def overlaps(first: Footprint, second: Footprint, distance: int) -> bool:
 
 
 def overlaps_itself(footprint: Footprint) -> bool:
-    """Two indices that meet first differ on some axis, and can be shifted until one of them is 0 there."""
+    """Whether two different indices have the same address.
+
+    Take the first axis on which they differ. Subtracting the smaller position from both keeps their addresses equal,
+    so it is enough to compare, for each axis, the slice at position 0 with the slices after it.
+    """
     shape, strides, itemsize = footprint
     for dim, (size, stride) in enumerate(zip(shape, strides)):
         if size > 1 and footprint.extent:
-            head = Footprint(shape[dim + 1 :], strides[dim + 1 :], itemsize)
-            tail = Footprint((size - 1, *head.shape), strides[dim:], itemsize)
-            if overlaps(head, tail, stride):
+            first_slice = Footprint(shape[dim + 1 :], strides[dim + 1 :], itemsize)
+            later_slices = Footprint((size - 1, *first_slice.shape), strides[dim:], itemsize)
+            if overlaps(first_slice, later_slices, stride):
                 return True
     return False
 

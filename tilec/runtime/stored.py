@@ -25,8 +25,10 @@ FORMAT = 1
 
 Schedules = dict[str, dict[str, str]]  # by backend, then by shape class
 
-# A schedule also serves smaller sizes, up to this ratio of work. Sizes below a tile's differ little, hence the slack.
-_FARTHEST, _SLACK = 1.1, 16
+_LARGEST_WORK_RATIO = (
+    1.1  # a schedule also serves smaller sizes, if it was tuned for at most this many times their work
+)
+_SIZE_OFFSET = 16  # added to sizes before they are compared, because all sizes below a tile's cost about the same
 _BOUND = re.compile(r"<=(\d+)")
 
 
@@ -48,17 +50,21 @@ class Place:
     @property
     def files(self) -> tuple[Path, Path]:
         """The one in the user's cache folder, and the one beside the kernel's source."""
-        name, folder = f"{self.source.stem}.{self.kernel}.{self.arch}.json", self.source.parent
+        name = f"{self.source.stem}.{self.kernel}.{self.arch}.json"
+        folder = self.source.parent
         return cache_root() / "schedules" / digest([str(folder)]) / name, folder / "schedules" / name
 
 
 def lookup(call: Call, backend: str, variant: Variant) -> str | None:
     """The schedule of the call's shape class, or else of the nearest that is a little larger."""
     place = Place.of(call, backend, variant)
-    table = {name: text for path in reversed(place.files) for name, text in _read(path).get(backend, {}).items()}
-    distances = {name: _distance(place.shape_class, name) for name in table}
-    nearest = min(distances, key=distances.__getitem__, default="")
-    return table[nearest] if table and distances[nearest] <= _FARTHEST else None
+    private, beside = (_read(path).get(backend, {}) for path in place.files)
+    table = beside | private
+    if not table:
+        return None
+    ratios = {name: _work_ratio(place.shape_class, name) for name in table}
+    nearest = min(ratios, key=ratios.__getitem__)
+    return table[nearest] if ratios[nearest] <= _LARGEST_WORK_RATIO else None
 
 
 def store(place: Place, schedule: Schedule, folder: Path | None = None) -> Path:
@@ -69,7 +75,12 @@ def store(place: Place, schedule: Schedule, folder: Path | None = None) -> Path:
     private, beside = place.files
     home = beside.parent if beside.parent.exists() else beside.parent.parent
     writable = place.source.is_file() and os.access(home, os.W_OK)
-    path = folder / beside.name if folder else beside if writable and not private.exists() else private
+    if folder:
+        path = folder / beside.name
+    elif writable and not private.exists():  # the private file takes precedence, so it would hide this entry
+        path = beside
+    else:
+        path = private
     private.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(private.with_suffix(".lock")):
         _read.cache_clear()
@@ -91,19 +102,22 @@ def loop_sizes(program: Program) -> frozenset[str]:
 
 def bounding_sizes(program: Program, loops: Iterable[Range]) -> set[str]:
     """The dimensions and integer parameters from which the bounds of these loops are computed."""
-    seen, inputs = _terms(program, loops), (*program.parameters, *(each.value for each in program.dimensions))
+    seen = _bound_inputs(program, loops)
+    inputs = (*program.parameters, *(each.value for each in program.dimensions))
     return {value.name for value in inputs if isinstance(value, Value) and value in seen and value.dtype.kind == "int"}
 
 
 def bounding_tensors(program: Program, loops: Iterable[Range]) -> set[str]:
     """The tensors from which the bounds of these loops are loaded."""
-    seen = _terms(program, loops)
+    seen = _bound_inputs(program, loops)
     return {op.tensor.name for op in walk(program.body) if isinstance(op, Load) and op.result in seen}
 
 
-def _terms(program: Program, loops: Iterable[Range]) -> set[Value]:
+def _bound_inputs(program: Program, loops: Iterable[Range]) -> set[Value]:
+    """The bounds of these loops, and every scalar from which they are computed."""
     made = definitions(program.body)
-    pending, seen = [bound for each in loops for bound in (each.start, each.stop)], set()
+    pending = [bound for each in loops for bound in (each.start, each.stop)]
+    seen: set[Value] = set()
     while pending:
         value = pending.pop()
         if value not in seen:
@@ -115,28 +129,34 @@ def _terms(program: Program, loops: Iterable[Range]) -> set[Value]:
 
 def rounded_up(size: int) -> int:
     """To a power of two up to 64, then in eight steps to each doubling, since waves of tiles are sensitive to size."""
-    step = 1 << max((size - 1).bit_length() - (0 if size <= 64 else 4), 0)
+    power_of_two = 1 << (size - 1).bit_length()
+    step = power_of_two if size <= 64 else power_of_two // 16
     return -(-size // step) * step
 
 
 def _shape_class(call: Call, variant: Variant) -> str:
-    """Such as `K<=4096 M<=16 N<=5632 | a:16@1 b:16@0`: the sizes that bound loops, then bits and unit axes."""
+    """The calls that share a schedule, such as `K<=4096 M<=16 N<=5632 | a:16@1 b:16@0`.
+
+    First come the sizes that bound loops. Then each tensor has the bits of an element and its unit-stride axis,
+    followed by `u` if it is unaligned and `b` if it is broadcast.
+    """
     sizes = [f"{name}<={rounded_up(max(call.sizes[name], 0))}" for name in sorted(loop_sizes(call.program))]
     sizes += [f"{name}={size}" for name, size in sorted(call.program.whole)]
     tensors = []
     for name, tensor in call.tensors.items():
         storage = variant.storage[name]
-        marks = "" if storage.aligned else "u", "b" if storage.broadcast else ""
-        tensors.append(f"{name}:{8 * tensor.element_size()}@{storage.unit_dim}{''.join(marks)}")
+        unaligned = "" if storage.aligned else "u"
+        broadcast = "b" if storage.broadcast else ""
+        tensors.append(f"{name}:{8 * tensor.element_size()}@{storage.unit_dim}{unaligned}{broadcast}")
     return f"{' '.join(sizes)} | {' '.join(tensors)}"
 
 
-def _distance(wanted: str, stored: str) -> float:
+def _work_ratio(wanted: str, stored: str) -> float:
     """How many times more work the stored class has: 1 for the same class, and infinite for one that cannot serve."""
     ours, theirs = _BOUND.split(wanted), _BOUND.split(stored)
-    if ours[::2] != theirs[::2]:
+    if ours[::2] != theirs[::2]:  # the bounds are at the odd positions, and all else must match
         return math.inf
-    ratios = [(int(their) + _SLACK) / (int(our) + _SLACK) for our, their in zip(ours[1::2], theirs[1::2])]
+    ratios = [(int(their) + _SIZE_OFFSET) / (int(our) + _SIZE_OFFSET) for our, their in zip(ours[1::2], theirs[1::2])]
     return math.prod(ratios) if min(ratios, default=1) >= 1 else math.inf
 
 
