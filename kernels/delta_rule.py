@@ -7,9 +7,37 @@ from pathlib import Path
 import torch
 
 import tilec as tc
+from tilec.kernels.keywords import check_keywords, warn
 
 _kernels = tc.load(Path(__file__).with_name("gdn_decode.tile"))
 _prefill = tc.load(Path(__file__).with_name("gdn_prefill.tile")).gdn_prefill
+
+# The keywords of other libraries' functions of these names that would change the result, and their neutral values.
+_UNSUPPORTED_IN_DECODE: dict[str, object] = {
+    # SGLang's
+    **dict.fromkeys(["lower_bound", "ring_indices", "u_states_buffer", "k_states_buffer", "g_states_buffer"]),
+    **dict.fromkeys(["replayssm_rawv", "replayssm_rawk", "replayssm_g", "replayssm_beta"]),
+    **dict.fromkeys(["cache_ring", "match_cutedsl_decode", "round_beta_to_input_dtype"], False),
+    # vLLM's
+    **dict.fromkeys(["beta", "threshold", "initial_state", "ssm_state_indices", "num_accepted_tokens"]),
+    "inplace_final_state": True,
+    "beta_scale": 1.0,
+}
+_UNSUPPORTED_IN_PREFILL: dict[str, object] = {
+    # SGLang's
+    **dict.fromkeys(["initial_state_indices", "out", "output_indices", "track_state", "track_chunk_idx"]),
+    "inplace_update": False,
+    # vLLM's
+    **dict.fromkeys(["core_attn_out", "checkpoint_state", "checkpoint_offsets"]),
+    # FlashInfer's
+    **dict.fromkeys(["output", "output_state", "state_indices", "output_state_indices", "prefix_lens", "train_states"]),
+    **dict.fromkeys(["state_checkpoints", "checkpoint_cu_starts", "checkpoint_state_indices"]),
+    "checkpoint_every_n_tokens": 0,
+    "gate_domain": "log",
+    "beta_is_logit": False,
+}
+_HARMLESS_IN_PREFILL = ("chunk_size", "chunk_offsets")
+_STATE_ORDER = "SGLang and vLLM keep states as [sequences, HV, V, K], which needs state_v_first=True here"
 
 
 def fused_sigmoid_gating_delta_rule_update(
@@ -34,6 +62,7 @@ def fused_sigmoid_gating_delta_rule_update(
     intermediate_state_indices: torch.Tensor | None = None,
     cache_steps: int | None = None,
     retrieve_parent_token: torch.Tensor | None = None,
+    **keywords: object,
 ) -> torch.Tensor:
     """Advances each sequence's state in the pool `[slots, HV, V, K]`, with SGLang's arguments.
 
@@ -42,6 +71,8 @@ def fused_sigmoid_gating_delta_rule_update(
     that `intermediate_state_indices` names (by default, the sequence's number). Its shape makes
     `cache_steps` redundant.
     """
+    if keywords:
+        check_keywords(fused_sigmoid_gating_delta_rule_update, keywords, _UNSUPPORTED_IN_DECODE)
     if is_kda or retrieve_parent_token is not None:
         raise NotImplementedError(
             "per-channel gates (is_kda) and draft trees (retrieve_parent_token) are not supported"
@@ -57,7 +88,7 @@ def fused_sigmoid_gating_delta_rule_update(
         intermediate_states_buffer, intermediate_state_indices, softplus_beta, softplus_threshold,
         bool(use_qk_l2norm_in_kernel), not disable_state_update,
     )  # fmt: skip
-    # With no sequence at all, no iteration is there to clear the padding tokens.
+    # With no sequence at all, the grid is empty, so the kernel has not cleared the padding tokens.
     return out if initial_state_indices.numel() else out.zero_()
 
 
@@ -93,8 +124,20 @@ def chunk_gated_delta_rule(
     """Prefill, with fla-core's arguments. Returns the output, and the final states in f32 or None.
 
     States are `[sequences, HV, K, V]`, or `[sequences, HV, V, K]` like decode's pool with `state_v_first`.
-    The arguments that only steer fla-core's own kernels are ignored, and so, as there, are unknown keywords.
+    The arguments that only steer fla-core's own kernels are ignored. An unknown keyword warns.
     """
+    if ignored:
+        # fla-core's function takes any keyword, so its callers may rely on that.
+        check_keywords(
+            chunk_gated_delta_rule, ignored, _UNSUPPORTED_IN_PREFILL, _HARMLESS_IN_PREFILL, allow_misspelling=True
+        )
+    for name, flag in (
+        ("output_final_state", output_final_state),
+        ("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel),
+    ):
+        if isinstance(flag, torch.Tensor) and flag.ndim > 0:
+            hint = "the positions are fla-core's, which differ from SGLang's and vLLM's after initial_state"
+            raise tc.ArgumentError(f"{name} must be a bool, not a tensor", hint=hint)
     if cp_context is not None or return_intermediate_states or head_first:
         raise NotImplementedError("cp_context, return_intermediate_states and head_first are not supported")
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
@@ -104,6 +147,9 @@ def chunk_gated_delta_rule(
     elif A_log is None:
         raise tc.ArgumentError("use_gate_in_kernel needs A_log")
     keys_first = not (state_v_first or transpose_state_layout)
+    has_states = initial_state is not None or output_final_state
+    if keys_first and has_states and ignored.get("chunk_offsets") is not None:
+        warn(f"chunk_gated_delta_rule: `chunk_offsets` is not fla-core's keyword. {_STATE_ORDER}")
     if initial_state is not None and initial_state.ndim == 4 and not keys_first:
         initial_state = initial_state.mT
     if scale is None:

@@ -8,12 +8,19 @@ import torch
 
 import tilec as tc
 from tilec.kernels.gemm_gradients import batched_product, gated_product, matrix_product
+from tilec.kernels.keywords import check_keywords
 
 _ACTIVATIONS = {"silu": tc.silu, "gelu": tc.gelu, "gelu_tanh": tc.gelu_tanh}
 
+# The keywords that other libraries' products take and that would change the result. None is each one's neutral value.
+_UNSUPPORTED = dict.fromkeys(["out", "out_dtype", "bias"])
 
-def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`torch.matmul` for bf16, fp16 or f32 operands of any strides, accumulated in f32."""
+
+def matmul(a: torch.Tensor, b: torch.Tensor, **keywords: object) -> torch.Tensor:
+    """`torch.matmul` for bf16, fp16 or f32 operands of any strides, accumulated in f32. It follows autocast."""
+    if keywords:
+        check_keywords(matmul, keywords, _UNSUPPORTED)
+    a, b = _autocast(a, b)
     if a.dtype != b.dtype:
         raise tc.ArgumentError(f"matmul: a is {a.dtype} and b is {b.dtype}; they must have one dtype")
     if a.ndim == 2 == b.ndim:
@@ -29,8 +36,13 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return _batched(a, b)
 
 
-def dual_gemm(x: torch.Tensor, gate_up_weight: torch.Tensor, activation: str = "silu") -> torch.Tensor:
+def dual_gemm(
+    x: torch.Tensor, gate_up_weight: torch.Tensor, activation: str = "silu", **keywords: object
+) -> torch.Tensor:
     """`activation(x @ gate.T) * (x @ up.T)`, for `x` `[..., K]` and a weight `[2 * I, K]`, the gate's rows first."""
+    if keywords:
+        check_keywords(dual_gemm, keywords, _UNSUPPORTED)
+    x, gate_up_weight = _autocast(x, gate_up_weight)
     if x.dtype != gate_up_weight.dtype:
         raise tc.ArgumentError(f"dual_gemm: x is {x.dtype} and the weight is {gate_up_weight.dtype}; they must match")
     return with_leading_axes(x, gated_product(as_rows(x), gate_up_weight, find_activation(activation)))
@@ -50,6 +62,16 @@ def with_leading_axes(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return rows if x.ndim == 2 else rows.view(*x.shape[:-1], rows.shape[-1])
 
 
+def _autocast(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The operands as torch's own products take them under autocast, which leaves f64 and integers alone."""
+    device = "cuda" if a.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device) or a.device.type != device:
+        return a, b
+    dtype = torch.get_autocast_dtype(device)
+    a, b = (each.to(dtype) if each.is_floating_point() and each.dtype != torch.float64 else each for each in (a, b))
+    return a, b
+
+
 def _merges(tensor: torch.Tensor, start: int, stop: int) -> bool:
     """Whether a view can join these axes into one."""
     axes = [(tensor.shape[dim], tensor.stride(dim)) for dim in range(start, stop) if tensor.shape[dim] != 1]
@@ -62,9 +84,12 @@ def _batched(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     except RuntimeError:
         raise tc.ArgumentError(f"matmul: the batches of {list(a.shape)} and {list(b.shape)} do not broadcast") from None
     operands = [each.expand(*batch, *each.shape[-2:]) for each in (a, b)]
-    # The kernel has two batch axes. Only operands that no cut can fit to them are copied.
-    cuts = range(len(batch))
-    cut = next((c for c in cuts if all(_merges(t, 0, c) and _merges(t, c, len(batch)) for t in operands)), 0)
+
+    def fits(cut: int) -> bool:
+        return all(_merges(each, 0, cut) and _merges(each, cut, len(batch)) for each in operands)
+
+    # The kernel has two batch axes, so the batch is cut in two. Operands are copied only if no cut gives views.
+    cut = next((cut for cut in range(len(batch)) if fits(cut)), 0)
     outer, inner = math.prod(batch[:cut]), math.prod(batch[cut:])
     out = batched_product(*(each.reshape(outer, inner, *each.shape[-2:]) for each in operands))
     return out.view(*batch, *out.shape[-2:])

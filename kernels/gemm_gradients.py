@@ -16,7 +16,7 @@ Gradients = dict[str, torch.Tensor | None]
 
 
 def unbroadcast(gradient: torch.Tensor) -> torch.Tensor:
-    """A sum's gradient has strides of 0, which the copy engine cannot follow."""
+    """A sum's gradient has strides of 0, which TMA cannot follow."""
     return gradient.contiguous() if any(stride == 0 for stride in gradient.stride()) else gradient
 
 
@@ -29,7 +29,7 @@ def _product_backward(grad: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, n
 
 
 def _product_like(operand: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """In the operand's order, or autograd would copy the gradient of a transposed weight."""
+    """`left @ right`, laid out as the operand is. Otherwise autograd would copy a transposed weight's gradient."""
     product = matrix_product if operand.ndim == 2 else batched_product
     return product(right.mT, left.mT).mT if operand.stride(-2) == 1 else product(left, right)
 
@@ -37,10 +37,10 @@ def _product_like(operand: torch.Tensor, left: torch.Tensor, right: torch.Tensor
 def _gated_backward(
     grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, activation: object, *, needs: frozenset[str]
 ) -> Gradients:
-    both = _gated_gradients(unbroadcast(grad), x, weight, activation).flatten(1)
+    dproducts = _gated_gradients(unbroadcast(grad), x, weight, activation).flatten(1)
     return {
-        "x": _product_like(x, both, weight) if "x" in needs else None,
-        "weight": _product_like(weight, both.mT, x) if "weight" in needs else None,
+        "x": _product_like(x, dproducts, weight) if "x" in needs else None,
+        "weight": _product_like(weight, dproducts.mT, x) if "weight" in needs else None,
     }
 
 

@@ -67,27 +67,27 @@ def mamba_chunk_scan_combined(
     batch, length, heads, width = x.shape
     group = torch.arange(heads, device=x.device) // (heads // B.shape[2])
     x, B, C = x.double(), B.double(), C.double()
-    step = dt.double() if dt_bias is None else dt.double() + dt_bias.double()
-    step = (functional.softplus(step) if dt_softplus else step).clamp(*dt_limit)
-    kept = torch.exp(step * A.double())
+    delta = dt.double() if dt_bias is None else dt.double() + dt_bias.double()
+    delta = (functional.softplus(delta) if dt_softplus else delta).clamp(*dt_limit)
+    decay = torch.exp(delta * A.double())
     state = x.new_zeros(batch, heads, width, B.shape[3]) if initial_states is None else initial_states.double()
     bounds = cu_seqlens.tolist() if return_varlen_states and cu_seqlens is not None else [0]
     ending = {stop - 1: i for i, (start, stop) in enumerate(zip(bounds, bounds[1:])) if stop > start}
-    picked = x.new_zeros(len(bounds) - 1, *state.shape[1:])
+    varlen_states = x.new_zeros(len(bounds) - 1, *state.shape[1:])
     y = x.new_empty(x.shape)
     for t in range(length):
         if seq_idx is not None and t > 0:
             state = torch.where((seq_idx[:, t] == seq_idx[:, t - 1])[:, None, None, None], state, 0.0)
-        written = (step[:, t, :, None] * x[:, t])[..., None] * B[:, t, group, None, :]
-        state = kept[:, t, :, None, None] * state + written
+        written = (delta[:, t, :, None] * x[:, t])[..., None] * B[:, t, group, None, :]
+        state = decay[:, t, :, None, None] * state + written
         y[:, t] = (state * C[:, t, group, None, :]).sum(-1)
         if t in ending:
-            picked[ending[t]] = state[0]
+            varlen_states[ending[t]] = state[0]
     if D is not None:
         y = y + D.double().reshape(heads, -1) * x
     if z is not None:
         y = y * functional.silu(z.double())
-    states = [state] * return_final_states + [picked] * return_varlen_states
+    states = [state] * return_final_states + [varlen_states] * return_varlen_states
     return (y, *states) if states else y
 
 
@@ -113,8 +113,8 @@ def fused_sigmoid_gating_delta_rule_update(
 ) -> torch.Tensor:
     heads, bounds = v.shape[2], _bounds(v, cu_seqlens)
     q, k = _queries_and_keys(q, k, heads, scale, use_qk_l2norm_in_kernel)
-    rate = functional.softplus(a.double().reshape(-1, heads) + dt_bias.double(), softplus_beta, softplus_threshold)
-    kept = torch.exp(-A_log.double().exp() * rate)
+    dt = functional.softplus(a.double().reshape(-1, heads) + dt_bias.double(), softplus_beta, softplus_threshold)
+    decay = torch.exp(-A_log.double().exp() * dt)
     beta = b.double().reshape(-1, heads).sigmoid()
     values = v.double().flatten(0, 1)
     out = values.new_zeros(values.shape)
@@ -124,7 +124,7 @@ def fused_sigmoid_gating_delta_rule_update(
         row = i if intermediate_state_indices is None else int(intermediate_state_indices[i])
         state = initial_state_source[slot].double()
         for t in range(bounds[i], bounds[i + 1]):
-            out[t], state = _delta_step(state, q[t], k[t], values[t], kept[t], beta[t])
+            out[t], state = _delta_step(state, q[t], k[t], values[t], decay[t], beta[t])
             if intermediate_states_buffer is not None and row >= 0:
                 intermediate_states_buffer[row, t - bounds[i]] = state
         if not disable_state_update:
@@ -183,10 +183,10 @@ def _queries_and_keys(
 
 
 def _delta_step(
-    state: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kept: torch.Tensor, beta: torch.Tensor
+    state: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, decay: torch.Tensor, beta: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One token's output, and the state `[HV, V, K]` after it."""
-    state = state * kept[:, None, None]
-    correction = beta[:, None] * (v - (state * k[:, None, :]).sum(-1))
-    state = state + correction[..., None] * k[:, None, :]
+    state = state * decay[:, None, None]
+    v_new = beta[:, None] * (v - (state * k[:, None, :]).sum(-1))
+    state = state + v_new[..., None] * k[:, None, :]
     return (state * q[:, None, :]).sum(-1), state

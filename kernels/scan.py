@@ -9,16 +9,25 @@ from typing import Any
 import torch
 
 import tilec as tc
+from tilec.kernels.keywords import check_keywords
 from tilec.kernels.scan_gradients import differentiable_scan, scan
 
-_STATE_BYTES = 65536  # in x's dtype, that fit in shared memory beside a chunk
-_GRAIN = 128  # segments are multiples of this, so that only the last has a short chunk
-_RESIDENT = 2  # blocks on one multiprocessor
-# Costs, in the time that one block takes to scan one token.
-_ALONE_COST = 0.7  # of a token, to a block that has its multiprocessor to itself
-_SUMMARY_COST = 0.5  # of a token in the first grid, which makes no output
+_STATE_BYTES = 65536  # The largest state, in x's dtype, that fits in shared memory beside a chunk.
+_LARGEST_CHUNK = 128  # Segments are multiples of this, so that only the last one has a short chunk.
+_BLOCKS_PER_SM = 2
+
+# The costs by which segments are chosen. The unit is the time that one block takes to scan one token.
+_LONE_BLOCK_COST = 0.7  # A token, to a block that has its SM to itself.
+_STATES_ONLY_COST = 0.5  # A token in the first grid, which writes no output.
 _LAUNCH_COST = 200
-_FOLD_COST = 20  # of each earlier segment
+_STATE_PASSING_COST = 20  # Adding one earlier segment's state to a block's initial state.
+
+# The keywords of SGLang's function of this name that would change the result, and their neutral values.
+_UNSUPPORTED: dict[str, object] = {
+    **dict.fromkeys(["out", "state_dtype", "track_seq_idx", "track_end_locs"]),
+    **dict.fromkeys(["return_intermediate_states", "return_track_states"], False),
+}
+_HARMLESS = ("chunk_indices", "chunk_offsets")
 
 
 def mamba_chunk_scan_combined(
@@ -38,12 +47,15 @@ def mamba_chunk_scan_combined(
     dt_limit: tuple[float, float] = (0.0, math.inf),
     return_final_states: bool = False,
     return_varlen_states: bool = False,
+    **keywords: object,
 ) -> torch.Tensor | tuple[torch.Tensor, ...]:
     """The scan, with mamba-ssm's arguments. `chunk_size` changes nothing: the schedule picks the chunk.
 
     Returns `y`, followed by the final states (f32) and the state at the end of each sequence of
     `cu_seqlens` (in `C`'s dtype) if they are asked for. With the latter it has no gradients.
     """
+    if keywords:
+        check_keywords(mamba_chunk_scan_combined, keywords, _UNSUPPORTED, _HARMLESS)
     if x.ndim != 4 or B.ndim != 4:
         shapes = f"{list(x.shape)} and {list(B.shape)}"
         raise tc.ArgumentError(f"x must be [batch, length, heads, P] and B [batch, length, groups, N], not {shapes}")
@@ -53,12 +65,12 @@ def mamba_chunk_scan_combined(
     elif cu_seqlens is None or cu_seqlens.numel() == 0:
         raise tc.ArgumentError("return_varlen_states needs cu_seqlens, with at least one entry")
     per_head, per_channel = (D, None) if D is None or D.ndim == 1 else (None, D)
-    span = (_traced_segment_length if torch.compiler.is_compiling() else segment_length)(
-        batch * heads, length, x.device
-    )
+    choose_span = _traced_segment_length if torch.compiler.is_compiling() else segment_length
+    span = choose_span(batch * heads, length, x.device)
+    kernel = scan if return_varlen_states else differentiable_scan
 
     def run(x: torch.Tensor, skip: torch.Tensor | None, z: torch.Tensor | None, states: torch.Tensor | None) -> Any:
-        return (scan if return_varlen_states else differentiable_scan)(
+        return kernel(
             x, dt, A, B, C, span, per_head, skip, z, dt_bias, states, seq_idx, cu_seqlens,
             bool(return_final_states), bool(dt_softplus), *dt_limit,
         )  # fmt: skip
@@ -70,7 +82,9 @@ def mamba_chunk_scan_combined(
     first, second = (run(*half) for half in zip(*parts))
     if not isinstance(first, tuple):
         return torch.cat([first, second], -1)
-    return tuple(torch.cat(pair, -2 if position else -1) for position, pair in enumerate(zip(first, second)))
+    y = torch.cat([first[0], second[0]], -1)
+    states = [torch.cat(pair, -2) for pair in zip(first[1:], second[1:])]
+    return y, *states
 
 
 def _halves(tensor: torch.Tensor | None, dim: int) -> Any:
@@ -80,28 +94,33 @@ def _halves(tensor: torch.Tensor | None, dim: int) -> Any:
 @lru_cache(maxsize=4096)
 def segment_length(scans: int, length: int, device: torch.device) -> int:
     """How many tokens one block scans. Cutting fills an idle GPU, at the price of reading x and B twice."""
-    wave = _wave(device)
+    wave = _blocks_per_wave(device)
 
-    def rounds(blocks: int) -> float:
-        whole, rest = divmod(blocks, wave)
-        return whole + (0 if not rest else _ALONE_COST if rest <= wave // _RESIDENT else 1)
+    def waves(blocks: int) -> float:
+        full_waves, rest = divmod(blocks, wave)
+        if not rest:
+            return full_waves
+        return full_waves + (_LONE_BLOCK_COST if rest <= wave // _BLOCKS_PER_SM else 1)
 
     def cost(span: int) -> float:
         segments = math.ceil(length / span)
-        scan = rounds(scans * segments) * (span + _FOLD_COST * (segments - 1))
-        summaries = rounds(scans * (segments - 1)) * span * _SUMMARY_COST
-        return scan + summaries + _LAUNCH_COST * (segments > 1)
+        first_grid = waves(scans * (segments - 1)) * span * _STATES_ONLY_COST
+        second_grid = waves(scans * segments) * (span + _STATE_PASSING_COST * (segments - 1))
+        return second_grid + first_grid + _LAUNCH_COST * (segments > 1)
 
-    grains = max(math.ceil(length / _GRAIN), 1)
-    return min((math.ceil(grains / parts) * _GRAIN for parts in range(1, min(grains, wave) + 1)), key=cost)
+    chunks = max(math.ceil(length / _LARGEST_CHUNK), 1)
+    spans = (math.ceil(chunks / segments) * _LARGEST_CHUNK for segments in range(1, min(chunks, wave) + 1))
+    return min(spans, key=cost)
 
 
 def _traced_segment_length(scans: int, length: int, device: torch.device) -> int:
     """A search would tie torch.compile's graph to these sizes, so this only fills one wave."""
-    grains = torch.sym_max((length + _GRAIN - 1) // _GRAIN, 1)
-    parts = torch.sym_max(torch.sym_min(_wave(device) // torch.sym_max(scans, 1), grains // 4), 1)
-    return (grains + parts - 1) // parts * _GRAIN
+    chunks = torch.sym_max((length + _LARGEST_CHUNK - 1) // _LARGEST_CHUNK, 1)
+    segments_in_a_wave = _blocks_per_wave(device) // torch.sym_max(scans, 1)
+    segments = torch.sym_max(torch.sym_min(segments_in_a_wave, chunks // 4), 1)
+    return (chunks + segments - 1) // segments * _LARGEST_CHUNK
 
 
-def _wave(device: torch.device) -> int:
-    return _RESIDENT * (torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1)
+def _blocks_per_wave(device: torch.device) -> int:
+    sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+    return _BLOCKS_PER_SM * sms

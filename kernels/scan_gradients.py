@@ -37,7 +37,8 @@ def _backward(
     options = shared | {"softplus": softplus, "dt_min": dt_min, "dt_max": dt_max}
     dz = None
     if z is not None:
-        dy, dz = _kernels.silu_gate_backward(dy, scan(x, dt, A, B, C, span, D, D_channel, **options), z)
+        ungated = scan(x, dt, A, B, C, span, D, D_channel, **options)
+        dy, dz = _kernels.silu_gate_backward(dy, ungated, z)
     found = _kernels.mamba2_backward(dy, x, dt, A, B, C, D, D_channel, dfinal=dfinal, chunk=_chunk(x, B), **options)
     names = ("x", "dt", "A", "B", "C", "D", "D_channel", "dt_bias", "initial_states")
     return dict(zip(names, found, strict=True)) | {"z": dz}

@@ -106,7 +106,7 @@ def _unfused(*_: Any, **__: Any) -> None:
     """Tells a mixer that is training to take the path that calls the scan."""
 
 
-_SCAN_OPTIONS = frozenset(inspect.signature(kernels.mamba_chunk_scan_combined).parameters)
+_SCAN_OPTIONS = frozenset(inspect.signature(kernels.mamba_chunk_scan_combined).parameters) - {"keywords"}
 
 
 def _prefill(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **keywords: Any) -> Any:
@@ -185,6 +185,4 @@ def _gated_forward(self: Any, x: torch.Tensor) -> torch.Tensor:
     else:
         _pack(self)
         weight = self._tilec_weight
-    if torch.is_autocast_enabled(x.device.type):
-        x, weight = (each.to(torch.get_autocast_dtype(x.device.type)) for each in (x, weight))
     return self.down_proj(kernels.dual_gemm(x, weight, _ACTIVATIONS[type(self.act_fn).__name__]))  # type: ignore[no-any-return]

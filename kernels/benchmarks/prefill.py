@@ -65,15 +65,15 @@ def _expected(inputs: Inputs) -> Any:
     )
     q, k = (functional.normalize(u, dim=-1).repeat_interleave(2, dim=1) for u in (q, k))
     outs = []
-    for qs, ks, vs, rates, strength in zip(*(u.split(_CHUNK, dim=2) for u in (q, k, v, g, beta[..., None]))):
-        decay = rates.cumsum(-1)[..., None]
-        mix = (decay - decay.mT).clamp(max=0).exp().tril()
-        unexplained = strength * (vs - decay.exp() * (ks @ state))
-        written = torch.linalg.solve_triangular(
-            strength * mix * (ks @ ks.mT), unexplained, upper=False, unitriangular=True
-        )
-        outs.append(decay.exp() * (qs @ state) + (mix * (qs @ ks.mT)) @ written)
-        state = state * decay[..., -1:, :].exp() + (ks.mT * mix[..., -1:, :]) @ written
+    for qs, ks, vs, gs, betas in zip(*(u.split(_CHUNK, dim=2) for u in (q, k, v, g, beta[..., None]))):
+        g_cumsum = gs.cumsum(-1)[..., None]
+        gamma = g_cumsum.exp()
+        decay = (g_cumsum - g_cumsum.mT).clamp(max=0).exp().tril()
+        A = betas * decay * (ks @ ks.mT)
+        v_residual = vs - gamma * (ks @ state)
+        v_new = torch.linalg.solve_triangular(A, betas * v_residual, upper=False, unitriangular=True)
+        outs.append(gamma * (qs @ state) + (decay * (qs @ ks.mT)) @ v_new)
+        state = state * gamma[..., -1:, :] + (ks.mT * decay[..., -1:, :]) @ v_new
     return torch.cat(outs, dim=2).transpose(1, 2).reshape(inputs["v"].shape) * WIDTH**-0.5, state
 
 

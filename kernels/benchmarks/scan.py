@@ -117,14 +117,17 @@ def _expected(inputs: Inputs) -> Any:
     y = x.new_empty(x.shape, dtype=torch.float32)
     for start in range(0, length, _CHUNK):
         t = slice(start, start + _CHUNK)
-        xs, step, ids = x[:, t].float().transpose(1, 2), steps[:, t].mT, sequence[..., t]
+        xs, delta, ids = x[:, t].float().transpose(1, 2), steps[:, t].mT, sequence[..., t]
         bs, cs = (u[:, t].float().transpose(1, 2).repeat_interleave(heads // B.shape[2], 1) for u in (B, inputs["C"]))
-        decay = (step * inputs["A"][:, None]).cumsum(-1)
-        linked = (ids[..., None] == ids[..., None, :]).tril()
-        mix = torch.where(linked, decay[..., None] - decay[..., None, :], -torch.inf).exp() * step[..., None, :]
-        reach = (decay.exp() * (ids == sequence[..., max(start - 1, 0), None]))[..., None]
-        y[:, t] = ((cs @ bs.mT * mix) @ xs + reach * (cs @ state.mT) + inputs["D"][:, None, None] * xs).transpose(1, 2)
-        state = state * reach[..., -1:, :] + (xs.mT * mix[..., -1:, :]) @ bs
+        dA_cumsum = (delta * inputs["A"][:, None]).cumsum(-1)
+        causal = (ids[..., None] == ids[..., None, :]).tril()
+        difference = dA_cumsum[..., None] - dA_cumsum[..., None, :]
+        decay = torch.where(causal, difference, -torch.inf).exp() * delta[..., None, :]
+        continues = ids == sequence[..., max(start - 1, 0), None]
+        state_decay = (dA_cumsum.exp() * continues)[..., None]
+        out = (cs @ bs.mT * decay) @ xs + state_decay * (cs @ state.mT) + inputs["D"][:, None, None] * xs
+        y[:, t] = out.transpose(1, 2)
+        state = state * state_decay[..., -1:, :] + (xs.mT * decay[..., -1:, :]) @ bs
     if "z" in inputs:
         y *= functional.silu(inputs["z"].float())
     return (y, state) if "initial_states" in inputs else y

@@ -27,7 +27,7 @@ def test_a_carried_operand_stays_in_registers():
     plan = planned("mamba2", "t=64 chunk=64 warps=4 blocks=2", **SMALL_SCAN)
     assert plan.roles == ["compute", "loader", "vectors"]
     scratch = {op.view.buffer.name for op in plan.ops(p.WriteShared, "compute") if not op.view.buffer.ring}
-    assert scratch == {"mixed"}
+    assert scratch == {"attention"}
 
 
 @pytest.mark.parametrize(("persistent", "tenants"), [("true", 2), ("false", 1)])

@@ -129,3 +129,24 @@ def test_per_sequence_states_refuse_a_gradient():
     arguments = scan_arguments("cpu", length=9, cu_seqlens=torch.tensor([0, 4, 9]), return_varlen_states=True)
     with pytest.raises(tilec.TilecError, match="no backward"):
         gradients(kernels.mamba_chunk_scan_combined, arguments)
+
+
+@pytest.mark.parametrize("poisoned", ["initial state", "final state's gradient"])
+def test_a_nan_does_not_cross_a_restart(device, poisoned):
+    """The other sequence's gradients keep their bits, though both sequences have tokens in the middle chunk."""
+    arguments = scan_arguments(device, length=300, heads=1, groups=1, seq_idx=sequence_ids([0, 170, 300], device))
+    leaves = {name: arguments[name].detach().requires_grad_() for name in ("x", "dt", "B", "C")}
+    dy, state = normal(device, 1, 300, 1, 32), torch.randn(1, 1, 32, 16, device=device)
+
+    def token_gradients(initial, dfinal):
+        options = {"initial_states": initial, "return_final_states": True}
+        results = kernels.mamba_chunk_scan_combined(**arguments | leaves | options)
+        return torch.autograd.grad(results, list(leaves.values()), (dy, dfinal))
+
+    if poisoned == "initial state":
+        spoilt, spared = token_gradients(state * torch.nan, state), slice(170, None)
+    else:
+        spoilt, spared = token_gradients(state, state * torch.nan), slice(170)
+    assert spoilt[1].isnan().any()
+    for result, clean in zip(spoilt, token_gradients(state, state)):
+        assert torch.equal(result[:, spared], clean[:, spared])

@@ -90,3 +90,29 @@ def test_dual_gemm_takes_any_strides(device):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(tilec.ArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["matmul", "dual_gemm"])
+def test_autocast(name, compiled):
+    """The result has autocast's dtype, and each gradient its operand's."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    x = normal(device, 2, 8, 16, dtype=torch.float16).requires_grad_()
+    weight = (normal(device, 16, 16, dtype=torch.float32) / 4).requires_grad_()
+    function = getattr(kernels, name)
+    function = torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function
+    with torch.autocast(device, torch.bfloat16):
+        out = function(x, weight)
+    expected = getattr(reference, name)(x.bfloat16(), weight.bfloat16())
+    assert out.dtype == torch.bfloat16
+    assert_close(out, expected)
+    ours, theirs = (torch.autograd.grad(each.sum(), (x, weight)) for each in (out, expected))
+    for gradient, want in zip(ours, theirs):
+        assert gradient.dtype == want.dtype
+        assert_close(gradient, want, torch.bfloat16)
+    assert function(weight, weight).dtype == torch.float32
+
+
+def test_autocast_leaves_doubles_alone():
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(tilec.ArgumentError, match="float64"):
+        kernels.matmul(torch.ones(2, 2).double(), torch.ones(2, 2))

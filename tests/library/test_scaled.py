@@ -75,8 +75,12 @@ def test_long_sums_are_as_accurate_as_torchs(backend):
     ("change", "message"),
     [
         ({"a": torch.ones(4, 8)}, "a must hold rows of float8"),
-        ({"scale_a": 1.0}, "scale_a must be a tensor of 1 or 4 elements, not a float"),
-        ({"scale_b": torch.ones(4)}, "scale_b must be a tensor of 1 or 6 elements"),
+        ({"scale_a": 1.0}, r"scale_a must be a tensor of one element or of the shape \[4, 1\] or \[4\], not a float"),
+        ({"scale_b": torch.ones(4)}, r"scale_b must be .* not the shape \[4\]"),
+        ({"scale_b": torch.ones(2, 3)}, r"scale_b must be .* not the shape \[2, 3\]"),
+        ({"scale_a": torch.ones(2, 2)}, "scale_a must be"),
+        ({"a": normal("cpu", 8, 8), "scale_a": torch.ones(1, 8)}, "scale_a must be"),
+        ({"a": normal("cpu", 2, 3, 8), "scale_a": torch.ones(3, 2, 1)}, "scale_a must be"),
         ({"out_dtype": torch.int32}, "out_dtype"),
         ({"b": normal("cpu", 7, 6)}, "K"),
     ],
@@ -85,3 +89,29 @@ def test_bad_arguments_are_named(change, message):
     good = {"a": normal("cpu", 4, 8), "b": normal("cpu", 8, 6), "scale_a": torch.ones(1), "scale_b": torch.ones(6)}
     with pytest.raises(tilec.ArgumentError, match=message):
         kernels.scaled_matmul(**good | change)
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (4, 3), (6, 2)])
+def test_block_scales_are_not_taken_for_a_weights_rows(shape):
+    with pytest.raises(tilec.ArgumentError, match="weight_scale must be"):
+        kernels.scaled_dual_gemm(normal("cpu", 4, 256), normal("cpu", 12, 256), torch.ones(1), torch.ones(shape))
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_spelling_of_a_scale():
+    x, weight = normal("cpu", 2, 3, 16), normal("cpu", 8, 16)
+    rows, columns = scales("cpu", 6), scales("cpu", 8)
+    product = reference.scaled_matmul(x, weight.T, rows, columns)
+    for row_shape, column_shape in [((6,), (8,)), ((6, 1), (1, 8)), ((2, 3), (8, 1)), ((2, 3, 1), (8,))]:
+        assert_close(kernels.scaled_matmul(x, weight.T, rows.view(row_shape), columns.view(column_shape)), product)
+    gated = reference.scaled_dual_gemm(x, weight, rows, columns)
+    for shape in [(8, 1), (1, 8), (2, 4), (2, 4, 1)]:
+        assert_close(kernels.scaled_dual_gemm(x, weight, rows, columns.view(shape)), gated)
+
+
+def test_a_scale_that_could_run_along_k_warns():
+    x, weight, one = normal("cpu", 4, 8), normal("cpu", 8, 8), torch.ones(())
+    with pytest.warns(UserWarning, match="scales its columns"):
+        kernels.scaled_matmul(x, weight.T, one, torch.ones(8, 1))
+    with pytest.warns(UserWarning, match="scales its rows"):
+        kernels.scaled_dual_gemm(x, weight, one, torch.ones(1, 8))

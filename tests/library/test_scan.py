@@ -4,7 +4,7 @@ import torch
 import tilec
 from tests.library.calls import assert_close, check_scan, scan_arguments, sequence_ids
 from tilec import kernels
-from tilec.kernels import scan
+from tilec.kernels import reference, scan
 
 
 @pytest.fixture
@@ -122,3 +122,18 @@ def test_segments_fill_the_gpu_with_a_small_workspace(monkeypatch, scans, length
 def test_bad_arguments_are_named(change, message):
     with pytest.raises(tilec.ArgumentError, match=message):
         kernels.mamba_chunk_scan_combined(**scan_arguments("cpu", **change))
+
+
+@pytest.mark.parametrize(("restart", "poison"), [(100, torch.nan), (128, torch.inf), (170, torch.nan)])
+def test_a_state_that_is_not_finite_ends_at_a_restart(device, short_segments, restart, poison):
+    bounds = [0, restart, 280]
+    arguments = scan_arguments(device, length=280, heads=1, groups=1, seq_idx=sequence_ids(bounds, device))
+    arguments |= {"return_final_states": True, "return_varlen_states": True}
+    arguments["cu_seqlens"] = torch.tensor(bounds, device=device)
+    arguments["initial_states"] = torch.full((1, 1, 32, 16), poison, device=device)
+    y, final, each_last = kernels.mamba_chunk_scan_combined(**arguments)
+    expected_y, expected_final, _ = reference.mamba_chunk_scan_combined(**arguments)
+    assert not y[:, :restart].isfinite().any() and not each_last[0].isfinite().any()
+    assert_close(y[:, restart:], expected_y[:, restart:])
+    assert_close(final, expected_final, torch.bfloat16)
+    assert_close(each_last[1:], expected_final)
