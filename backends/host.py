@@ -18,6 +18,7 @@ from tilec.ir.walk import free_values, uses, walk
 from tilec.variant import ALIGNMENT, NARROW_LIMIT, Variant
 
 RESERVED = ("math", "torch", "launch", "empty", "device", "expect")
+_MAY_OVERFLOW = ("cast", "add", "sub", "mul", "shl", "neg", "abs", "floordiv")
 
 
 def constants(program: Program) -> dict[Value, Number]:
@@ -158,9 +159,11 @@ class Host:
         text = self._cast(op) if op.function == "cast" else FUNCTIONS[op.function].python.format(*operands)
         if op.function in ("floordiv", "mod", "div") and self._constants.get(op.operands[1]):
             text = text.partition(" if ")[0]
+        if op.function in ("shl", "shr") and self._constants.get(op.operands[1]) in range(64):
+            text = text.partition(" if ")[0]
         if op.function in ("maximum", "minimum") and dtype.kind == "int":
             text = text.replace(f" or {operands[0]} != {operands[0]}", "")
-        may_wrap = op.function in ("cast", "add", "sub", "mul", "shl") and op.operands[0].dtype.kind != "bool"
+        may_wrap = op.function in _MAY_OVERFLOW and op.operands[0].dtype.kind != "bool"
         if dtype.kind == "int" and may_wrap and self._bounds.interval(op.result) == range_of(dtype):
             bits = 32 if dtype == I32 else 64
             return f"(({text}) + 2**{bits - 1}) % 2**{bits} - 2**{bits - 1}"

@@ -40,6 +40,7 @@ def interpreted(module: ModuleType, kernels: Sequence[str]) -> Callable[..., Any
         "range": _range,
         "pinned": lambda vector: vector,
         "opaque": lambda tile: tile,
+        "fmod": lambda a, b: a % b,  # exact in the interpreter, which has no libdevice
         "overlap_launch": lambda: None,
         "reduce_max": partial(_reduce, np.max),
         "reduce_min": partial(_reduce, np.min),

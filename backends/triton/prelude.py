@@ -21,10 +21,16 @@ def mod(a, b):
 
 
 @triton.jit
+def fmod(a, b):
+    """Triton's `%` on floats rounds the quotient, so its result can pass the divisor or have the wrong sign."""
+    return libdevice.fmod(a, b)
+
+
+@triton.jit
 def power(a, b):
-    magnitude = tl.exp2(b * tl.log2(tl.abs(a)))
+    magnitude = tl.exp2(tl.where(tl.abs(a) == 1, 0.0, b * tl.log2(tl.abs(a))))
     signed = tl.where(tl.floor(b * 0.5) == b * 0.5, magnitude, -magnitude)
-    of_negative = tl.where(tl.floor(b) == b, signed, float("nan"))
+    of_negative = tl.where(tl.floor(b) == b, signed, tl.where(a == float("-inf"), magnitude, float("nan")))
     return tl.where((b == 0) | (a == 1), 1.0, tl.where(a < 0, of_negative, magnitude))
 
 

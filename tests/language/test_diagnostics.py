@@ -48,13 +48,13 @@ IN_GRID = [
     (
         "c = 0.0\nfor k in range(size): c += out[m, n]",
         "for k in range(size): c += out[m, n]",
-        "f32 scalar but ends a turn as a tile f32[m, n]",
+        "f32 scalar but ends an iteration as a tile f32[m, n]",
         "tc.zeros",
     ),
     (
         "c = a[m, :]\nfor k in range(size): c *= 2",
         "for k in range(size): c *= 2",
-        "bf16[m, K] but ends a turn as a tile f32",
+        "bf16[m, K] but ends an iteration as a tile f32",
         ".to(",
     ),
     ("c = 0\nfor k in range(size): c += 0.5", "for k in range(size): c += 0.5", "i64 scalar", "0.0"),

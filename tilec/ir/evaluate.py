@@ -7,7 +7,7 @@ from typing import Any
 
 from tilec.ir.functions import FUNCTIONS, Number, fit
 from tilec.ir.ops import Const, Map, Program, TileSize
-from tilec.ir.types import Tensor, Tiling, Value
+from tilec.ir.types import F32, Tensor, Tiling, Value
 
 
 def read_arguments(program: Program, arguments: Sequence[Any]) -> dict[Value, Number]:
@@ -33,7 +33,7 @@ def read_sizes(program: Program, sizes: Mapping[str, int]) -> dict[Value, Number
 def evaluate_host(
     program: Program, inputs: Mapping[Value, Number], tile_size: Callable[[Tiling], int]
 ) -> dict[Value, Number]:
-    """Every host scalar that follows from `inputs`. Floats are not rounded."""
+    """Every host scalar that follows from `inputs`. An f32 is kept as a Python float, unrounded."""
     values = dict(inputs)
     for op in program.body:
         if isinstance(op, Const):
@@ -42,5 +42,5 @@ def evaluate_host(
             values[op.result] = op.tiling.fixed or tile_size(op.tiling)
         elif isinstance(op, Map) and all(operand in values for operand in op.operands):
             result = FUNCTIONS[op.function].scalar(*(values[operand] for operand in op.operands))
-            values[op.result] = float(result) if op.result.dtype.kind == "float" else fit(result, op.result.dtype)
+            values[op.result] = float(result) if op.result.dtype == F32 else fit(result, op.result.dtype)
     return values

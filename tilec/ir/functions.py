@@ -3,7 +3,7 @@
 A spelling is a format string over operands that are plain names or literals. The `python` one is
 also the meaning on scalars, so folding, the interpreter and emitted host code cannot disagree.
 Every function is total: integer division by zero gives 0, and floats follow IEEE 754. A shift by
-less than 0 or more than 63 is unspecified.
+less than 0 or more than 63 shifts every bit out; the GPU spellings do not, so `narrow` guards them.
 """
 
 from __future__ import annotations
@@ -139,6 +139,13 @@ _DEFINITIONS = (
         triton="{0} % {1}",
         cutedsl="umod({0}, {1})",
     ),
+    # C's exact remainder, which has the sign of the dividend. torch's gives NaN if the quotient overflows its dtype.
+    Function(
+        "fmod", 2, FLOAT, lambda a, b: torch.fmod(a.double(), b.double()).to(a.dtype),
+        python="math.fmod({0}, {1}) if {1} and math.isfinite({0}) else math.nan",
+        triton="fmod({0}, {1})",
+        cutedsl="fmod({0}, {1})",
+    ),
     Function(
         "pow", 2, FLOAT, torch.pow,
         # Python's own power raises, or turns complex, outside this region.
@@ -158,13 +165,13 @@ _DEFINITIONS = (
     ),
     Function(
         "shl", 2, INT, torch.bitwise_left_shift,
-        python="{0} << ({1} & 63)",
+        python="{0} << {1} if 0 <= {1} < 64 else 0",
         triton="{0} << {1}",
         cutedsl="shl({0}, {1})",
     ),
     Function(
         "shr", 2, INT, torch.bitwise_right_shift,
-        python="{0} >> ({1} & 63)",
+        python="{0} >> {1} if 0 <= {1} < 64 else {0} >> 63",
         triton="{0} >> {1}",
         cutedsl="shr({0}, {1})",
     ),

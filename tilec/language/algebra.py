@@ -16,6 +16,7 @@ from tilec.language.coercion import (
     position,
     replaced,
     stretch,
+    warn_of_fraction,
 )
 from tilec.language.context import Context
 from tilec.language.values import Axes, Tile, describe, show_axes
@@ -40,6 +41,7 @@ def _dim(cx: Context, axes: Axes, axis: Any) -> int:
 
 
 def _widened(cx: Context, tile: Tile) -> Tile:
+    warn_of_fraction(cx, tile)
     return cast(cx, tile, F32 if tile.dtype.kind == "float" else I64)
 
 
@@ -131,6 +133,8 @@ def cat(cx: Context, tiles: Any, axis: Any = 0) -> Tile:
     positions = cx.make(Iota, I64, replaced((None,) * len(parts[0].axes), dim, joined))
     result, start = None, 0
     for part, length in zip(parts, lengths, strict=True):
+        if dtype.kind == "int":
+            warn_of_fraction(cx, part)
         part = cast(cx, part, dtype)
         if part.axes[dim]:
             part = cx.make(

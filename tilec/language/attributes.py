@@ -8,7 +8,7 @@ from typing import Any
 from tilec.ir import Axis
 from tilec.language import algebra, tiling
 from tilec.language.builtins import PACKAGE
-from tilec.language.coercion import is_anonymous
+from tilec.language.coercion import is_anonymous, rearranged
 from tilec.language.context import Context, suggestion
 from tilec.language.outer import UNBOUND
 from tilec.language.python import PYTHON_BUILTINS, convert
@@ -104,7 +104,7 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
     if isinstance(owner, Tile):
         known["dtype"] = lambda: owner.dtype
         known["shape"] = lambda: tuple(_extent(cx, axis) for axis in owner.axes)
-        known["T"] = lambda: algebra.transpose(cx, owner)
+        known["T"] = lambda: rearranged(lambda tile: algebra.transpose(cx, tile), owner)
     if name in known:
         return known[name]()
     raise cx.error(f"{describe(owner)} has no attribute `{name}`", _attribute_hint(owner, name, list(known)))

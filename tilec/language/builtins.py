@@ -10,13 +10,16 @@ from typing import Any
 
 from tilec.errors import ArgumentError, CompileError
 from tilec.ir import DTYPES, F32, I64, Axis, DType, Empty, Iota, Print, Require, Tensor
-from tilec.language import algebra, limits, sizes, surface, tiling
+from tilec.language import algebra, sizes, surface, tiling
 from tilec.language.arithmetic import FLOAT_FUNCTIONS, apply, truth, where
 from tilec.language.coercion import as_tile, cast, fit, need_integer, need_numeric, static, whole_axis
 from tilec.language.context import Context
+from tilec.language.lists import consume, iterate, one_shot, sequence, use
 from tilec.language.sizes import Size
 from tilec.language.values import (
     Cut,
+    IntOrFloat,
+    Items,
     Launch,
     LoopTile,
     Memory,
@@ -41,30 +44,6 @@ def _need_shape(cx: Context, shape: Any) -> list[Any]:
     if not isinstance(shape, (tuple, list)):
         raise cx.error(f"a shape is a list, not {describe(shape)}", "put the sizes in brackets: `[m, n]`")
     return list(shape)
-
-
-def need_length(cx: Context, length: int) -> None:
-    if length > limits.EXPANSIONS:
-        message = f"a list or an unrolled loop may have at most {limits.EXPANSIONS} items, not {length}"
-        raise cx.error(message, "loop up to a dimension or an `int` parameter, which does not unroll")
-
-
-def sequence(cx: Context, item: Any) -> list[Any]:
-    """The items of something that is unrolled."""
-    if isinstance(item, (tuple, list)):
-        return list(item)
-    if isinstance(item, sizes.Dim):
-        return [item]
-    if not isinstance(item, Steps):
-        hint = "lists, tuples and constant ranges have items; index a tile or a tensor inside `for i in range(...)`"
-        raise cx.error(f"{describe(item)} has no items that are known at compile time", hint)
-    start, stop, step = (
-        static(cx, each, "the bound of an unrolled range") for each in (item.start, item.stop, item.step)
-    )
-    if step == 0:
-        raise cx.error("the step of a range cannot be zero", "give it a positive or a negative step")
-    need_length(cx, -((start - stop) // step))
-    return list(range(start, stop, step))[:: -1 if item.reverse else 1]
 
 
 def _empty(cx: Context, shape: Any, dtype: Any = F32) -> Memory:
@@ -137,7 +116,10 @@ def _range(cx: Context, start: Any, stop: Any = None, step: Any = 1, /) -> Steps
 def _reversed(cx: Context, items: Any, /) -> Any:
     if isinstance(items, (Tiles, Steps)):
         return replace(items, reverse=not items.reverse)
-    return tuple(reversed(sequence(cx, items)))
+    if isinstance(items, Items):
+        return one_shot(cx, lambda: (item for item in reversed(items) if use(cx, items)))
+    backwards = sequence(cx, items)[::-1]
+    return one_shot(cx, lambda: iter(backwards))
 
 
 def _len(cx: Context, item: Any, /) -> Any:
@@ -146,7 +128,7 @@ def _len(cx: Context, item: Any, /) -> Any:
     if isinstance(item, Tiles):
         return tiling.count(cx, item)
     if isinstance(item, Steps):
-        return apply(cx, "maximum", tiling.turns(cx, item), 0)
+        return apply(cx, "maximum", tiling.iterations(cx, item), 0)
     if isinstance(item, LoopTile):
         return tiling.length(cx, item)
     if isinstance(item, Memory) and item.sizes:
@@ -158,12 +140,22 @@ def _len(cx: Context, item: Any, /) -> Any:
 
 
 def _extreme(name: str) -> Callable[..., Any]:
+    def better(cx: Context, first: Any, second: Any) -> Any:
+        """Python keeps the first unless the second beats it, which matters if either is NaN."""
+        pair = (first, second)
+        if any(map(axes_of, pair)) or "float" not in map(kind_of, pair):
+            return apply(cx, f"{name}imum", first, second)
+        beats = apply(cx, "gt" if name == "max" else "lt", second, first)
+        if isinstance(beats, bool):
+            return float(second if beats else first)
+        return where(cx, beats, cast(cx, second, F32), cast(cx, first, F32))
+
     def extreme(cx: Context, *items: Any) -> Any:
         if len(items) == 1 and isinstance(items[0], (tuple, list)) and items[0]:
-            items = tuple(items[0])
+            items = tuple(sequence(cx, items[0]))
         elif len(items) < 2:
             raise cx.error(f"{name} compares two values or more", f"to reduce a tile use tc.{name}")
-        return reduce(lambda a, b: apply(cx, f"{name}imum", a, b), items)
+        return reduce(lambda a, b: better(cx, a, b), items)
 
     return extreme
 
@@ -172,11 +164,13 @@ def _sum(cx: Context, items: Any, start: Any = None) -> Any:
     if isinstance(items, Tile):
         raise cx.error("sum adds the items of a list", "to reduce a tile use tc.sum")
     terms = ([] if start is None else [start]) + sequence(cx, items)
-    return reduce(lambda a, b: apply(cx, "add", a, b), terms) if terms else 0
+    if not terms or (start is None and kind_of(terms[0]) == "bool"):
+        terms.insert(0, 0)
+    return reduce(lambda a, b: apply(cx, "add", a, b), terms)
 
 
 def _int(cx: Context, value: Any, /) -> Any:
-    if is_number(value) and math.isfinite(value):
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return int(value)
     return value if isinstance(value, Size) else cast(cx, value, I64)
 
@@ -194,13 +188,15 @@ def _zip(cx: Context, *lists: Any, strict: Any = False) -> tuple[Any, ...]:
     columns = [sequence(cx, each) for each in lists]
     if strict and len(set(map(len, columns))) > 1:
         raise cx.error("the lists have different lengths", "make them equal, or leave out `strict`")
-    return tuple(zip(*columns, strict=False))
+    return one_shot(cx, lambda: zip(*(iterate(cx, each) for each in lists), strict=False))
 
 
 def _enumerate(cx: Context, items: Any, start: Any = 0) -> tuple[Any, ...]:
     if isinstance(items, Tiles):
         raise cx.error("tiles cannot be enumerated", "a tile's number is its `.id`")
-    return tuple(enumerate(sequence(cx, items), static(cx, start, "the start of enumerate")))
+    consume(cx, items)
+    first = static(cx, start, "the start of enumerate")
+    return one_shot(cx, lambda: enumerate(iterate(cx, items), first))
 
 
 def _print(cx: Context, *items: Any) -> None:
@@ -209,6 +205,8 @@ def _print(cx: Context, *items: Any) -> None:
     for item in items:
         if isinstance(item, LoopTile):
             item = tiling.index(cx, item)
+        elif isinstance(item, IntOrFloat) and item.is_float:
+            item = item.real
         plain = item is None or isinstance(item, (str, int, float, DType))
         parts.append(
             as_tile(cx, item).value if isinstance(item, (Tile, Size)) else str(item) if plain else describe(item)

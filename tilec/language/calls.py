@@ -9,8 +9,8 @@ from typing import Any
 
 from tilec.errors import CompileError
 from tilec.ir import Tensor, Value
-from tilec.language import limits, tiling
-from tilec.language.builtins import IMPLEMENTATIONS, convert_to, need_length
+from tilec.language import limits, lists, tiling
+from tilec.language.builtins import IMPLEMENTATIONS, convert_to
 from tilec.language.context import Context, Frame, suggestion
 from tilec.language.definition import Definition
 from tilec.language.python import convert, read_function
@@ -68,6 +68,8 @@ def _call_builtin(cx: Context, callee: Builtin, arguments: list[Any], keywords: 
         signature.bind(*arguments, **keywords)
     except TypeError as error:
         raise cx.error(f"{callee}: {error}", f"it is called as {callee}{signature}") from None
+    if callee.name != "python.len":
+        lists.afford_walk(cx, (*arguments, *keywords.values()))
     return IMPLEMENTATIONS[callee.name](cx, *arguments, **keywords)
 
 
@@ -77,11 +79,7 @@ def _call_method(cx: Context, method: Method, arguments: list[Any], keywords: di
         raise cx.error(f"`.{method.name}` takes one argument", "write `x.to(tc.bf16)` or `items.append(x)`")
     if method.name == "to":
         return convert_to(cx, method.owner, given[0])
-    if cx.predates_region(method.owner):
-        message = "a list cannot grow inside a run-time loop or branch that it was made outside of"
-        raise cx.error(message, "unroll the loop by ranging over a tc.Const, or store into a tensor")
-    need_length(cx, len(method.owner) + 1)
-    return method.owner.append(given[0])
+    return lists.append(cx, method.owner, given[0])
 
 
 def _call_foreign(cx: Context, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:

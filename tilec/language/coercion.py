@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilec.errors import ArgumentError, CompileError
 from tilec.ir import BOOL, F32, I64, Arrange, Axis, Const, DType, Map, Value, Window
+from tilec.language import limits
 from tilec.language.context import Context
 from tilec.language.sizes import Dim, Formula, Size, evaluate, names_in
 from tilec.language.values import (
     Axes,
+    IntOrFloat,
     LoopTile,
     Memory,
     Tile,
@@ -28,6 +30,8 @@ SIZE_FUNCTIONS = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mo
 
 
 def need_numeric(cx: Context, item: Any) -> None:
+    if isinstance(item, int) and item.bit_length() >= limits.CONSTANT_BITS:
+        raise cx.error(f"this constant is too large: it is {describe(item)}", "infinity is tc.inf")
     if is_numeric(item):
         return
     hint = "use a tile, a scalar or a number here"
@@ -41,6 +45,8 @@ def need_numeric(cx: Context, item: Any) -> None:
 
 
 def need_integer(cx: Context, item: Any, what: str) -> Any:
+    if isinstance(item, int) and not -(2**63) <= item < 2**63:
+        raise cx.error(f"{what} must fit in 64 bits, but it is {describe(item)}", "use a smaller integer")
     if not is_integer_scalar(item):
         hint = "divide integers with `//`, or convert with int(...)"
         if isinstance(item, LoopTile):
@@ -98,12 +104,57 @@ def cast(cx: Context, item: Any, dtype: DType) -> Tile:
     need_numeric(cx, item)
     if isinstance(item, (int, float)):
         return _constant(cx, item, dtype)
+    if isinstance(item, IntOrFloat):
+        item = item.integer if dtype.kind == "int" else item.real
     tile = _computed(cx, item) if isinstance(item, Size) else item
     return tile if tile.dtype == dtype else cx.make(Map, dtype, tile.axes, "cast", (tile.value,))
 
 
 def as_tile(cx: Context, item: Any) -> Tile:
     return item if isinstance(item, Tile) else cast(cx, item, WIDEST[kind_of(item)])
+
+
+def may_be_float(item: Any) -> bool:
+    return isinstance(item, IntOrFloat) and item.is_float is not None
+
+
+def warn_of_fraction(cx: Context, item: Any) -> None:
+    """For the operations that take only the integer of an `IntOrFloat`."""
+    if may_be_float(item):
+        message = "this takes a result of `2 ** n` as an integer, which drops the fraction if n is negative"
+        cx.warn(message, "write `2.0 ** n` for a float, or `1 << n` for an integer")
+
+
+def rearranged(function: Callable[[Tile], Tile], tile: Tile) -> Tile:
+    """Applies a function that only moves elements."""
+    if not isinstance(tile, IntOrFloat):
+        return function(tile)
+    integer = function(tile.integer)
+    return IntOrFloat(integer.value, integer.axes, function(tile.real), tile.is_float and function(tile.is_float))
+
+
+def either_of(cx: Context, choose: Callable[[Any, Any], Tile], first: Any, second: Any) -> Tile:
+    """Applies a function that takes each element from one of two values."""
+    pair = (first, second)
+    if "float" in map(kind_of, pair) or not any(map(may_be_float, pair)):
+        return choose(first, second)
+    integer = choose(*(each.integer if isinstance(each, IntOrFloat) else each for each in pair))
+    # The float 0.0 stands in for an integer, whose float is its own conversion.
+    real = choose(*(each.real if may_be_float(each) else 0.0 for each in pair))
+    is_float = choose(*(each.is_float if may_be_float(each) else False for each in pair))
+    return int_or_float(cx, integer, real, is_float)
+
+
+def int_or_float(cx: Context, integer: Tile, real: Tile, is_float: Tile) -> IntOrFloat:
+    """The number that is `real` where `is_float` holds, and `integer` elsewhere."""
+    axes = integer.axes
+    real, is_float = stretch(cx, real, axes), stretch(cx, is_float, axes)
+
+    def select(dtype: DType) -> Tile:
+        operands = (is_float, cast(cx, real, dtype), cast(cx, integer, dtype))
+        return cx.make(Map, dtype, axes, "where", tuple(each.value for each in operands))
+
+    return IntOrFloat(select(I64).value, axes, select(F32), is_float)
 
 
 def common_dtype(items: Sequence[Any]) -> DType:
@@ -120,6 +171,8 @@ def _is_exact(number: Any, dtype: DType) -> bool:
         return False
     from tilec.ir.functions import fit as rounded  # it brings in torch, which `import tilec` does not
 
+    if isinstance(number, int) and number.bit_length() >= limits.CONSTANT_BITS:
+        return False
     return math.isnan(number) or rounded(number, dtype) == number
 
 

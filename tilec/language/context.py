@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import difflib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilec.errors import CompileError, Location
-from tilec.ir import Axis, DType, Op, Value
+from tilec.ir import Axis, DType, Op, Range, Value
 from tilec.language import limits
 from tilec.language.outer import OuterReads
 from tilec.language.sizes import Size
@@ -49,10 +50,12 @@ class Region:
     """A block that runs at run time: the host program, a grid's body, a loop's or a branch."""
 
     number: int
+    inlined: bool = False  # an arm of a conditional expression, whose operations join the block around it
     ops: list[Op] = field(default_factory=list)
     sizes: dict[Size, Value] = field(default_factory=dict)  # the expressions that were computed here
     before: dict[Place, Any] = field(default_factory=dict)  # what outer places held before it changed them
     changes: dict[Place, Any] = field(default_factory=dict)  # and what it left in them, once it is closed
+    stale: list[tuple[Items, CompileError]] = field(default_factory=list)  # the outer lists that it made stale
 
 
 @dataclass(frozen=True)
@@ -88,15 +91,18 @@ class Context:
     def __init__(self, frame: Frame, node: ast.AST, run_body: Callable[[Context, Function], Any] | None = None) -> None:
         self.frame, self.node, self.run_body = frame, node, run_body
         self.outer = OuterReads()
-        self.regions = [Region(0)]
-        self.opened = 0
+        self.regions = [Region(0 if run_body else -1)]
+        self.opened = self.regions[0].number
         self.in_grid = False
-        self.operations = self.expansions = 0
+        self.operations = self.expansions = self.visits = 0
+        self.writes = 0  # to variables and lists
+        self.warned: set[ast.AST] = set()
 
         self.sizes: Mapping[str, int] = {}
         self.dimensions: dict[str, Value] = {}
         self.whole: set[str] = set()
         self.formulas: dict[Value, Size] = {}
+        self.definitions: dict[Value, Op | Range] = {}  # but for the results of loops and branches
         self.loop_tiles: dict[Axis, LoopTile] = {}
         self.axis_names, self.tiling_names, self.tensor_names = Names(), Names(), Names()
 
@@ -106,6 +112,14 @@ class Context:
 
     def error(self, message: str, hint: str | None = None) -> CompileError:
         return CompileError(message, self.location, hint)
+
+    def warn(self, message: str, hint: str) -> None:
+        """Once for each place in the source, however often it is unrolled."""
+        if self.node not in self.warned:
+            self.warned.add(self.node)
+            place = self.location
+            text = f"`{ast.unparse(self.node).splitlines()[0]}` on line {place.line}: {message}; {hint}"
+            warnings.warn_explicit(text, UserWarning, place.file, place.line, module="tilec")
 
     @contextmanager
     def at(self, node: ast.AST, frame: Frame | None = None) -> Iterator[None]:
@@ -144,6 +158,7 @@ class Context:
                 "tile its longest axis: loop with `for k in tc.tiles(...)` and index with `k` in place of `:`",
             )
         self.emit(kind, value, *fields)
+        self.definitions[value] = self.regions[-1].ops[-1]
         return Tile(value, axes)
 
     def afford(self, operations: int) -> None:
@@ -154,7 +169,7 @@ class Context:
             )
 
     def expand(self, count: int) -> None:
-        """Accounts for unrolled turns or inlined calls."""
+        """Accounts for unrolled iterations or inlined calls."""
         self.expansions += count
         if self.expansions > limits.EXPANSIONS:
             raise self.error(
@@ -162,19 +177,30 @@ class Context:
                 "loop up to a dimension or an `int` parameter, which does not unroll",
             )
 
+    def visit(self, count: int) -> None:
+        """Accounts for items of lists and tuples that are about to be gone through."""
+        self.visits += count
+        if self.visits > limits.LIST_ITEMS:
+            raise self.error(
+                f"the kernel goes through more than {limits.LIST_ITEMS} items of lists and tuples",
+                "keep large tables in tensors",
+            )
+
     @contextmanager
-    def region(self) -> Iterator[Region]:
+    def region(self, inlined: bool = False) -> Iterator[Region]:
         """Collects a block. Its assignments to outer places are then undone, and left in `changes`."""
-        if len(self.regions) > limits.NESTED_BLOCKS:
+        if not inlined and sum(not each.inlined for each in self.regions) > limits.NESTED_BLOCKS:
             message = f"run-time loops and branches are nested more than {limits.NESTED_BLOCKS} deep"
             raise self.error(message, "join conditions with `and`, or choose with tc.where")
         self.opened += 1
-        region = Region(self.opened)
+        region = Region(self.opened, inlined)
         with self.inside(region):
             yield region
         for place, item in region.before.items():
             region.changes[place] = place.get()
             place.set(item)
+        for items, _ in region.stale:
+            items.stale = None
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[None]:
@@ -188,9 +214,21 @@ class Context:
         return owner.born < self.regions[-1].number
 
     def write(self, place: Place, item: Any) -> None:
+        self.writes += 1
         if self.predates_region(place.owner):
             self.regions[-1].before.setdefault(place, place.get())
         place.set(item)
+
+    def make_stale(self, items: Items, error: CompileError) -> None:
+        if items.born >= 0 and not items.stale:
+            items.stale = error
+            if self.predates_region(items):
+                self.regions[-1].stale.append((items, error))
+
+    def keep_stale(self, region: Region) -> None:
+        """After a region that may have run, the lists that it made stale stay so."""
+        for items, error in region.stale:
+            self.make_stale(items, error)
 
     def read(self, item: Any) -> Any:
         """What a variable holds, for a use of it."""

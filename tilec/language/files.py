@@ -17,6 +17,7 @@ from tilec.language.builtins import PACKAGE
 from tilec.language.context import Context, Frame
 from tilec.language.definition import Definition
 from tilec.language.expressions import assign, define, evaluate, keywords_of
+from tilec.language.lists import afford_walk
 from tilec.language.signature import define_kernel, evaluate_annotations
 from tilec.language.source import Scope, Source
 from tilec.language.surface import Builtin
@@ -53,9 +54,6 @@ def load_text(text: str, filename: str = "<text>") -> dict[str, Definition]:
                 if definition.name in kernels:
                     raise cx.error(f"two kernels are called `{definition.name}`", "rename one")
                 kernels[definition.name] = definition
-    for item in cx.frame.scope.variables.values():
-        if isinstance(item, list):
-            vars(item)["born"] = -1  # a kernel may not change it, or a second check would differ from the first
     return kernels
 
 
@@ -110,6 +108,7 @@ def _top_level(cx: Context, node: ast.stmt) -> Definition | None:
         _import(cx, node)
     elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
         item = evaluate(cx, node.value)
+        afford_walk(cx, item)
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             assign(cx, target, item)
     elif not isinstance(node, ast.Pass) and not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
@@ -149,6 +148,7 @@ def _function(cx: Context, node: ast.FunctionDef) -> Definition | None:
             else:
                 hint = "a kernel has `@tc.kernel`, and below it any number of `@tc.example(name=value, ...)`"
                 raise cx.error("this decorator cannot be used here", hint)
+    afford_walk(cx, (*function.defaults.values(), *(tuple(settings.values()) for settings, _ in examples)))
     definition = define_kernel(function, evaluate_annotations(cx, node), examples) if is_kernel else None
     cx.frame.scope.variables[node.name] = definition or function
     return definition

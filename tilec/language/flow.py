@@ -3,33 +3,53 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tilec.errors import CompileError
 from tilec.ir import I64, For, If, Range, Value
 from tilec.ir.walk import expand, substitute
+from tilec.language import lists
 from tilec.language.calls import give_name
-from tilec.language.coercion import as_tile, broadcast_axes, cast, common_dtype, matches, stretch
+from tilec.language.coercion import (
+    as_tile,
+    broadcast_axes,
+    cast,
+    common_dtype,
+    either_of,
+    matches,
+    stretch,
+    warn_of_fraction,
+)
 from tilec.language.context import MISSING, Context, Place, Region
 from tilec.language.source import Scope
-from tilec.language.values import Items, Tile, Unavailable, Watched, axes_of, describe, is_numeric, kind_of
-
-
-def _unwatched(item: Any) -> Any:
-    return item.item if isinstance(item, Watched) else item
+from tilec.language.values import Items, Tile, Unavailable, Watched, axes_of, describe, is_numeric, kind_of, unwatched
 
 
 def _label(place: Place) -> str:
     return f"`{place.key}`" if isinstance(place.owner, Scope) else f"item {place.key} of a list"
 
 
-def _rebuilt(cx: Context, item: Any, leaf: Callable[[Any], Any]) -> Any:
-    if not isinstance(item, (tuple, list)):
-        return leaf(item)
-    parts = [_rebuilt(cx, part, leaf) for part in item]
-    return tuple(parts) if isinstance(item, tuple) else cx.new_list(parts)
+def _rebuilt(cx: Context, model: Any, leaves: list[Any]) -> Any:
+    """New tuples and lists that are nested as those of `model` are."""
+    remaining = iter(leaves)
+
+    def build(item: Any) -> Any:
+        if not isinstance(item, (tuple, list)):
+            return next(remaining)
+        parts = [build(part) for part in item]
+        return tuple(parts) if isinstance(item, tuple) else cx.new_list(parts)
+
+    return build(model)
+
+
+def _copies(copy: Any, original: Any) -> list[lists.Copy]:
+    """The lists in `copy`, each with the one that is in its place in `original`."""
+    if not isinstance(copy, (tuple, list)):
+        return []
+    inner = [pair for parts in zip(copy, original, strict=False) for pair in _copies(*parts)]
+    return [(copy, original), *inner] if isinstance(copy, Items) and isinstance(original, Items) else inner
 
 
 def _leaves(item: Any) -> list[Any]:
@@ -44,11 +64,20 @@ def _identical(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and first == second)
 
 
-def retire(cx: Context, place: Place, message: str, hint: str) -> None:
-    """Makes it an error to read a variable from here on. For an item of a list it is an error at once."""
+def _unavailable(cx: Context, place: Place, message: str, hint: str) -> Unavailable:
+    """What a variable holds if reading it is an error. For an item of a list it is an error at once."""
     if not isinstance(place.owner, Scope):
         raise cx.error(message, hint)
-    cx.write(place, Unavailable(CompileError(message, None, hint)))
+    return Unavailable(CompileError(message, None, hint))
+
+
+def retire(cx: Context, place: Place, message: str, hint: str) -> None:
+    """Makes it an error to read a variable from here on."""
+    cx.write(place, _unavailable(cx, place, message, hint))
+
+
+class Mismatch(CompileError):
+    """Two branches leave values that cannot be joined. The message lacks its subject."""
 
 
 class Branches:
@@ -56,31 +85,65 @@ class Branches:
 
     def __init__(self, cx: Context, then: Region, otherwise: Region) -> None:
         self.cx, self.regions = cx, (then, otherwise)
+        self.position = len(cx.regions[-1].ops)  # of the `If`, as a join may compute with its results
         self.results: list[Value] = []
         self.yields: tuple[list[Value], list[Value]] = ([], [])
+        self.joined: dict[tuple[int, int], Items] = {}  # by the `id`s of the two lists, so that aliases stay aliases
+        self.copies: tuple[list[lists.Copy], list[lists.Copy]] = ([], [])
 
     def join(self, first: Any, second: Any) -> Any:
-        """One value for two, or a `CompileError`."""
-        if _identical(first, second) and not isinstance(first, list):
-            return first
-        if _outline(first) != _outline(second) or not all(map(self._joinable, _leaves(first), _leaves(second))):
-            raise self.cx.error(
+        """One value for two, or a `Mismatch`."""
+        if first is not second:
+            lists.afford_walk(self.cx, first)
+        if not self._joinable(first, second):
+            raise Mismatch(
                 f"is {describe(first)} if the condition on line {self.cx.location.line} holds "
                 f"and {describe(second)} if not",
+                self.cx.location,
                 "give it the same axes in both branches; only tiles and scalars can depend on a run-time condition",
             )
-        others = iter(_leaves(second))
-        return _rebuilt(self.cx, first, lambda leaf: self._result(leaf, next(others)))
+        return self._joined(first, second)
+
+    def _parts(self, first: Any, second: Any) -> list[tuple[Any, Any]]:
+        """The items of two tuples or lists, as each branch left its own."""
+
+        def left_by(region: Region, items: Any) -> Any:
+            if not isinstance(items, Items):
+                return items
+            return [region.changes.get(Place.of(items, index), item) for index, item in enumerate(items)]
+
+        return list(zip(*map(left_by, self.regions, (first, second)), strict=True))
 
     def _joinable(self, first: Any, second: Any) -> bool:
+        if first is second:
+            return True
+        if isinstance(first, (tuple, list)) and isinstance(second, (tuple, list)):
+            return len(first) == len(second) and all(self._joinable(*pair) for pair in self._parts(first, second))
         if not is_numeric(first) or not is_numeric(second):
             return _identical(first, second)
         a, b = axes_of(first), axes_of(second)
         return not a or not b or (len(a) == len(b) and all(map(matches, a, b)))
 
-    def _result(self, first: Any, second: Any) -> Any:
-        if _identical(first, second):
+    def _joined(self, first: Any, second: Any) -> Any:
+        if first is second:
             return first
+        if not isinstance(first, (tuple, list)):
+            return first if _identical(first, second) else either_of(self.cx, self._result, first, second)
+        if (id(first), id(second)) in self.joined:
+            return self.joined[id(first), id(second)]
+        parts = [self._joined(*pair) for pair in self._parts(first, second)]
+        if isinstance(first, tuple):
+            return tuple(parts)
+        copy = self.joined[id(first), id(second)] = self.cx.new_list(parts)
+        for region, original, copies in zip(self.regions, (first, second), self.copies, strict=True):
+            if isinstance(original, Items) and original.born >= 0:
+                copies.append((copy, original))
+                original.last_used = self.cx.opened
+                made_stale = next((error for items, error in region.stale if items is original), None)
+                copy.stale = copy.stale or original.stale or made_stale
+        return copy
+
+    def _result(self, first: Any, second: Any) -> Tile:
         cx = self.cx
         dtype, axes = common_dtype([first, second]), broadcast_axes(cx, [first, second])
         for region, item, yields in zip(self.regions, (first, second), self.yields, strict=True):
@@ -90,38 +153,40 @@ class Branches:
         return Tile(self.results[-1], axes)
 
     def join_variables(self) -> None:
-        cx = self.cx
-        for place in {**self.regions[0].changes, **self.regions[1].changes}:
-            held = [region.changes.get(place, place.get()) for region in self.regions]
-            if lost := [item for item in held if isinstance(item, Unavailable)]:
-                cx.write(place, lost[0] if len(lost) == 2 or lost[0] is not place.get() else self._partial(place))
-            elif any(item is MISSING for item in held):
-                cx.write(place, self._partial(place))
-            else:
-                self._join_variable(place, held)
+        """Joins every place before it writes any, because a join reads the lists as they were before the `if`."""
+        places = {**self.regions[0].changes, **self.regions[1].changes}
+        for place, item in [(place, self._joined_place(place)) for place in places]:
+            self.cx.write(place, item)
+
+    def _joined_place(self, place: Place) -> Any:
+        held = [region.changes.get(place, place.get()) for region in self.regions]
+        if lost := [item for item in held if isinstance(item, Unavailable)]:
+            return lost[0] if len(lost) == 2 or lost[0] is not place.get() else self._partial(place)
+        if any(item is MISSING for item in held):
+            return self._partial(place)
+        try:
+            joined = self.join(*map(unwatched, held))
+        except Mismatch as error:
+            return _unavailable(self.cx, place, f"{_label(place)} {error.message}", error.hint or "")
+        for item in held:
+            self.cx.read(item)
+        if isinstance(place.owner, Scope):
+            give_name(self.cx, joined, place.key)
+        return joined
 
     def _partial(self, place: Place) -> Unavailable:
         message = f"{_label(place)} is assigned in only one branch of the `if` on line {self.cx.location.line}"
         return Unavailable(CompileError(message, None, "give it a value before the `if`, or in an `else`"))
 
-    def _join_variable(self, place: Place, held: list[Any]) -> None:
-        try:
-            joined = self.join(*map(_unwatched, held))
-        except CompileError as error:
-            if not error.message.startswith("is "):
-                raise
-            retire(self.cx, place, f"{_label(place)} {error.message}", error.hint or "")
-            return
-        for item in held:
-            self.cx.read(item)
-        if isinstance(place.owner, Scope):
-            give_name(self.cx, joined, place.key)
-        self.cx.write(place, joined)
-
     def emit(self, condition: Tile) -> None:
         (then, otherwise), (first, second) = self.regions, self.yields
         blocks = tuple(then.ops), tuple(first), tuple(otherwise.ops), tuple(second)
         self.cx.emit(If, tuple(self.results), condition.value, *blocks)
+        ops = self.cx.regions[-1].ops
+        ops.insert(self.position, ops.pop())
+        lists.relate(self.cx, self.copies, born_before=then.number)
+        for region in self.regions:
+            self.cx.keep_stale(region)
 
 
 @dataclass
@@ -133,6 +198,7 @@ class _Carry:
     initial: list[Any]
     carried: list[Any]
     watched: Watched
+    final: Any = None
 
 
 def _targets(nodes: list[ast.stmt]) -> Iterator[ast.Name | ast.Subscript]:
@@ -147,6 +213,8 @@ def _targets(nodes: list[ast.stmt]) -> Iterator[ast.Name | ast.Subscript]:
             pending += node.targets
         elif isinstance(node, (ast.AugAssign, ast.AnnAssign)):
             pending.append(node.target)
+        elif isinstance(node, ast.FunctionDef):
+            yield ast.Name(node.name)
         elif isinstance(node, ast.If):
             pending += reversed([*node.body, *node.orelse])
         elif isinstance(node, ast.For):
@@ -171,7 +239,8 @@ def _changeable(cx: Context, body: list[ast.stmt]) -> list[Place]:
         while isinstance(base, ast.Subscript):
             base = base.value
         holder = scope.holder(base.id) if isinstance(base, ast.Name) and base.id not in names else None
-        if holder and not holder.foreign and isinstance(_unwatched(held := holder.variables[base.id]), (tuple, list)):  # type: ignore[attr-defined]
+        if holder and not holder.foreign and isinstance(unwatched(held := holder.variables[base.id]), (tuple, list)):  # type: ignore[attr-defined]
+            lists.afford_walk(cx, unwatched(held))
             places += _items_of(cx.read(held))
     return [place for place in dict.fromkeys(places) if not isinstance(place.get(), Unavailable)]
 
@@ -182,7 +251,11 @@ class Loop:
     def __init__(self, cx: Context, body: list[ast.stmt], variable: str) -> None:
         self.cx = cx
         self.places = [place for place in _changeable(cx, body) if place.key != variable]
-        self.initial = [[self._entering(leaf) for leaf in _leaves(_unwatched(each.get()))] for each in self.places]
+        lists.afford_walk(cx, tuple(unwatched(place.get()) for place in self.places))
+        assigned = (target.id for target in _targets(body) if isinstance(target, ast.Name))
+        scope = cx.frame.scope
+        self.shadowing = [name for name in assigned if name != variable and scope.holder(name) not in (None, scope)]
+        self.initial = [[self._entering(leaf) for leaf in _leaves(unwatched(each.get()))] for each in self.places]
         self.carries: list[_Carry] = []
         self.yields: dict[Value, Value] = {}
         self.lost: dict[Place, CompileError] = {}
@@ -191,26 +264,34 @@ class Loop:
         """Integers are carried as i64, which is what arithmetic on them gives."""
         if not is_numeric(item):
             return item
+        warn_of_fraction(self.cx, item)
         return cast(self.cx, item, I64) if kind_of(item) == "int" else as_tile(self.cx, item)
 
     def enter(self) -> None:
+        for name in self.shadowing:  # Python would read what the last iteration assigned, and never the outer one
+            message = f"`{name}` is assigned in the loop on line {self.cx.location.line}, and read before that"
+            retire(self.cx, Place.of(self.cx.frame.scope, name), message, "give it a value before the loop")
         for place, initial in zip(self.places, self.initial, strict=True):
             carried = [_fresh(leaf) if isinstance(leaf, Tile) else leaf for leaf in initial]
             variable, outside = isinstance(place.owner, Scope), place.get()
-            watched = Watched(self._shaped_like(outside, carried), read=not variable)
+            watched = Watched(_rebuilt(self.cx, unwatched(outside), carried), read=not variable)
             if variable:
                 give_name(self.cx, watched.item, place.key)
             self.carries.append(_Carry(place, outside, initial, carried, watched))
             self.cx.write(place, watched if variable else watched.item)
+        copies = [pair for each in self.carries for pair in _copies(each.watched.item, unwatched(each.outside))]
+        self._relate(copies, [], self.cx.regions[-1])
 
-    def _shaped_like(self, model: Any, leaves: list[Any]) -> Any:
-        remaining = iter(leaves)
-        return _rebuilt(self.cx, _unwatched(model), lambda _: next(remaining))
+    def _relate(self, from_outside: list[lists.Copy], from_inside: list[lists.Copy], region: Region) -> None:
+        for copy, original in from_outside:
+            copy.stale = original.stale
+        lists.relate(self.cx, (from_outside, from_inside), born_before=region.number)
 
-    def leave(self) -> None:
-        """Finds what each turn hands to the next."""
+    def leave(self, region: Region) -> None:
+        """Finds what each iteration hands to the next."""
         for carry in self.carries:
-            final = _unwatched(carry.place.get())
+            final = carry.final = unwatched(carry.place.get())
+            lists.afford_walk(self.cx, final)
             if error := self._mismatch(carry, final):
                 if carry.watched.read:
                     raise error
@@ -218,14 +299,37 @@ class Loop:
                 continue
             for carried, leaf in zip(carry.carried, _leaves(final), strict=True):
                 if isinstance(carried, Tile):
-                    self.yields[carried.value] = stretch(
-                        self.cx, cast(self.cx, leaf, carried.dtype), carried.axes
-                    ).value
+                    if carried.dtype.kind == "int":
+                        warn_of_fraction(self.cx, leaf)
+                    converted = cast(self.cx, leaf, carried.dtype)
+                    self.yields[carried.value] = stretch(self.cx, converted, carried.axes).value
+        self._check_aliases(region)
+
+    def _check_aliases(self, region: Region) -> None:
+        """The body was checked with the aliases of the first iteration. Later ones may have more."""
+        cx, line = self.cx, self.cx.location.line
+        kept = [carry for carry in self.carries if carry.place not in self.lost]
+        copies = [pair for carry in kept for pair in _copies(carry.watched.item, carry.final)]
+        changed = {place.identity for place in region.before}
+        changed |= {id(copy) for copy, _ in copies if copy.changed or copy.stale}
+        message = f"the loop on line {line} may give one list two names, and changes it through one of them"
+        error = CompileError(message, None, lists.ALIAS_HINT)
+        while pairs := lists.relate(cx, [copies], born_before=region.number):
+            for first, second in pairs:
+                for one, other in ((first, second), (second, first)):
+                    if id(one) in changed:
+                        cx.make_stale(other, error)
+        for items, cause in (*region.stale, *((copy, error) for copy, _ in copies if copy.stale is error)):
+            if items.last_used >= region.number:  # the next iteration would use it again
+                raise cx.error(cause.message, cause.hint)
 
     def _mismatch(self, carry: _Carry, final: Any) -> CompileError | None:
-        before = _unwatched(carry.outside)
+        before = unwatched(carry.outside)
         if isinstance(final, Unavailable):
             return self.cx.error(final.error.message, final.error.hint)
+        for items in lists.lists_in(final):
+            if items.stale:
+                return self.cx.error(items.stale.message, items.stale.hint)
         pairs = [(before, final)]
         if _outline(before) == _outline(final):
             pairs = [pair for pair in zip(carry.carried, _leaves(final), strict=True) if not _can_carry(*pair)]
@@ -238,20 +342,22 @@ class Loop:
                 "start it with the axes that it keeps, as in `tc.zeros([m, n])`; a loop's own tile cannot be among them"
             )
             if len(first.axes) == len(axes_of(last)) and all(map(matches, first.axes, axes_of(last))):
-                hint = "convert it with `.to(...)` before the loop or at the end of the turn; start a float from 0.0"
-        message = f"{_label(carry.place)} enters the loop as {describe(first)} but ends a turn as {describe(last)}"
-        return self.cx.error(message, hint)
+                hint = "convert it with `.to(...)` before the loop or at the end of its body; start a float from 0.0"
+        change = f"enters the loop as {describe(first)} but ends an iteration as {describe(last)}"
+        return self.cx.error(f"{_label(carry.place)} {change}", hint)
 
     def emit(self, over: Range, region: Region) -> None:
         cx, line = self.cx, self.cx.location.line
         rows: list[tuple[Value, Value, Value, Value]] = []
         unchanged: dict[Value, Value] = {}
+        from_outside: list[lists.Copy] = []
+        from_inside: list[lists.Copy] = []
         for carry in self.carries:
             if carry.place in self.lost:
                 cx.write(carry.place, Unavailable(self.lost[carry.place]))
                 continue
             cx.read(carry.outside)
-            after = _leaves(_unwatched(carry.outside))
+            after = _leaves(unwatched(carry.outside))
             for number, (initial, carried) in enumerate(zip(carry.initial, carry.carried, strict=True)):
                 if not isinstance(carried, Tile):
                     continue
@@ -260,7 +366,12 @@ class Loop:
                 else:
                     after[number] = _fresh(carried)
                     rows.append((after[number].value, initial.value, carried.value, self.yields[carried.value]))
-            cx.write(carry.place, self._shaped_like(carry.outside, after))
+            result = _rebuilt(cx, unwatched(carry.outside), after)
+            from_outside += _copies(result, unwatched(carry.outside))
+            from_inside += _copies(result, carry.final)
+            cx.write(carry.place, result)
+        self._relate(from_outside, from_inside, region)
+        cx.keep_stale(region)
         known = set(self.places)
         for place in region.changes:
             if place not in known and isinstance(place.owner, Scope):

@@ -8,13 +8,24 @@ from typing import Any
 
 from tilec.errors import CompileError
 from tilec.ir import Grid
-from tilec.language import limits, tiling
-from tilec.language.builtins import sequence
+from tilec.language import limits, lists, tiling
 from tilec.language.context import Context, Place
-from tilec.language.expressions import assign, binary, condition, define, evaluate, store_item, subscript
-from tilec.language.flow import Branches, Loop, retire
+from tilec.language.expressions import (
+    assign,
+    binary,
+    condition,
+    define,
+    evaluate,
+    local_variables,
+    store_item,
+    subscript,
+    subscripted,
+)
+from tilec.language.flow import Branches, Loop, Mismatch, retire
 from tilec.language.source import Function
-from tilec.language.values import Launch, Steps, Tile, Tiles, Watched, describe
+from tilec.language.values import Items, Launch, Steps, Tile, Tiles, describe
+
+_INSTEAD_OF_BREAK = "compute the loop's bound first, or skip iterations with `continue`"
 
 
 @dataclass(frozen=True)
@@ -27,7 +38,7 @@ class Exit:
 
 @dataclass(frozen=True)
 class _Rest:
-    """The statements still to run before the end of a function or of a loop's turn."""
+    """The statements still to run before the end of a function or of a loop's iteration."""
 
     statements: list[ast.stmt]
     position: int = 0
@@ -115,10 +126,20 @@ def _discard(cx: Context, node: ast.expr) -> None:
 
 def _augment(cx: Context, node: ast.AugAssign) -> None:
     if isinstance(node.target, ast.Subscript):
-        owner, key = evaluate(cx, node.target.value), evaluate(cx, node.target.slice)
-        store_item(cx, owner, key, binary(cx, node.op, subscript(cx, owner, key), evaluate(cx, node.value)))
+        owner, key = subscripted(cx, node.target)
+        store_item(cx, owner, key, _augmented(cx, node, subscript(cx, owner, key)))
     else:
-        assign(cx, node.target, binary(cx, node.op, evaluate(cx, node.target), evaluate(cx, node.value)))
+        assign(cx, node.target, _augmented(cx, node, evaluate(cx, node.target)))
+
+
+def _augmented(cx: Context, node: ast.AugAssign, current: Any) -> Any:
+    """A list changes in place. Anything else, a tile included, is a value that is replaced."""
+    operand = evaluate(cx, node.value)
+    if not isinstance(current, Items):
+        return binary(cx, node.op, current, operand)
+    if isinstance(node.op, ast.Add):
+        operand = lists.sequence(cx, operand)
+    return lists.updated(cx, current, binary(cx, node.op, lists.use(cx, current), operand))
 
 
 def _branch(cx: Context, node: ast.If, test: Tile, rest: _Rest | None) -> Exit | None:
@@ -134,7 +155,7 @@ def _branch(cx: Context, node: ast.If, test: Tile, rest: _Rest | None) -> Exit |
     for ending in endings:
         if ending and isinstance(ending.node, ast.Break):
             message = "`break` cannot depend on a run-time condition"
-            raise _error_at(cx, ending.node, message, "compute the loop's bound first, or skip turns with `continue`")
+            raise _error_at(cx, ending.node, message, _INSTEAD_OF_BREAK)
     branches = Branches(cx, *regions)
     outcome = _join_endings(cx, branches, endings)
     if not outcome or not isinstance(outcome.node, ast.Return):
@@ -151,14 +172,14 @@ def _join_endings(cx: Context, branches: Branches, endings: list[Exit | None]) -
         raise _return_in_loop(cx, returns[0])
     try:
         item = branches.join(*(ending.item if ending else None for ending in endings))
-    except CompileError as error:
+    except Mismatch as error:
         raise cx.error(f"the returned value {error.message}", error.hint) from None
     branches.join_variables()  # for the lists that the helper was given
     return Exit(returns[0].node, item)
 
 
 def _return_in_loop(cx: Context, ending: Exit) -> CompileError:
-    hint = "skip the rest of a turn with `continue`, and return after the loop"
+    hint = "skip the rest of an iteration with `continue`, and return after the loop"
     return _error_at(cx, ending.node, "`return` cannot leave a loop or a grid at run time", hint)
 
 
@@ -180,49 +201,39 @@ def _unrolls(cx: Context, node: ast.For, over: Steps) -> bool:
     """A range over a `tc.Const` does. One over literals and globals does if it is short, or lists need it."""
     if not all(isinstance(bound, int) for bound in (over.start, over.stop, over.step)):
         return False
-    if not cx.in_grid or tiling.turns(cx, over) <= limits.LITERAL_UNROLL or _variables(cx, node.iter):
+    if not cx.in_grid or tiling.iterations(cx, over) <= limits.LITERAL_UNROLL or local_variables(cx, node.iter):
         return True
-    return any(
-        isinstance(item.item if isinstance(item, Watched) else item, (tuple, list)) for item in _variables(cx, node)
-    )
+    return any(isinstance(item, (tuple, list)) for item in local_variables(cx, node))
 
 
-def _variables(cx: Context, node: ast.AST) -> list[Any]:
-    """What the kernel's own variables that `node` mentions hold, and the global lists."""
-    names = [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]
-    held = [(scope, scope.variables[name]) for name in names if (scope := cx.frame.scope.holder(name))]
-    return [item for scope, item in held if scope.born >= 0 or isinstance(item, (tuple, list))]
-
-
-def _turn(cx: Context, node: ast.For) -> Exit | None:
+def _iteration(cx: Context, node: ast.For) -> Exit | None:
     with cx.at(node, cx.frame.in_loop()):
         return _run(cx, _Rest(node.body))
 
 
 def _unroll(cx: Context, node: ast.For, over: Any) -> Exit | None:
     with cx.at(node.iter):
-        items = sequence(cx, over)
-    cx.expand(len(items))
+        expected = len(list(lists.iterate(cx, over)))
     cheapest = limits.OPERATIONS
-    for done, item in enumerate(items, 1):
+    for done, item in enumerate(lists.unrolled(cx, over), 1):
         before = cx.operations
         assign(cx, node.target, item)
-        ending = _turn(cx, node)
+        ending = _iteration(cx, node)
         if ending and not isinstance(ending.node, ast.Continue):
             return ending if isinstance(ending.node, ast.Return) else None
         cheapest = min(cheapest, cx.operations - before)
         if done > 2 and not any(_may_exit(each) for each in node.body):
-            cx.afford(cheapest * (len(items) - done))  # refuses now what would pass the limit later
+            cx.afford(cheapest * (expected - done))  # refuses now what would pass the limit later
     return None
 
 
-def _run_time_turn(cx: Context, node: ast.For) -> None:
-    ending = _turn(cx, node)
+def _run_time_iteration(cx: Context, node: ast.For) -> None:
+    ending = _iteration(cx, node)
     if ending and isinstance(ending.node, ast.Return):
         raise _return_in_loop(cx, ending)
     if ending and isinstance(ending.node, ast.Break):
         message = "`break` cannot leave a run-time loop"
-        raise _error_at(cx, ending.node, message, "compute the loop's bound first, or skip turns with `continue`")
+        raise _error_at(cx, ending.node, message, _INSTEAD_OF_BREAK)
 
 
 def _name_of(cx: Context, target: ast.expr) -> str:
@@ -233,15 +244,15 @@ def _name_of(cx: Context, target: ast.expr) -> str:
 
 def _loop(cx: Context, node: ast.For, over: Tiles | Steps) -> None:
     if not cx.in_grid:
-        hint = "if its turns are independent, write `for ... in tc.grid(...)`; if not, put it inside `tc.grid(1)`"
+        hint = "if its iterations are independent, write `for ... in tc.grid(...)`; if not, put it inside `tc.grid(1)`"
         raise _error_at(cx, node.iter, "a run-time loop must be inside a grid", hint)
     name = _name_of(cx, node.target)
     opened, loop = tiling.open_range(cx, over, name), Loop(cx, node.body, name)
     with cx.region() as region:
         loop.enter()
         assign(cx, node.target, tiling.loop_variable(cx, over, opened))
-        _run_time_turn(cx, node)
-        loop.leave()
+        _run_time_iteration(cx, node)
+        loop.leave(region)
     loop.emit(opened, region)
 
 
@@ -259,8 +270,9 @@ def _grid(cx: Context, node: ast.For, launch: Launch) -> None:
     with cx.region() as region:
         for (target, part), opened in zip(pairs, ranges, strict=True):
             assign(cx, target, tiling.loop_variable(cx, part, opened))
-        _run_time_turn(cx, node)
+        _run_time_iteration(cx, node)
     cx.in_grid = False
+    cx.keep_stale(region)
     for place in region.changes:
         what = f"`{place.key}`" if isinstance(place.key, str) else "a list from outside"
         message = f"{what} is assigned in the grid on line {node.lineno}, whose iterations are independent"

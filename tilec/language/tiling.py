@@ -53,7 +53,7 @@ def number(cx: Context, tile: LoopTile) -> Any:
 ATTRIBUTES = {"index": index, "id": number, "start": start, "stop": stop}
 
 
-def turns(cx: Context, steps: Steps) -> Any:
+def iterations(cx: Context, steps: Steps) -> Any:
     """How many values a range takes; negative if it is empty."""
     return apply(cx, "neg", apply(cx, "floordiv", apply(cx, "sub", steps.start, steps.stop), steps.step))
 
@@ -67,9 +67,11 @@ def open_range(cx: Context, over: Tiles | Steps, name: str) -> Range:
     elif over.step == -1:
         bounds, reverse = (apply(cx, "add", over.stop, 1), apply(cx, "add", over.start, 1)), not reverse
     elif over.step != 1:
-        bounds, name = (0, turns(cx, over)), f"{name}_turn"
+        bounds, name = (0, iterations(cx, over)), f"{name}_iteration"
     first, last = (cast(cx, bound, I64).value for bound in bounds)
-    return Range(Value(I64, (), name), first, last, axis, reverse)
+    opened = Range(Value(I64, (), name), first, last, axis, reverse)
+    cx.definitions[opened.index] = opened
+    return opened
 
 
 def loop_variable(cx: Context, over: Tiles | Steps, opened: Range) -> Any:

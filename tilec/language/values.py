@@ -6,6 +6,7 @@ and `Size` expressions, which stay symbolic so that a dimension can still be tak
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,21 @@ class Tile:
     @property
     def dtype(self) -> DType:
         return self.value.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class IntOrFloat(Tile):
+    """`2 ** n` or a result of it, which in Python is an integer or a float by the sign of `n`.
+
+    Both are computed, and each use takes the one that it needs. `value` is the integer, with any fraction dropped.
+    """
+
+    real: Tile
+    is_float: Tile | None  # None if `n` cannot be negative
+
+    @property
+    def integer(self) -> Tile:
+        return Tile(self.value, self.axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +103,21 @@ class Launch:
 
 
 class Items(list[Any]):
-    """A list. `born` is as in `Scope`."""
+    """A list. `lists.py` says what partners and stale lists are."""
 
-    born = -1
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        super().__init__(items)
+        self.born = self.last_used = -1  # how many regions had been opened by then; -1 outside any kernel
+        self.changed = False
+        self.partners: dict[int, Items] = {}  # by `id`
+        self.stale: CompileError | None = None
+
+
+class OneShot(tuple[Any, ...]):
+    """What `zip`, `enumerate`, `reversed` or a generator expression gives: its items as they were when it was made."""
+
+    start: Callable[[], Iterator[Any]]  # goes through them as they are now
+    token: Items  # stale once the iterator has been used
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,10 +146,14 @@ class Unavailable:
 
 @dataclass(eq=False)
 class Watched:
-    """A variable as one turn of a loop finds it. If it is never read, it need not be carried."""
+    """A variable as one iteration of a loop finds it. If it is never read, it need not be carried."""
 
     item: Any
     read: bool = False
+
+
+def unwatched(item: Any) -> Any:
+    return item.item if isinstance(item, Watched) else item
 
 
 def is_number(item: object) -> bool:
@@ -178,6 +210,8 @@ def describe(item: Any) -> str:
         return f"the function `{item}`"
     if isinstance(item, Definition):
         return f"the kernel `{item.name}`"
+    if isinstance(item, int) and item.bit_length() > 128:
+        return f"an integer of {item.bit_length()} bits"
     if isinstance(item, Foreign):
         return f"a Python {type(item.item).__name__}"
     return _NOUNS.get(type(item)) or f"`{item!r}`"

@@ -138,7 +138,18 @@ class _Narrower:
         if op.function in _UNSIGNED and self.on_device and all(self.bounds.interval(x).low >= 0 for x in op.operands):
             self.new[op.result] = self.unsigned(op, *operands)
             return None
+        if shifts_far and self.on_device and not self.bounds.interval(op.operands[1]).within(Interval(0, 63)):
+            self.new[op.result] = self.guarded_shift(op, *operands)
+            return None
         return replace(op, result=self.define(op.result, dtype if op.result in integers else None), operands=operands)
+
+    def guarded_shift(self, op: Map, number: Value, count: Value) -> Value:
+        """LLVM leaves a shift by less than 0 or more than 63 undefined, where it must shift every bit out."""
+        build = self.builder
+        low_bits = build.map("and", count, 63)
+        in_range = build.map("eq", count, low_bits)
+        shifted_out = build.map("shr", number, 63) if op.function == "shr" else 0
+        return build.map("where", in_range, build.map(op.function, number, low_bits), shifted_out, name=op.result.name)
 
     def unsigned(self, op: Map, dividend: Value, divisor: Value) -> Value:
         build, function = self.builder, _UNSIGNED[op.function]

@@ -212,6 +212,7 @@ invert = elementwise(lambda x: choose(x, False, True) if type(typed(x)) is Boole
 divide = elementwise(lambda a, b: instruction("div.full.f32", a, b))
 floordiv = elementwise(lambda a, b: floored(a, b)[0])
 mod = elementwise(lambda a, b: floored(a, b)[1])
+fmod = elementwise(lambda a, b: operation(arith.remf, a, b))
 udiv = elementwise(lambda a, b: unsigned(arith.divui, a, b))
 umod = elementwise(lambda a, b: unsigned(arith.remui, a, b))
 shl = elementwise(lambda a, b: operation(arith.shli, a, b))
