@@ -9,6 +9,10 @@ GPU = torch.cuda.is_available()
 Checks.after_every_pass = True
 
 
+def pytest_addoption(parser):
+    parser.addoption("--refresh-expected", action="store_true", help="write the files in tests/expected anew")
+
+
 def pytest_collection_modifyitems(items):
     if not GPU:
         for item in items:

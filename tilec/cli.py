@@ -52,7 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     building = ("file", "--arch", "--kernel", "--example", "--set", "--schedule")
     add = command("compile", "print a kernel's generated code, or write its PTX or cubins; needs no GPU", *building)
     add("--backend", choices=_COMPILERS, help="default: the fastest for the architecture")
-    add("--emit", choices=("source", "ir", "ptx", "cubin"), default="source")
+    add("--emit", choices=("source", "ir", "plan", "ptx", "cubin"), default="source")
+    add("--after", metavar="PASS", help="with --emit plan, show the plan as this pass leaves it")
     add("-o", dest="output", type=Path, metavar="PATH", help="a file; for ptx and cubin, a folder")
 
     add = command("explain", "show every choice that a backend makes for a kernel; needs no GPU", *building)

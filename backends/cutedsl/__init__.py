@@ -1,4 +1,4 @@
-"""The CuTe DSL backend: `cost` picks a schedule, `planner` makes plans, `emit` prints them, `build` compiles."""
+"""The CuTe DSL backend: `tuning` picks a schedule, `planner` makes plans, `emit` prints them, `build` compiles."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tilec.backends.cutedsl.build import compile_launches, load_module
-from tilec.backends.cutedsl.cost import candidates, choose_schedule
-from tilec.backends.cutedsl.emitter import emit_module
+from tilec.backends.cutedsl.emit.module import emit_module
 from tilec.backends.cutedsl.planner import plan_program
 from tilec.backends.cutedsl.report import explain_plans
+from tilec.backends.cutedsl.tuning.search import candidates, choose_schedule
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
 

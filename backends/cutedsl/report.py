@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.cutedsl.blackwell.report import describe_blackwell, pipelines_section, tensor_memory_section
-from tilec.backends.cutedsl.passes.allocate import register_limit, register_pressure, shared_budget
+from tilec.backends.cutedsl.emit.statements import cute_class
+from tilec.backends.cutedsl.plan.registers import register_pressure, registers_for
 from tilec.ir import Op, Reduce, Scan, Value
 from tilec.ir.walk import defines, walk
 from tilec.schedule import Schedule, format_schedule
@@ -24,11 +24,9 @@ def explain_plans(name: str, schedule: Schedule, plans: list[p.Plan], target: Ta
             "roles": _roles(plan),
             "operations": _operations(plan),
             "layouts": _layouts(plan),
-            f"shared memory, {plan.memory.bytes} of {shared_budget(target, plan.options.blocks or 1)} bytes": _memory(
-                plan
-            ),
-            **tensor_memory_section(plan),
-            **pipelines_section(plan),
+            f"shared memory, {plan.memory.bytes} of {plan.shared_budget} bytes": _shared_memory(plan),
+            f"TMEM, {sum(op.columns for op in plan.ops if isinstance(op, p.AllocateTmem))} columns": _tmem(plan),
+            "pipelines": _pipelines(plan),
             "notes": iter(plan.notes),
         }
         for title, entries in sections.items():
@@ -38,17 +36,16 @@ def explain_plans(name: str, schedule: Schedule, plans: list[p.Plan], target: Ta
 
 
 def _roles(plan: p.Plan) -> Iterator[str]:
-    share = register_limit(plan.warps, plan.options.blocks or 1)
     for role in plan.roles:
         warps = f"{role.copies} x {role.warps}" if role.copies > 1 else role.warps
-        budget = f"tiles take about {register_pressure(role.body)} of {role.registers or share} registers"
+        budget = f"tiles take about {register_pressure(role.body)} of {registers_for(plan, role)} registers"
         yield f"{role.name}: {warps} {'warp' if role.warps == 1 else 'warps'}; {budget}"
 
 
 def _operations(plan: p.Plan) -> Iterator[str]:
     for role in plan.roles:
         for op in walk(role.body):
-            if op.location.line and (text := _describe(op) or describe_blackwell(op)):
+            if op.location.line and (text := _describe(op)):
                 yield f"line {op.location.line}, {role.name}: {text}"
 
 
@@ -59,29 +56,39 @@ def _tile(value: Value) -> str:
 def _describe(op: Op) -> str | None:
     match op:
         case p.Mma():
-            shape, first = op.shape, op.b if op.transposed else op.a
-            return (
-                f"{'transposed ' * op.transposed}dot {_tile(op.result)} by wgmma 64x{shape.width}x16 on "
-                f"{shape.row_groups}x{shape.column_groups} warpgroups, "
-                f"first operand in {'shared memory' if isinstance(first, p.View) else 'registers'}"
+            a = op.b if op.tiled.swapped else op.a
+            place = "shared memory" if isinstance(a, p.View) else "registers"
+            return f"dot {_tile(op.result)} by {op.tiled}, A in {place}"
+        case p.Umma():
+            tiled, blocks = op.tiled, 2 if op.paired else 1
+            instruction = (
+                f"{tiled.atom.name} {tiled.height * blocks}x{tiled.width} on {'two SMs' if op.paired else 'one SM'}"
             )
+            place = "TMEM" if op.a.in_tmem else "shared memory"
+            return f"dot {op.accumulator.buffer.name or 'a tile'} by {instruction}, A in {place}"
+        case p.LoadTmem():
+            return f"load {op.result.name or 'a tile'} from TMEM"
+        case p.StoreTmem():
+            return f"store {op.value.name or 'a tile'} to TMEM"
+        case p.QueryCancel():
+            return "take the next work item by cluster launch control"
         case p.FmaDot():
             return f"dot {_tile(op.result)} by f32 multiply-adds, which is far slower than 16-bit operands"
-        case p.BulkRead() | p.BulkWrite():
+        case p.TmaLoad() | p.TmaStore():
             return f"{op.map.kind} {op.map.tensor.name} by TMA, in boxes of {op.map.rows}x{op.map.panel}"
-        case p.Read() | p.Write() if op.access.tiled:
+        case p.LoadGlobal() | p.StoreGlobal() if op.access.tiled:
             size = op.vector * op.access.tensor.dtype.itemsize
-            return f"{type(op).__name__.lower()} {op.access.tensor.name} directly, {size} bytes at a time"
-        case p.WriteShared():
+            return f"{'store' if op.writes else 'load'} {op.access.tensor.name} directly, {size} bytes at a time"
+        case p.StoreShared():
             how = "stmatrix" if op.transfer.matrices else f"vectors of {op.transfer.vector}"
             return f"{_tile(op.value)} goes to shared memory by {how}"
-        case p.ReadShared() if op.result.shape:
+        case p.LoadShared() if op.result.shape:
             how = "ldmatrix" if op.transfer.matrices else f"vectors of {op.transfer.vector}"
-            return f"{'convert' if op.view.buffer.private else 'take'} {_tile(op.result)} from shared memory by {how}"
+            return f"{'convert' if op.view.buffer.private else 'load'} {_tile(op.result)} from shared memory by {how}"
         case Reduce() | Scan():
             where = "across warps, through shared memory" if p.buffers_of(op) else "inside each warp"
             return f"{op.kind if isinstance(op, Reduce) else 'scan'} over {op.operand.shape[op.dim]} {where}"
-        case p.Fill():
+        case p.MaskTail():
             return f"mask {_tile(op.result)} along {op.result.shape[op.dim]} when the tile is short"
     return None
 
@@ -96,9 +103,24 @@ def _layouts(plan: p.Plan) -> Iterator[str]:
             yield f"{layout}: {', '.join(filter(None, names))}".rstrip(": ")
 
 
-def _memory(plan: p.Plan) -> Iterator[str]:
+def _shared_memory(plan: p.Plan) -> Iterator[str]:
     for buffer, offset in sorted(plan.memory.offsets.items(), key=lambda item: item[1]):
-        slots = f"{plan.memory.slots[buffer.ring]} slots of " if buffer.ring else ""
+        stages = f"{plan.memory.stages[buffer.pipeline]} stages of " if buffer.pipeline else ""
         swizzle = f", {buffer.panel * buffer.dtype.itemsize}-byte swizzle" if buffer.panel else ""
         extents = ", ".join(map(str, buffer.extents))
-        yield f"at {offset}: {buffer.name or 'a tile'}, {slots}{buffer.dtype}[{extents}]{swizzle}"
+        yield f"at {offset}: {buffer.name or 'a tile'}, {stages}{buffer.dtype}[{extents}]{swizzle}"
+
+
+def _tmem(plan: p.Plan) -> Iterator[str]:
+    buffers = dict.fromkeys(
+        buffer for op in plan.ops for buffer in p.buffers_of(op) if isinstance(buffer, p.TmemBuffer)
+    )
+    for buffer in sorted(buffers, key=lambda buffer: buffer.offset):
+        stages = f"{plan.memory.stages[buffer.pipeline]} stages of " if buffer.pipeline else ""
+        yield f"at {buffer.offset}: {buffer.name or 'a tile'}, {stages}{buffer.dtype}{list(buffer.extents)}"
+
+
+def _pipelines(plan: p.Plan) -> Iterator[str]:
+    for pipeline in plan.memory.barriers:
+        stages = plan.memory.stages[pipeline]
+        yield f"{pipeline.name}: {cute_class(pipeline, plan) or 'mbarriers'}, {stages} stage{'s' * (stages > 1)}"

@@ -1,11 +1,12 @@
-"""What a team computes in its registers. A fragment is one tensor of its padded extents."""
+"""What a warp group computes in its registers. A fragment is one tensor of its padded extents."""
 
 from __future__ import annotations
 
 import torch
 
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.simulator.team import Team, executes
+from tilec.backends.simulator.block import use_named_barrier
+from tilec.backends.simulator.warp_group import WarpGroup, executes
 from tilec.ir import Arrange, Const, Iota, Map, Reduce, Scan, Value
 from tilec.ir.functions import FUNCTIONS, convert, fit, torch_dtype
 
@@ -16,53 +17,85 @@ def poisoned(value: Value) -> torch.Tensor:
 
 
 @executes(Const)
-def _const(team: Team, op: Const) -> None:
-    team.values[op.result] = fit(op.value, op.result.dtype)
+def _const(group: WarpGroup, op: Const) -> None:
+    group.values[op.result] = fit(op.value, op.result.dtype)
 
 
 @executes(Map)
-def _map(team: Team, op: Map) -> None:
+def _map(group: WarpGroup, op: Map) -> None:
     function, result = FUNCTIONS[op.function], op.result
     if not result.shape:
-        team.values[result] = fit(function.scalar(*map(team.get, op.operands)), result.dtype)
+        group.values[result] = fit(function.scalar(*map(group.get, op.operands)), result.dtype)
         return
-    tile = function.tensor(*map(team.tensor, op.operands))
-    team.values[result] = convert(tile, result.dtype).expand(p.layout_of(result).extents)
+    tile = function.tensor(*map(group.tensor, op.operands))
+    group.values[result] = convert(tile, result.dtype).expand(p.layout_of(result).extents)
+
+
+def _divmod(group: WarpGroup, dividend: int, divisor: p.Divisor) -> tuple[int, int]:
+    """As the device does it, so that a wrong reciprocal shows."""
+    value = max(group.get(divisor.value), 1)
+    quotient = dividend * group.get(divisor.reciprocal) >> 62 if divisor.reciprocal else dividend // value
+    return quotient, dividend - quotient * group.get(divisor.value)
+
+
+@executes(p.FastDivide)
+def _fast_divide(group: WarpGroup, op: p.FastDivide) -> None:
+    quotient, remainder = _divmod(group, group.get(op.dividend), op.divisor)
+    group.values[op.result] = remainder if op.remainder else quotient
+
+
+@executes(p.TileOrder)
+def _tile_order(group: WarpGroup, op: p.TileOrder) -> None:
+    digits = [group.get(op.item)]
+    for count in reversed(op.counts):
+        digits[:1] = _divmod(group, digits[0], count)
+    if op.bands:
+        band, inside = _divmod(group, digits[-1], op.bands.size)
+        top = band * op.bands.height
+        height = max(min(group.get(op.bands.rows) - top, op.bands.height), 1)
+        digits[-1:] = top + inside % height, inside // height
+    group.values.update(zip(op.results, digits, strict=True))
+
+
+@executes(p.Subtile)
+def _subtile(group: WarpGroup, op: p.Subtile) -> None:
+    group.set(op.result, group.get(op.operand).narrow(op.dim, op.first, p.layout_of(op.result).extents[op.dim]))
 
 
 @executes(Iota)
-def _iota(team: Team, op: Iota) -> None:
-    team.set(op.result, torch.arange(p.layout_of(op.result).extents[0], dtype=torch_dtype(op.result.dtype)))
+def _iota(group: WarpGroup, op: Iota) -> None:
+    group.set(op.result, torch.arange(p.layout_of(op.result).extents[0], dtype=torch_dtype(op.result.dtype)))
 
 
 @executes(Arrange)
-def _arrange(team: Team, op: Arrange) -> None:
+def _arrange(group: WarpGroup, op: Arrange) -> None:
     extents = p.layout_of(op.result).extents
-    ordered = team.tensor(op.operand).permute(sorted(range(len(op.dims)), key=op.dims.__getitem__))
+    ordered = group.tensor(op.operand).permute(sorted(range(len(op.dims)), key=op.dims.__getitem__))
     key = tuple(slice(None) if dim in op.dims else None for dim in range(len(extents)))
-    team.set(op.result, ordered[key].expand(extents))
+    group.set(op.result, ordered[key].expand(extents))
 
 
-@executes(p.Fill)
-def _fill(team: Team, op: p.Fill) -> None:
-    tile = team.get(op.operand).clone()
-    tile.transpose(0, op.dim)[max(team.get(op.count), 0) :] = op.fill
-    team.set(op.result, tile)
+@executes(p.MaskTail)
+def _mask_tail(group: WarpGroup, op: p.MaskTail) -> None:
+    tile = group.get(op.operand).clone()
+    tile.transpose(0, op.dim)[max(group.get(op.count), 0) :] = op.fill
+    group.set(op.result, tile)
 
 
-@executes(Reduce, Scan, p.WarpsReduce, p.WarpsScan)
-def _collective(team: Team, op: Reduce | Scan) -> None:
+@executes(Reduce, Scan, p.ReduceAcrossWarps, p.ScanAcrossWarps)
+def _collective(group: WarpGroup, op: Reduce | Scan) -> None:
     for scratch in p.buffers_of(op):
-        team.shared(team.touch(op, writes=True), scratch, None).view(torch.uint8).fill_(0xFF)
-        team.clock.learn([team.now])
-        team.step += 1
-        team.shared(team.touch(op, writes=False), scratch, None)
-    tile, dtype = team.get(op.operand), torch_dtype(op.result.dtype)
+        use_named_barrier(group)
+        group.shared(group.touch(op, writes=True), scratch, None).view(torch.uint8).fill_(0xFF)
+        group.clock.learn([group.now])
+        group.step += 1
+        group.shared(group.touch(op, writes=False), scratch, None)
+    tile, dtype = group.get(op.operand), torch_dtype(op.result.dtype)
     if isinstance(op, Scan):
         flips = [op.dim] * op.reverse
-        team.set(op.result, tile.flip(flips).cumsum(op.dim, dtype=dtype).flip(flips))
+        group.set(op.result, tile.flip(flips).cumsum(op.dim, dtype=dtype).flip(flips))
     else:
-        team.set(op.result, getattr(tile, "sum" if op.kind == "sum" else f"a{op.kind}")(op.dim).to(dtype))
+        group.set(op.result, getattr(tile, "sum" if op.kind == "sum" else f"a{op.kind}")(op.dim).to(dtype))
 
 
 def product(a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor | None) -> torch.Tensor:
@@ -72,6 +105,6 @@ def product(a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor | None) 
 
 
 @executes(p.FmaDot)
-def _fma_dot(team: Team, op: p.FmaDot) -> None:
-    a, b = (team.view(team.touch(op, writes=False), view) for view in (op.a, op.b))
-    team.set(op.result, product(a, b, team.get(op.accumulator) if op.accumulator else None))
+def _fma_dot(group: WarpGroup, op: p.FmaDot) -> None:
+    a, b = (group.view(group.touch(op, writes=False), view) for view in (op.a, op.b))
+    group.set(op.result, product(a, b, group.get(op.accumulator) if op.accumulator else None))

@@ -25,7 +25,7 @@ class Fault(BackendError):
 
 
 def fault(kind: str, text: str, location: Location | None = None) -> Fault:
-    """A team that is running adds its own location."""
+    """A warp group that is running adds its own location."""
     return Fault(f"{kind}: {text}", location)
 
 

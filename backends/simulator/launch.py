@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,14 +10,14 @@ from typing import Any
 import torch
 
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.cutedsl.blackwell.plan import Commit
+from tilec.backends.cutedsl.plan.verifier import hardware_problems
 from tilec.backends.simulator.asynchronous import check_finished
-from tilec.backends.simulator.blackwell import check_freed
+from tilec.backends.simulator.block import check_dependent_launch, reallocate_registers
 from tilec.backends.simulator.faults import DEADLOCK, ILLEGAL, UNFINISHED, Fault, fault
 from tilec.backends.simulator.ordering import Clock
-from tilec.backends.simulator.rules import check_plan
-from tilec.backends.simulator.team import Cluster, Steps, Team, ThreadBlock
+from tilec.backends.simulator.tcgen05 import check_freed
 from tilec.backends.simulator.tensors import GlobalMemory
+from tilec.backends.simulator.warp_group import Cluster, Steps, WarpGroup
 from tilec.interpreter import check_host
 from tilec.ir import Empty, Program, Tensor, Value
 from tilec.ir.evaluate import evaluate_host, read_arguments
@@ -43,9 +44,10 @@ def simulate(
     chance = random.Random(seed)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for plan in plans:
-            check_plan(plan)
+            for text, location in hardware_problems(plan):
+                raise Fault(f"{ILLEGAL}: {text}", location)
             if all(host[each.start] < host[each.stop] for each in plan.grid.ranges):
-                scalars = _evaluated(Program("", (), (), (), plan.setup, None), host)
+                scalars = _evaluated(Program("", (), (), (), plan.host, None), host)
                 memory = GlobalMemory(tensors, set(written(plan.grid.body)))
                 _launch(plan, {value: fit(number, value.dtype) for value, number in scalars.items()}, memory, chance)
     if isinstance(program.returns, tuple):
@@ -58,23 +60,31 @@ def _evaluated(program: Program, inputs: Mapping[Value, Number]) -> dict[Value, 
 
 
 def _launch(plan: p.Plan, scalars: Mapping[Value, Any], memory: GlobalMemory, chance: random.Random) -> None:
-    count, spare = divmod(scalars[plan.blocks], plan.cluster)
+    assert plan.blocks
+    blocks = scalars[plan.blocks]
+    count, spare = divmod(blocks, plan.cluster)
     if spare or count < 1:
-        raise Fault(f"{ILLEGAL}: a launch of {scalars[plan.blocks]} blocks in clusters of {plan.cluster}")
+        raise Fault(f"{ILLEGAL}: a launch of {blocks} blocks in clusters of {plan.cluster}")
     unlaunched = chance.sample(range(count), count)
     while unlaunched:
-        cluster, first = Cluster(plan, memory, chance, unlaunched), unlaunched.pop() * plan.cluster
-        cluster.blocks += [ThreadBlock(cluster, first + rank) for rank in range(plan.cluster)]
-        teams = [Team(b, role, n, scalars) for b in cluster.blocks for role in plan.roles for n in range(role.copies)]
-        for team in teams:
-            cluster.start(str(team), _life(team), lambda team=team: team.location)  # type: ignore[misc]
+        cluster, first = Cluster(plan, memory, chance, blocks, unlaunched), unlaunched.pop() * plan.cluster
+        for rank in range(plan.cluster):
+            cluster.add_block(first + rank)
+        for block, role in itertools.product(cluster.blocks, plan.roles):
+            cluster.groups += [WarpGroup(block, role, copy, scalars) for copy in range(role.copies)]
+        for group in cluster.groups:
+            cluster.start(str(group), _life(group), lambda group=group: group.location)  # type: ignore[misc]
         _interleave(cluster)
-        _check_exit(cluster, teams)
+        _check_exit(cluster)
 
 
-def _life(team: Team) -> Steps:
-    yield from team.run(team.role.body)
-    check_finished(team)
+def _life(group: WarpGroup) -> Steps:
+    plan = group.cluster.plan
+    yield from group.run(plan.prologue)
+    yield from reallocate_registers(group)
+    yield from group.run(group.role.body)
+    yield from group.run(plan.epilogue)
+    check_finished(group)
 
 
 def _interleave(cluster: Cluster) -> None:
@@ -93,22 +103,25 @@ def _interleave(cluster: Cluster) -> None:
             raise Fault(f"{found.message} ({task.name})", task.where()) from None
 
 
-def _check_exit(cluster: Cluster, teams: list[Team]) -> None:
+def _check_exit(cluster: Cluster) -> None:
     """What lands after its block has gone would overwrite another's memory."""
     for block in cluster.blocks:
-        known = _knowledge([team for team in teams if team.block is block])
-        check_freed(block)
+        groups = [group for group in cluster.groups if group.block is block]
+        known = _knowledge(groups)
+        check_dependent_launch(groups)
+        check_freed(block, known)
         for barrier, (moment, op) in block.incoming.items():
             if not known.knows(moment):
-                what = "a commit" if isinstance(op, Commit) else "another block"
+                what = "a commit" if isinstance(op, p.UmmaCommit) else "another block"
                 raise fault(UNFINISHED, f"{what} may arrive on {barrier.name} after that block has gone", op.location)
+        sharers = _knowledge([group for group in cluster.groups if group.block.shared is block.shared])
         for touch in block.shared.log.touches:
-            if not touch.precedes(known):
+            if not touch.precedes(sharers):
                 raise fault(UNFINISHED, f"nothing waits for {touch}", touch.op.location)
 
 
-def _knowledge(teams: list[Team]) -> Clock:
+def _knowledge(groups: list[WarpGroup]) -> Clock:
     known = Clock()
-    for team in teams:
-        known.learn([*team.clock.items(), team.now])
+    for group in groups:
+        known.learn([*group.clock.items(), group.now])
     return known

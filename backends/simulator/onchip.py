@@ -27,9 +27,9 @@ POISON = 0xFF  # a NaN in every float type
 
 @dataclass(eq=False)
 class Touch:
-    """One operation's use of some memory, by a team's threads or by an asynchronous unit that it started."""
+    """One operation's use of some memory, by a warp group's threads or by an asynchronous unit that it started."""
 
-    team: Hashable
+    group: Hashable
     op: Op
     writes: bool
     asynchronous: bool = False
@@ -44,12 +44,12 @@ class Touch:
         return any(map(clock.knows, self.done))
 
     def __str__(self) -> str:
-        return f"{describe(self.op)} in {self.team}"
+        return f"{describe(self.op)} in {self.group}"
 
 
 def clash(new: Touch, old: Touch, name: str) -> Exception:
     """The fault for two touches that nothing orders."""
-    if old.team is new.team and not old.asynchronous:
+    if old.group is new.group and not old.asynchronous:
         return fault(NO_SYNC, f"{name} is {'written' if new.writes else 'read'} with no barrier after {old}")
     if new.writes:
         return fault(OVERWRITE, f"{name} is written while {old} may still use it")
@@ -98,24 +98,29 @@ class Log:
 def _supersedes(new: Touch, old: Touch) -> bool:
     if old.start < new.start or new.stop < old.stop:
         return False
-    return new.writes or (not old.writes and old.team is new.team and old.op is new.op and bool(old.done))
+    return new.writes or (not old.writes and old.group is new.group and old.op is new.op and bool(old.done))
 
 
 class SharedMemory:
     """Buffers lie at their planned offsets, each in row-major order: swizzles are not modelled."""
 
-    def __init__(self, memory: p.Memory) -> None:
-        self.memory, self.log = memory, Log()
-        self.bytes = torch.full((memory.bytes,), POISON, dtype=torch.uint8)
-        self.limit = min([memory.bytes, *memory.barriers.values()])
+    def __init__(self, plan: p.Plan) -> None:
+        self.memory, self.packing, self.log = plan.memory, plan.packing, Log()
+        size = self.memory.bytes + self.packing.shared_bytes * (self.packing.count - 1)
+        self.bytes = torch.full((size,), POISON, dtype=torch.uint8)
+        self.limit = min([self.memory.bytes, *self.memory.barriers.values()])
+        apart = self.packing.count == 1 or self.packing.shared_bytes >= self.memory.bytes
+        require(apart, OVERWRITE, "the shared memory of one packed CTA overlaps the next one's")
 
-    def address(self, buffer: p.Buffer, slot: int, copy: int) -> int:
+    def address(self, buffer: p.Buffer, stage: int, copy: int, packed: int) -> int:
         memory = self.memory
-        slots = memory.slots[buffer.ring] if buffer.ring else 1
-        start = memory.offsets[buffer] + slot * memory.strides[buffer] + buffer.private * copy * memory.private_bytes
-        inside = 0 <= slot < slots and start + buffer.bytes <= self.limit
-        require(inside, OUT_OF_BOUNDS, f"slot {slot} of {buffer.name} lies outside the block's buffers")
-        return start
+        stages = memory.stages[buffer.pipeline] if buffer.pipeline else 1
+        start = memory.offsets[buffer] + stage * memory.strides[buffer]
+        if buffer.private:
+            start += copy * memory.private_bytes
+        inside = 0 <= stage < stages and start + buffer.bytes <= self.limit
+        require(inside, OUT_OF_BOUNDS, f"stage {stage} of {buffer.name} lies outside the block's buffers")
+        return start + packed * self.packing.shared_bytes
 
     def tile(self, buffer: p.Buffer, address: int) -> torch.Tensor:
         return self.bytes[address : address + buffer.bytes].view(torch_dtype(buffer.dtype)).view(buffer.extents)

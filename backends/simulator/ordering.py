@@ -1,6 +1,6 @@
 """What is known to have happened before what: vector clocks, and the barriers that pass them on.
 
-A race is found from what a team can know, so it is found whether or not this interleaving loses it.
+A race is found from what a warp group can know, so it is found whether or not this interleaving loses it.
 """
 
 from __future__ import annotations
@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 
 from tilec.backends.simulator.faults import BARRIER, require
 
-# A team and a count of its steps, or a barrier and a count of its phases.
+# A warp group and a count of its steps, or a barrier and a count of its phases.
 Moment = tuple[Hashable, int]
 MOST_BYTES = 2**20 - 1
 
 
 class Clock(dict[Hashable, int]):
-    """For each team, the step that all its threads are known to have passed; for each barrier, its phases."""
+    """For each warp group, the step that all its threads are known to have passed; for each barrier, its phases."""
 
     def knows(self, moment: Moment) -> bool:
         return self.get(moment[0], 0) >= moment[1]
@@ -27,13 +27,13 @@ class Clock(dict[Hashable, int]):
                 self[who] = count
 
 
-class Slot(int):
-    """A ring's slot, which remembers how many times its role had gone round."""
+class Stage(int):
+    """A pipeline's stage, which remembers how many times its role had gone round."""
 
     lap = 0
 
 
-class Phase(Slot):
+class Phase(Stage):
     """A phase bit, which likewise remembers the phase that is meant."""
 
 

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.cutedsl.layout import Layout
+from tilec.backends.cutedsl.plan.layout import Layout
+from tilec.backends.cutedsl.plan.tma import LONGEST_BOX
 from tilec.backends.simulator.faults import ILLEGAL, OUT_OF_BOUNDS, require
 from tilec.backends.simulator.onchip import Touch, clash
 from tilec.backends.simulator.ordering import Clock
@@ -20,7 +21,6 @@ from tilec.ir import Tensor, Value
 from tilec.variant import ALIGNMENT
 
 MANY = -1  # in place of a thread's number
-LONGEST_BOX = 256
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class GlobalMemory:
                 continue
             moved = np.arange(extents[len(positions)]) + (shift[len(positions)] if shift else 0)
             kept = moved < (values[index.high] if index.high else np.inf)
-            if isinstance(index, p.Cut):
+            if isinstance(index, p.Slice):
                 found, kept = moved + values[index.offset], kept & (moved >= (values[index.low] if index.low else 0))
             else:
                 found = values[index.indices].numpy().astype(np.int64)
@@ -99,29 +99,29 @@ class GlobalMemory:
             require(found.min() >= 0 and found.max() < size, OUT_OF_BOUNDS, text)
         return Region(access.tensor, indices, positions)
 
-    def box(self, copier: p.TensorMap, origin: Sequence[int], extents: Sequence[int]) -> Region | None:
-        """What the copy engine moves, as a tile with the tensor's order of axes."""
-        tensor, name = self.tensors[copier.tensor], copier.tensor.name
-        lengths = dict(zip(copier.dims, (extents[1], extents[0])))
-        legal = copier.rows <= LONGEST_BOX and not extents[0] % copier.rows and not extents[1] % copier.panel
-        require(legal, ILLEGAL, f"boxes of {copier.rows} x {copier.panel} do not make up a tile of {name}")
-        require(copier.kind != "write" or min(origin) >= 0, ILLEGAL, f"a bulk write to {name} starts at {origin}")
+    def box(self, described: p.TensorMap, origin: Sequence[int], extents: Sequence[int]) -> Region | None:
+        """What TMA moves, as a tile with the tensor's order of axes."""
+        tensor, name = self.tensors[described.tensor], described.tensor.name
+        lengths = dict(zip(described.dims, (extents[1], extents[0])))
+        legal = described.rows <= LONGEST_BOX and not extents[0] % described.rows and not extents[1] % described.panel
+        require(legal, ILLEGAL, f"boxes of {described.rows} x {described.panel} do not make up a tile of {name}")
+        require(described.kind != "write" or min(origin) >= 0, ILLEGAL, f"a bulk write to {name} starts at {origin}")
         if tensor.numel():
-            strides = [tensor.stride(dim) for dim in copier.dims[1:] if tensor.shape[dim] > 1]
+            strides = [tensor.stride(dim) for dim in described.dims[1:] if tensor.shape[dim] > 1]
             offsets = [tensor.data_ptr(), *(n * tensor.itemsize for n in (origin[0], *strides))]
             aligned = all(strides) and not any(offset % ALIGNMENT for offset in offsets)
-            require(aligned, ILLEGAL, f"a bulk copy of {name} is not aligned to {ALIGNMENT} bytes")
+            require(aligned, ILLEGAL, f"a TMA copy of {name} is not aligned to {ALIGNMENT} bytes")
         indices, positions = [], []
         for dim, size in enumerate(tensor.shape):
-            found = np.arange(lengths.get(dim, 1)) + origin[copier.dims.index(dim)]
+            found = np.arange(lengths.get(dim, 1)) + origin[described.dims.index(dim)]
             # A single zero stands in for an empty tensor.
             kept = (found >= 0) & (found < max(size, 1))
             indices.append(found[kept])
             positions += [kept.nonzero()[0]] * (dim in lengths)
         if not all(map(len, indices)):
             return None
-        require(tensor.numel() or copier.kind != "write", OUT_OF_BOUNDS, f"a bulk write to {name}, which is empty")
-        return Region(copier.tensor, indices, positions) if tensor.numel() else None
+        require(tensor.numel() or described.kind != "write", OUT_OF_BOUNDS, f"a bulk write to {name}, which is empty")
+        return Region(described.tensor, indices, positions) if tensor.numel() else None
 
     def check_vectors(self, region: Region, access: p.Access, layout: Layout, vector: int) -> None:
         tensor = self.tensors[region.tensor]
@@ -158,7 +158,9 @@ class GlobalMemory:
                 place, old = self.touches[number]
                 if place is not block or old is None or old.precedes(clock):
                     continue
-                others = (numbers == number) & ((holders[key] != threads) | (threads == MANY) | (old.team != new.team))
+                others = (numbers == number) & (
+                    (holders[key] != threads) | (threads == MANY) | (old.group != new.group)
+                )
                 if others.any() and (writes or new.writes):
                     raise clash(new, old, region.tensor.name)
                 threads = np.where(others, MANY, threads)

@@ -7,8 +7,8 @@ import pytest
 from tests.cutedsl.compiled import disassemble, scheduled
 from tests.simulator.plans import ROOT, kernels_of
 from tilec.backends import cutedsl
-from tilec.backends.cutedsl.blackwell import plan as b
-from tilec.backends.cutedsl.blackwell.target import BLACKWELL, COLUMNS
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.targets import SM100
 from tilec.ir.walk import walk
 
 FILES = sorted(
@@ -27,7 +27,7 @@ INSTRUCTIONS = {
 }
 
 
-@pytest.mark.parametrize("arch", BLACKWELL)
+@pytest.mark.parametrize("arch", SM100.names)
 @pytest.mark.parametrize(("file", "name"), INSTRUCTIONS)
 def test_the_instructions(file, name, arch):
     sass = disassemble(*scheduled(file, name, arch))
@@ -36,7 +36,7 @@ def test_the_instructions(file, name, arch):
     assert ("UTC" in sass) == bool(INSTRUCTIONS[file, name])
 
 
-@pytest.mark.parametrize("arch", BLACKWELL)
+@pytest.mark.parametrize("arch", SM100.names)
 @pytest.mark.parametrize(
     ("file", "name"), [(file, name) for file in FILES for name in kernels_of(file) if (file, name) not in INSTRUCTIONS]
 )
@@ -49,8 +49,8 @@ def test_every_kernel_is_within_the_budgets(file):
     for name in kernels_of(file):
         variant, schedule = scheduled(file, name, "sm_100a")
         for plan in cutedsl.plan_program(variant, schedule)[1]:
-            columns = [op.columns for op in walk(plan.roles[0].body) if isinstance(op, b.AllocateColumns)]
-            assert sum(columns) <= COLUMNS and plan.memory.bytes <= variant.target.shared_bytes
+            columns = [op.columns for op in walk(plan.roles[0].body) if isinstance(op, p.AllocateTmem)]
+            assert sum(columns) <= SM100.tmem_columns and plan.memory.bytes <= variant.target.shared_bytes
 
 
 def test_a_kernel_without_dots_is_the_same_as_for_hopper():
@@ -61,6 +61,6 @@ def test_a_kernel_without_dots_is_the_same_as_for_hopper():
 
 def test_explain_shows_the_pair_the_columns_and_the_pipelines():
     text = cutedsl.explain(*scheduled("kernels/matmul.tile", "matmul", "sm_100a"))
-    assert re.search(r"mma: dot acc by tcgen05 256x\d+ on two SMs", text)
-    assert "tensor memory, 512 columns:\n    at 0: acc, 2 slots of" in text
-    assert "acc: PipelineUmmaAsync of 2" in text
+    assert re.search(r"mma: dot acc by tcgen05.mma 256x\d+ on two SMs", text)
+    assert "TMEM, 512 columns:\n    at 0: acc, 2 stages of" in text
+    assert "acc: PipelineUmmaAsync, 2 stages" in text

@@ -5,17 +5,18 @@ import itertools
 import numpy as np
 import pytest
 
-from tilec.backends.cutedsl.blackwell.target import TensorShape
+from tilec.backends.cutedsl.plan import TiledMma
+from tilec.backends.cutedsl.targets.sm100 import TCGEN05
 
 cutlass = pytest.importorskip("cutlass")
 
 from cutlass import BFloat16, Float32, cute  # noqa: E402
 from cutlass.utils import blackwell_helpers  # noqa: E402
 
-from tilec.backends.cutedsl.device import blackwell as device  # noqa: E402
-from tilec.backends.cutedsl.device.hopper import mma_operand, swizzle_of  # noqa: E402
-from tilec.backends.cutedsl.device.shared import Shared  # noqa: E402
-from tilec.backends.cutedsl.device.tiles import fragment_shape, register_indices, thread_index  # noqa: E402
+from tilec.backends.cutedsl.emit.device import blackwell as device  # noqa: E402
+from tilec.backends.cutedsl.emit.device.hopper import mma_operand, swizzle_of  # noqa: E402
+from tilec.backends.cutedsl.emit.device.shared import Shared  # noqa: E402
+from tilec.backends.cutedsl.emit.device.tiles import fragment_shape, register_indices, thread_index  # noqa: E402
 
 DEPTH = 64
 ROW_MAJOR = Shared(BFloat16, 0, (128, DEPTH), panel=64, dims=(0, 1))
@@ -77,7 +78,7 @@ def check_strips(tile, layout, threads, loads, expected):
     for thread in range(threads):
         indices = [thread_index(axis, thread) + np.array(register_indices(axis)) for axis in layout]
         registers = []
-        for address, words in device.tensor_strips(tile, layout, thread, ()):
+        for address, words in device.tmem_strips(tile, layout, thread, ()):
             if len(words) not in copies:
                 copies[len(words)] = copied_words(loads, size, len(words))
             for word, positions in zip(address + copies[len(words)][thread % 128], words, strict=True):
@@ -95,8 +96,8 @@ SHAPES = [(128, 48, 1), (128, 64, 2), (256, 32, 2), (256, 16, 1), (64, 24, 1), (
 
 
 @pytest.mark.parametrize(("rows", "columns", "warpgroups"), SHAPES)
-def test_fragments_of_sums_are_where_the_tensor_cores_put_them(rows, columns, warpgroups):
-    shape = TensorShape.divide(rows, columns, warpgroups)
+def test_fragments_of_accumulators_are_where_the_tensor_cores_put_them(rows, columns, warpgroups):
+    shape = TiledMma.divide(TCGEN05, rows, columns, warpgroups)
 
     def check():
         for paired in (False, True)[: 1 + (shape.height == 128)]:
@@ -104,9 +105,9 @@ def test_fragments_of_sums_are_where_the_tensor_cores_put_them(rows, columns, wa
             fragment = tiled.make_fragment_C(tiled.partition_shape_C((shape.height * (1 + paired), columns)))
             block = as_matrix(fragment.layout, shape.height)
             expected = np.concatenate([block + m * columns for m in range(rows // shape.height)])
-            for loads, turned in [(True, paired), (False, not paired)][: 2 - paired]:
-                tile = device.TensorTile(Float32, 0, (rows, columns), shape.height, turned)
-                layout = shape.accumulator().select((1, 0) if turned else (0, 1))
+            for loads, transposed in [(True, paired), (False, not paired)][: 2 - paired]:
+                tile = device.TmemTile(Float32, 0, (rows, columns), shape.height, transposed)
+                layout = shape.accumulator().select((1, 0) if transposed else (0, 1))
                 check_strips(tile, layout.axes, warpgroups * 128, loads, expected)
 
     traced(check)
@@ -114,14 +115,14 @@ def test_fragments_of_sums_are_where_the_tensor_cores_put_them(rows, columns, wa
 
 @pytest.mark.parametrize(("rows", "warpgroups"), [(128, 1), (128, 2), (256, 1), (64, 1), (64, 2)])
 def test_a_stored_operand_is_where_the_tensor_cores_read_it(rows, warpgroups):
-    shape = TensorShape.divide(rows, 64, warpgroups)
-    tile = device.TensorTile(BFloat16, 0, (rows, DEPTH), shape.height)
+    shape = TiledMma.divide(TCGEN05, rows, 64, warpgroups)
+    tile = device.TmemTile(BFloat16, 0, (rows, DEPTH), shape.height)
 
     def check():
         tiled = device.tensor_instruction(tile, ROW_MAJOR, shape.height, shape.width, False)
         block = as_matrix(tiled.make_fragment_A(tiled.partition_shape_A((shape.height, DEPTH))).layout, shape.height)
         expected = np.concatenate([block + m * DEPTH for m in range(rows // shape.height)])
-        check_strips(tile, shape.left_operand(DEPTH).axes, warpgroups * 128, False, expected)
+        check_strips(tile, shape.register_operand(DEPTH).axes, warpgroups * 128, False, expected)
 
     traced(check)
 

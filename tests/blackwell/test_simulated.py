@@ -5,7 +5,6 @@ import pytest
 from tests.generated.trial import numbered, try_program
 from tests.simulator.plans import planned
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.cutedsl.blackwell import plan as b
 from tilec.errors import ScheduleError
 from tilec.ir import Reduce
 
@@ -13,21 +12,21 @@ ARCH = "sm_100a"
 TILE = "m=128 n=256 k=64 warps=4 split=1"
 
 
-def test_a_product_has_four_roles_and_two_slots_of_sums():
+def test_a_product_has_four_roles_and_two_stages_of_accumulators():
     plans = planned("product", f"{TILE} cluster=2 persistent=true group=2", ARCH)
-    (dot,) = plans.ops(b.TensorMma, "mma")
+    (dot,) = plans.ops(p.Umma, "mma")
     assert plans.roles == ["compute", "loader", "mma", "scheduler"]
     assert dot.paired and dot.b.buffer.extents == (64, 128)
-    assert plans.plans[0].memory.slots[dot.sums.buffer.ring] == 2
-    assert [op.columns for op in plans.ops(b.AllocateColumns)] == [512]
-    assert len(plans.ops(b.LoadTensor)) == len(plans.ops(p.BulkWrite)) > 1
+    assert plans.plans[0].memory.stages[dot.accumulator.buffer.pipeline] == 2
+    assert [op.columns for op in plans.ops(p.AllocateTmem)] == [512]
+    assert len(plans.ops(p.LoadTmem)) == len(plans.ops(p.TmaStore)) > 1
     for seed in range(4):
         plans.check(seed)
 
 
 def test_two_pairs_share_each_half_by_multicast():
     plans = planned("product", f"{TILE} cluster=4 persistent=true", ARCH, M=1032)
-    assert [op.map.kind for op in plans.ops(b.PairRead)] == ["read", "multicast"]
+    assert [op.map.kind for op in plans.ops(p.PairTmaLoad)] == ["load", "multicast"]
     for seed in range(3):
         plans.check(seed)
 
@@ -42,20 +41,22 @@ def test_two_pairs_share_each_half_by_multicast():
         "m=128 n=64 warps=4 split=3 cluster=2 persistent=true blocks=2",
     ],
 )
-@pytest.mark.parametrize("depth", [0, 8, 72, 328], ids=["no turn", "one turn", "two turns", "many turns"])
+@pytest.mark.parametrize(
+    "depth", [0, 8, 72, 328], ids=["no iteration", "one iteration", "two iterations", "many iterations"]
+)
 def test_a_product(options, depth):
     planned("product", f"k=64 {options}", ARCH, M=264, K=depth).check(seed=depth)
 
 
-def test_unaligned_sums_stay_in_tensor_memory_round_the_loop():
+def test_unaligned_accumulators_stay_in_tmem_round_the_loop():
     plans = planned("product", "m=128 n=64 k=32 warps=4 cluster=1 persistent=false split=1", ARCH, M=131, N=67, K=149)
-    assert plans.roles == ["compute"] and len(plans.ops(b.StoreTensor)) == len(plans.ops(b.LoadTensor)) == 1
+    assert plans.roles == ["compute"] and len(plans.ops(p.StoreTmem)) == len(plans.ops(p.LoadTmem)) == 1
     plans.check()
 
 
-def test_a_direct_store_also_takes_the_sums_in_pieces():
+def test_a_direct_store_also_takes_the_accumulators_in_subtiles():
     plans = planned("product", f"{TILE} cluster=1".replace("split=1", "split=2"), ARCH, M=136)
-    assert [p.layout_of(op.result).extents for op in plans.ops(b.LoadTensor)] == [(128, 64)] * 4
+    assert [p.layout_of(op.result).extents for op in plans.ops(p.LoadTmem)] == [(128, 64)] * 4
     plans.check()
 
 
@@ -64,7 +65,7 @@ def test_few_tokens_are_the_columns(tokens):
     plans = planned(
         "dual_gemm", f"m={max(tokens // 8 * 8, 8)} n=128", ARCH, "kernels/dual_gemm.tile", M=tokens, K=200, I=264
     )
-    assert [(op.shape.rows, op.shape.columns) for op in plans.ops(b.TensorMma, "mma")] == [
+    assert [(op.tiled.rows, op.tiled.columns) for op in plans.ops(p.Umma, "mma")] == [
         (128, max(tokens // 8 * 8, 8))
     ] * 2
     plans.check()
@@ -73,7 +74,7 @@ def test_few_tokens_are_the_columns(tokens):
 @pytest.mark.parametrize("options", ["", "m=128 warps=4 persistent=true", "m=64 n=48 d=24 warps=8 stages=1"])
 def test_attention(options):
     plans = planned("flash_attention", options, ARCH, "examples/flash_attention.tile", 1, L=200, G=1)
-    assert plans.ops(Reduce) and plans.ops(b.TensorMma, "mma") and plans.ops(b.TensorMma, "compute")
+    assert plans.ops(Reduce) and plans.ops(p.Umma, "mma") and plans.ops(p.Umma, "compute")
     plans.check()
 
 
@@ -89,7 +90,7 @@ def test_generated_programs(number):
 
 
 def test_too_many_columns_are_refused():
-    with pytest.raises(ScheduleError, match="needs 512 columns of tensor memory and a block has 256"):
+    with pytest.raises(ScheduleError, match="needs 512 columns of TMEM and a block has 256"):
         planned("product", "m=256 n=256 k=16 warps=8 blocks=2 stages=1", ARCH)
 
 

@@ -4,11 +4,11 @@ import pytest
 
 from tests.simulator.plans import planned
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.cutedsl.blackwell.plan import TensorMma
+from tilec.backends.cutedsl.plan import Umma
 from tilec.ir import E4M3, F16
 
 GEMM = {"file": "kernels/scaled_gemm.tile", "M": 136, "K": 400}
-DOTS = {"sm_90a": p.Mma, "sm_100a": TensorMma}
+DOTS = {"sm_90a": p.Mma, "sm_100a": Umma}
 
 
 def test_hopper_adds_each_product_in_f32():

@@ -3,48 +3,59 @@
 import pytest
 
 from tests.simulator.plans import planned
-from tilec.analysis.bounds import Bounds
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.cutedsl.layout import MmaShape, spread
-from tilec.backends.cutedsl.passes.reciprocals import use_reciprocals
+from tilec.backends.cutedsl.plan.layout import spread
+from tilec.backends.cutedsl.targets.sm90 import WGMMA
 from tilec.errors import ScheduleError
-from tilec.ir import I32, For, Map, Program, Value
-from tilec.ir.evaluate import evaluate_host
+from tilec.ir import For, Value
 from tilec.ir.walk import walk
 
 ATTENTION, DECODE = "examples/flash_attention.tile", "kernels/gdn_decode.tile"
 SMALL_SCAN = {"file": "kernels/mamba2.tile", "Batch": 1, "L": 200, "H": 2}
 PLAIN = "cluster=1 split=1 pingpong=false"
+DIVIDE = """\
+import tilec as tc
+
+
+@tc.kernel
+@tc.example(d=DIVISOR, dtype=tc.i32)
+def divide(out: tc.Tensor[4, 3, 2], d: int):
+    tc.require(d > 0)
+    for i in tc.grid(4):
+        for j, x in enumerate((i, d - 1 + i, 2**30 - 1 - i)):
+            out[i, j, 0] = x // d
+            out[i, j, 1] = x % d
+"""
 
 
 def test_few_rows_become_the_columns_of_the_instruction():
     plan = planned("product", f"m=16 n=64 k=64 warps=4 {PLAIN}", M=16)
-    assert [(op.transposed, op.shape.width) for op in plan.ops(p.Mma)] == [(True, 16)]
+    assert [(op.tiled.swapped, op.tiled.width) for op in plan.ops(p.Mma)] == [(True, 16)]
     plan.check()
 
 
 def test_a_carried_operand_stays_in_registers():
     plan = planned("mamba2", "t=64 chunk=64 warps=4 blocks=2", **SMALL_SCAN)
     assert plan.roles == ["compute", "loader", "vectors"]
-    scratch = {op.view.buffer.name for op in plan.ops(p.WriteShared, "compute") if not op.view.buffer.ring}
+    scratch = {op.view.buffer.name for op in plan.ops(p.StoreShared, "compute") if not op.view.buffer.pipeline}
     assert scratch == {"attention"}
 
 
-@pytest.mark.parametrize(("persistent", "tenants"), [("true", 2), ("false", 1)])
-def test_a_persistent_grids_resident_blocks_are_launched_as_one(persistent, tenants):
+@pytest.mark.parametrize(("persistent", "count"), [("true", 2), ("false", 1)])
+def test_a_persistent_grids_resident_blocks_are_launched_as_one(persistent, count):
     plan = planned("mamba2", f"t=64 chunk=64 warps=4 blocks=2 persistent={persistent}", **SMALL_SCAN)
-    assert plan.plans[-1].tenants == tenants
+    assert plan.plans[-1].packing.count == count
 
 
 def test_rows_that_only_pad_a_tile_are_not_loaded():
     plan = planned("product", f"m=40 n=256 k=64 warps=4 {PLAIN}")
-    assert {op.buffer.extents[0] - op.skipped for op in plan.ops(p.BulkRead) if op.map.tensor.name == "a"} == {40}
+    assert {op.buffer.extents[0] - op.skipped for op in plan.ops(p.TmaLoad) if op.map.tensor.name == "a"} == {40}
     plan.check()
 
 
-def test_consecutive_loops_share_their_slots():
+def test_consecutive_loops_share_their_stages():
     plan = planned("flash_attention", "m=128 n=128 d=128 warps=8", file=ATTENTION, Batch=1, H=1, G=1, L=300)
-    assert [ring.name for ring in plan.plans[0].memory.barriers] == ["q", "k_v"]
+    assert [pipeline.name for pipeline in plan.plans[0].memory.barriers] == ["q", "k_v"]
     assert plan.plans[0].options.stages == 2
     plan.check()
 
@@ -52,22 +63,24 @@ def test_consecutive_loops_share_their_slots():
 def test_only_the_short_tile_is_masked():
     plan = planned("chained", f"m=64 n=64 warps=4 persistent=false {PLAIN}")
     loops = [op for op in plan.plans[0].roles[0].body if isinstance(op, For)]
-    assert [any(isinstance(op, p.Fill) for op in walk(loop.body)) for loop in loops] == [False, True]
+    assert [any(isinstance(op, p.MaskTail) for op in walk(loop.body)) for loop in loops] == [False, True]
     plan.check()
 
 
-@pytest.mark.parametrize(("m", "n", "pieces"), [(128, 168, {(128, 64), (128, 32), (128, 8)}), (256, 128, {(128, 64)})])
-def test_a_result_leaves_in_pieces_that_cost_no_stage(m, n, pieces):
+@pytest.mark.parametrize(
+    ("m", "n", "subtiles"), [(128, 168, {(128, 64), (128, 32), (128, 8)}), (256, 128, {(128, 64)})]
+)
+def test_a_result_leaves_in_subtiles_that_cost_no_stage(m, n, subtiles):
     plan = planned("product", f"m={m} n={n} k=64 warps=8 {PLAIN}")
-    assert {op.buffer.extents for op in plan.ops(p.BulkWrite)} == pieces
+    assert {op.buffer.extents for op in plan.ops(p.TmaStore)} == subtiles
     assert plan.plans[0].options.stages >= 4
     plan.check()
 
 
 def test_only_first_tiles_are_prefetched_and_only_under_an_overlapped_launch():
     def prefetched(schedule):
-        block = planned("product", f"m=128 n=128 k=64 blocks=1 {schedule}").plans[0].prefetch
-        return [op.map.tensor.name for op in walk(block) if isinstance(op, p.BulkPrefetch)]
+        block = planned("product", f"m=128 n=128 k=64 blocks=1 {schedule}").plans[0].prologue
+        return [op.map.tensor.name for op in walk(block) if isinstance(op, p.TmaPrefetch)]
 
     assert prefetched(PLAIN) == ["a", "b"]
     assert prefetched(f"{PLAIN} overlap_launch=false") == []
@@ -78,24 +91,20 @@ def test_loads_wait_together(tokens):
     plan = planned("gdn_decode", "j=8 warps=1", file=DECODE, Batch=2, T=tokens, H=1)
     waves = [set()]
     for op in plan.plans[0].roles[0].body:
-        if isinstance(op, p.Pin):
+        if isinstance(op, p.SchedulingBarrier):
             waves.append(set())
-        elif isinstance(op, p.Read):
+        elif isinstance(op, p.LoadGlobal):
             waves[-1].add(op.access.tensor.name)
     assert waves == [{"slots", "dt_bias", "A_log", "q", "k", "v", "a", "b"}, {"pool"}, set()]
     plan.check()
 
 
-@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 65535, 2**30 + 1, 2**31 - 1])
-def test_reciprocals_divide_exactly(divisor):
-    x, d, quotient, rest = (Value(I32) for _ in range(4))
-    role = p.Role("compute", 1, (Map(quotient, "udiv", (x, d)), Map(rest, "umod", (x, d))))
-    setup, (role,) = use_reciprocals((), [role], Bounds(Program("", (), (), (), (), None), False))
-    assert not any(isinstance(op, Map) and op.function in ("udiv", "umod") for op in role.body)
-    last = (2**31 - 1) // divisor * divisor
-    for number in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
-        values = evaluate_host(Program("", (), (), (), setup + role.body, None), {x: number, d: divisor}, int)
-        assert (values[quotient], values[rest]) == divmod(number, divisor)
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 65535, 2**29 + 1, 2**30 - 1])
+def test_a_division_by_an_argument_is_an_exact_multiplication(divisor, tmp_path):
+    (file := tmp_path / "divide.tile").write_text(DIVIDE.replace("DIVISOR", str(divisor)))
+    plan = planned("divide", "", file=str(file))
+    assert [op.remainder for op in plan.ops(p.FastDivide)] == [False, True] * 3
+    plan.check()
 
 
 @pytest.mark.parametrize(
@@ -113,8 +122,8 @@ def test_a_schedule_that_cannot_be_met_is_refused(schedule, reason):
 
 
 def test_layouts():
-    assert str(MmaShape.divide(128, 168, 2).accumulator()) == "[8l 2r 8w, 2r 4l 21r]"
-    assert MmaShape.divide(192, 256, 3, widest=192).width == 128
+    assert str(p.TiledMma.divide(WGMMA, 128, 168, 2).accumulator()) == "[8l 2r 8w, 2r 4l 21r]"
+    assert p.TiledMma.divide(WGMMA, 192, 256, 3, widest=192).width == 128
     assert str(spread((8, 128), 1, 4, 1, (False, True))) == "[2l 4r, 4r 16l 2r]"
 
 
@@ -128,13 +137,13 @@ def test_an_operand_that_was_also_stored_is_copied():
 def test_a_padded_tile_is_stored_from_its_registers():
     """Staged, it would take the slow copy that is meant for a tensor's last tile."""
     plan = planned("product", f"m=48 n=48 k=64 warps=4 {PLAIN}")
-    assert not plan.ops(p.CopyOut) and "its tile is padded" in plan.plans[0].notes[0]
+    assert not plan.ops(p.CopyToGlobal) and "its tile is padded" in plan.plans[0].notes[0]
     plan.check()
 
 
 def test_a_transpose_reads_and_writes_whole_vectors():
     plan = planned("transpose", "m=64 n=64 warps=4", file="tests/cutedsl/plain.tile", M=200, N=136)
-    assert [max(op.vector for op in plan.ops(kind)) for kind in (p.Read, p.Write)] == [8, 8]
+    assert [max(op.vector for op in plan.ops(kind)) for kind in (p.LoadGlobal, p.StoreGlobal)] == [8, 8]
     plan.check()
 
 
@@ -142,14 +151,14 @@ def test_a_transpose_reads_and_writes_whole_vectors():
 def test_only_the_last_tile_of_a_loop_with_no_dots_is_masked(length):
     plan = planned("log_softmax", "r=2 v=256 w=256 warps=1", file="tests/cutedsl/plain.tile", M=3, N=length)
     full, last, _ = plan.ops(For)
-    assert [any(isinstance(op, p.Fill) for op in walk(loop.body)) for loop in (full, last)] == [False, True]
+    assert [any(isinstance(op, p.MaskTail) for op in walk(loop.body)) for loop in (full, last)] == [False, True]
     plan.check()
 
 
 @pytest.mark.parametrize("cluster", [1, 2])
 @pytest.mark.parametrize("rows", [129, 170, 250])
-def test_a_short_tile_is_loaded_in_strips(rows, cluster):
+def test_a_short_tile_is_loaded_in_partial_boxes(rows, cluster):
     plan = planned("product", f"m=128 n=128 k=64 warps=4 {PLAIN} cluster={cluster}", M=rows)
     # The rows of `b` are summed, so those beyond it must be zeros.
-    assert [op.strips and op.strips.map.tensor.name for op in plan.ops(p.BulkRead)] == ["a", None, None, None]
+    assert [op.partial and op.partial.map.tensor.name for op in plan.ops(p.TmaLoad)] == ["a", None, None, None]
     plan.check()

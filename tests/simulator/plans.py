@@ -8,12 +8,15 @@ import pytest
 import torch
 
 from tilec.backends import simulator
+from tilec.backends.cutedsl.emit.module import emit_module
+from tilec.backends.cutedsl.plan.rewriting import with_properties
 from tilec.harness.judge import judge
 from tilec.harness.problems import Problem, example_call
 from tilec.ir import Program
 from tilec.ir.walk import expand, walk
 from tilec.language import load_text
 from tilec.runtime.launchers import read_schedule
+from tilec.schedule import Schedule
 from tilec.variant import Target, describe
 
 ROOT = Path(__file__).parents[2]
@@ -70,7 +73,15 @@ class Planned:
     problem: Problem
     program: Program
     plans: list
-    tiles: dict
+    schedule: Schedule
+
+    @property
+    def tiles(self):
+        return self.schedule.tiles
+
+    @property
+    def source(self):
+        return emit_module(self.plans[0].variant, self.schedule, self.program, self.plans)
 
     def ops(self, kind, role=None):
         roles = [each for plan in self.plans for each in plan.roles if role in (None, each.name)]
@@ -110,8 +121,16 @@ class Planned:
     def setting(self, role, kind, where=lambda op: True, **fields):
         return self.changed(role, kind, lambda op: [replace(op, **fields)], where)
 
+    def with_fields(self, **fields):
+        return replace(self, plans=[replace(plan, **fields) for plan in self.plans])
+
     def with_memory(self, **fields):
-        return replace(self, plans=[replace(plan, memory=replace(plan.memory, **fields)) for plan in self.plans])
+        return self.with_fields(shared=replace(self.plans[0].memory, **fields))
+
+    def with_pipeline(self, name, **fields):
+        (plan,) = self.plans
+        (old,) = [each for each in plan.pipelines if each.name == name]
+        return replace(self, plans=[with_properties(plan, {old: replace(old, **fields)})])
 
 
 @cache
@@ -120,7 +139,7 @@ def planned(name, schedule, arch="sm_90a", file=None, example=0, **sizes):
     call, problem = example_call(definition, definition.examples[example], sizes)
     variant = describe(call.program, call.arguments, Target(arch, simulator.MULTIPROCESSORS))
     chosen = simulator.choose_schedule(variant, call.sizes, read_schedule(call.program, schedule))
-    return Planned(problem, *simulator.plan_program(variant, chosen), chosen.tiles)
+    return Planned(problem, *simulator.plan_program(variant, chosen), chosen)
 
 
 def source_of(fault):

@@ -18,7 +18,9 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize("depth", [0, 8, 72, 328], ids=["no turn", "one turn", "two turns", "many turns"])
+@pytest.mark.parametrize(
+    "depth", [0, 8, 72, 328], ids=["no iteration", "one iteration", "two iterations", "many iterations"]
+)
 def test_a_product(options, depth):
     planned("product", f"m=64 n=96 k=64 {options}", M=200, K=depth).check(seed=depth)
 

@@ -115,6 +115,9 @@ class Bounds:
 
     def __init__(self, program: Program, wide: bool) -> None:
         self._definitions = definitions(program.body)
+        self.host_values = {each for each in program.parameters if isinstance(each, Value)}
+        self.host_values |= {each.value for each in program.dimensions}
+        self.host_values |= {value for op in program.body for value in results(op)}
         self._intervals: dict[Value, Interval] = {}
         self._multiples: dict[Value, int] = {}
         self._ranges: dict[Value, Range] = {}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from tilec.ir import Arrange, Block, For, If, Op, Value
-from tilec.ir.walk import blocks, results, uses, walk
+from tilec.ir.walk import blocks, results, uses, walk, written
 
 
 class Dataflow:
@@ -51,6 +51,12 @@ class Dataflow:
         roots = {op for op in walk(self.body) if not blocks(op) and is_root(op)}
         live = _closure((value for op in roots for value in self.needs(op)), self.inputs)
         return _kept(self.body, roots, live)
+
+
+def read_after_write(body: Block) -> set[Value]:
+    """What is loaded from tensors that `body` also writes."""
+    changed = set(written(body))
+    return {value for op in walk(body) if changed.intersection(op.reads) for value in results(op)}
 
 
 def untransposed(value: Value, defined: Mapping[Value, Op]) -> Value:

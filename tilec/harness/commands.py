@@ -17,6 +17,8 @@ import torch
 
 import tilec
 from tilec import cache
+from tilec.backends.cutedsl.plan.printer import print_plans
+from tilec.backends.cutedsl.planner import plan_program
 from tilec.errors import ArgumentError, CompileError, TilecError
 from tilec.export.writer import export
 from tilec.harness import report, startup, tune, verify
@@ -51,10 +53,18 @@ _STARTUP = "startup"  # a workload with a table of its own
 
 
 def run_compile(options: Namespace) -> int:
+    if options.after and options.emit != "plan":
+        raise TilecError("--after goes with --emit plan")
+    if options.emit == "plan":
+        if options.backend == "triton":
+            raise TilecError("only the cutedsl backend has plans", hint="use --emit ir, or `tilec explain`")
+        options.backend = "cutedsl"
     backend, plans = _plans(options)
-    if options.emit in ("source", "ir"):
+    if options.emit in ("source", "ir", "plan"):
         if options.emit == "source":
             text = bundle({name: backend.emit(*each) for name, each in plans.items()})
+        elif options.emit == "plan":
+            text = "\n".join(print_plans(*plan_program(*each, options.after)) for each in plans.values())
         else:
             text = "\n".join(print_program(lower(*each)).rstrip() + "\n" for each in plans.values())
         if options.output is None:

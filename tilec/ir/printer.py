@@ -21,19 +21,19 @@ from tilec.ir.walk import results
 
 
 def print_program(program: Program) -> str:
-    printer = _Printer(program.body)
+    printer = Printer(program.body)
     parameters = ", ".join(printer.declare(parameter) for parameter in program.parameters)
     lines = [*map(printer.dimension, program.dimensions), *printer.block(program.body)]
     if program.returns is not None:
         lines.append(f"return {printer.show(program.returns)}")
-    return "\n".join([f"kernel {program.name}({parameters}):", *_indented(lines)])
+    return "\n".join([f"kernel {program.name}({parameters}):", *indented(lines)])
 
 
 def print_block(block: Block) -> str:
-    return "\n".join(_Printer(block).block(block))
+    return "\n".join(Printer(block).block(block))
 
 
-def _indented(lines: Iterator[str] | list[str]) -> list[str]:
+def indented(lines: Iterator[str] | list[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
@@ -41,8 +41,10 @@ def _is_block(item: object) -> bool:
     return isinstance(item, tuple) and bool(item) and all(isinstance(part, Op) for part in item)
 
 
-class _Printer:
+class Printer:
     """Constants are printed where they are used."""
+
+    positional: tuple[type, ...] = (Value,)  # the kinds of operand that need no field's name before them
 
     def __init__(self, block: Block) -> None:
         self.names: dict[Value, str] = {op.result: repr(op.value) for op in block if isinstance(op, Const)}
@@ -80,14 +82,14 @@ class _Printer:
         return repr(item) if isinstance(item, str) else str(item)
 
     def fields(self, item: Any) -> str:
-        """Values are given by position, the rest by name unless it has its default."""
+        """Operands are given by position, the rest by name unless it has its default."""
         shown = []
         for field in fields(item):
             value = getattr(item, field.name)
             if field.name in ("location", "result", "results") or _is_block(value):
                 continue
-            if isinstance(value, Value) and field.default is MISSING:
-                shown.append(self.name(value))
+            if isinstance(value, self.positional) and field.default is MISSING:
+                shown.append(self.show(value))
             elif field.default is MISSING or value != field.default:
                 shown.append(f"{field.name}={self.show(value)}")
         return ", ".join(shown)
@@ -128,17 +130,17 @@ class _Printer:
                 yield f"empty {self.declare(op.tensor)}"
             case Grid():
                 yield f"grid {self.list(op.ranges)}:"
-                yield from _indented(self.block(op.body))
+                yield from indented(self.block(op.body))
             case For():
                 carried = [f"{self.name(a)} = {self.name(b)}" for a, b in zip(op.carried, op.initial, strict=True)]
                 yield f"for {self.range(op.range)}{' with ' * bool(carried)}{', '.join(carried)}:"
-                yield from _indented(self.block(op.body, op.yields))
+                yield from indented(self.block(op.body, op.yields))
             case If():
                 yield f"if {self.name(op.condition)}:"
-                yield from _indented(self.block(op.then, op.then_yields))
+                yield from indented(self.block(op.then, op.then_yields))
                 if op.otherwise or op.otherwise_yields:
                     yield "else:"
-                    yield from _indented(self.block(op.otherwise, op.otherwise_yields))
+                    yield from indented(self.block(op.otherwise, op.otherwise_yields))
             case _:
                 yield from self.generic(op)
 
@@ -147,4 +149,4 @@ class _Printer:
         yield f"{words} {self.fields(op)}".rstrip()
         for field in fields(op):
             if _is_block(inner := getattr(op, field.name)):
-                yield from _indented([f"{field.name}:", *_indented(self.block(inner))])
+                yield from indented([f"{field.name}:", *indented(self.block(inner))])

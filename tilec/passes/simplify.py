@@ -63,7 +63,7 @@ _NEUTRAL = {
 
 
 def simplify(program: Program) -> Program:
-    simplifier = _Simplifier()
+    simplifier = Simplifier()
     simplifier.visit(program.body)
     body = (*simplifier.constants.values(), *simplifier.scopes[_HOST].ops)
     program = remove_dead_code(resize_tensors(replace(program, body=body), simplifier.replaced))
@@ -76,7 +76,7 @@ class _Scope:
     keys: list[Hashable] = field(default_factory=list)
 
 
-class _Simplifier:
+class Simplifier:
     def __init__(self) -> None:
         self.scopes = [_Scope()]
         self.constants: dict[tuple[DType, str], Const] = {}

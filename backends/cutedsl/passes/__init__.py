@@ -1,1 +1,1 @@
-"""The planner's passes. `planner.plan_grid` runs them in order."""
+"""The planner's passes, one a file. `planner.PASSES` has their order, and each file opens with an example."""

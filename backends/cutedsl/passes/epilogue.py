@@ -1,12 +1,12 @@
-"""Sends large 16-bit results out through shared memory and the copy engine, a piece at a time.
+"""Sends large 16-bit results out through shared memory and TMA, a subtile at a time.
 
-    write out[m, n], acc        for each piece:
-                                    write_shared staging[slot], acc;  fence;  bulk_wait;  sync
-                                    bulk_write out, staging[slot]
+    store_global out[m, n], acc     ->     for each subtile:
+                                               store_shared staging[stage], acc;  proxy_fence;  tma_store_wait;  sync
+                                               tma_store out, staging[stage]
 
-With two slots one barrier a piece is enough: it says both that this slot is full and that the other has
-been read. The copy engine clips only at the end of the tensor, so a tile that ends before is copied by
-the threads. An accumulator of 32-bit elements already fills whole sectors, and is stored directly.
+With two stages, one barrier for each subtile is enough: it says both that this stage is full and that the other has
+been read. TMA clips only at the end of the tensor, so the threads copy a tile that ends before that. An accumulator
+of 32-bit elements already fills whole sectors, and is stored directly.
 """
 
 from __future__ import annotations
@@ -15,86 +15,114 @@ import itertools
 from collections.abc import Iterator
 from math import gcd, lcm, prod
 
-from tilec.backends.cutedsl.context import SWIZZLE_BYTES, Context
-from tilec.backends.cutedsl.layout import Layout
-from tilec.backends.cutedsl.passes.layouts import transfer
-from tilec.backends.cutedsl.passes.roles import Pipeline, advance
-from tilec.backends.cutedsl.passes.tensor_maps import origin_of, tensor_map
+from tilec.backends.cutedsl.passes.allocate_shared import lay_out_shared
 from tilec.backends.cutedsl.plan import (
     Access,
     Buffer,
-    BulkWait,
-    BulkWrite,
-    CopyOut,
-    Cut,
-    Fence,
-    Ring,
+    CopyToGlobal,
+    Pipeline,
+    Plan,
+    ProxyFence,
+    Slice,
+    StoreGlobal,
+    StoreShared,
     Sync,
+    TmaStore,
+    TmaStoreWait,
     View,
-    Write,
-    WriteShared,
+    advance,
     layout_of,
 )
-from tilec.ir import BOOL, I32, Block, If, Op, Tensor, Value
+from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES
+from tilec.backends.cutedsl.plan.layout import Layout
+from tilec.backends.cutedsl.plan.memory import transfer
+from tilec.backends.cutedsl.plan.pipelines import counter
+from tilec.backends.cutedsl.plan.tma import origin_of, tensor_map
+from tilec.errors import ScheduleError
+from tilec.ir import BOOL, I32, Block, If, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import expand, walk
 from tilec.variant import ALIGNMENT
 
-SMALLEST_STAGED = 4 * 1024
-PANEL = SWIZZLE_BYTES // 2
+ELEMENT_BYTES = 2
+SMALLEST_STAGED = 4 * 1024  # bytes
+SUBTILE_BYTES = (16384, 8192, 4096)
+DEEP_ENOUGH = 5  # stages of the main loop
+PANEL = SWIZZLE_BYTES // ELEMENT_BYTES
 
 
-def stage_stores(body: Block, once: set[Tensor], piece_bytes: int, context: Context) -> tuple[Block, list[Pipeline]]:
-    ring = Ring("staging")
+def epilogue(plan: Plan) -> Plan:
+    staged = set()
+    for op in walk(plan.compute.body):
+        if isinstance(op, StoreGlobal) and _is_worth_staging(op):
+            if obstacle := _obstacle(op, plan):
+                plan = plan.with_notes(
+                    f"line {op.location.line}: {op.access.tensor.name} is stored directly: {obstacle}"
+                )
+            else:
+                staged.add(op)
+    if not staged:
+        return plan
+    # Larger subtiles take fewer barriers, but are not worth a stage of a shallow main loop.
+    return max((_staged(plan, staged, size) for size in SUBTILE_BYTES), key=_mainloop_depth)
+
+
+def _is_worth_staging(op: StoreGlobal) -> bool:
+    if op.value.dtype.itemsize != ELEMENT_BYTES or len(op.value.shape) != 2:
+        return False
+    layout = layout_of(op.value)
+    whole = Buffer("", op.value.dtype, layout.extents, panel=8)
+    return whole.bytes >= SMALLEST_STAGED and bool(transfer(View(whole), layout).matrices)
+
+
+def _obstacle(op: StoreGlobal, plan: Plan) -> str | None:
+    if not op.unordered:
+        return "the grid also reads it, or may write an element twice"
+    slices = [index for index in op.access.indices if isinstance(index, Slice)]
+    if any(each.count and each.axis.capacity < plan.geometry.padded[each.axis] for each in slices):
+        return "its tile is padded, and TMA would write the padding too"
+    return plan.tma_obstacle(op.access)
+
+
+def _mainloop_depth(plan: Plan) -> int:
+    try:
+        return min(lay_out_shared(plan).mainloop_stages, DEEP_ENOUGH)
+    except ScheduleError:
+        return -1
+
+
+def _staged(plan: Plan, stores: set[StoreGlobal], subtile_bytes: int) -> Plan:
+    staging = counter("staging", 2)
 
     def stage(op: Op) -> Block:
-        if not isinstance(op, Write) or op.value.dtype.itemsize != 2 or len(op.value.shape) != 2:
-            return (op,)
-        layout = layout_of(op.value)
-        whole = Buffer("", op.value.dtype, layout.extents, 8)
-        if whole.bytes < SMALLEST_STAGED or not transfer(View(whole, (0, 1)), layout).matrices:
-            return (op,)
-        obstacle = context.bulk_obstacle(op.access)
-        if any(_always_short(index, context) for index in op.access.indices):
-            obstacle = "its tile is padded, and the copy engine would write the padding too"
-        if op.access.tensor not in once:
-            obstacle = "the grid also reads it, or may write an element twice"
-        if obstacle:
-            context.notes.append(f"line {op.location.line}: {op.access.tensor.name} is stored directly: {obstacle}")
-            return (op,)
-        return _staged(op, ring, piece_bytes, context)
+        return _in_subtiles(op, staging, subtile_bytes, plan) if isinstance(op, StoreGlobal) and op in stores else (op,)
 
-    body = expand(body, stage)
-    if not any(isinstance(op, BulkWrite) for op in walk(body)):
-        return body, []
-    return (*body, BulkWait()), [Pipeline(ring, 2, 2)]
-
-
-def _always_short(index: object, context: Context) -> bool:
-    return isinstance(index, Cut) and bool(index.count) and index.axis.capacity < context.geometry.padded[index.axis]
+    return plan.with_compute((*expand(plan.compute.body, stage), TmaStoreWait())).with_pipelines(staging)
 
 
 def _grain(layout: Layout, dim: int) -> int:
-    """Every thread must hold the same registers of each piece, so only a top digit of registers can be cut."""
+    """Every thread must hold the same registers of each subtile, so only a top digit of registers can be cut."""
     extent, top = layout.extents[dim], layout.axes[dim][-1]
     return extent if top.stride else lcm(extent // top.size, 16)
 
 
-def _piece_shape(layout: Layout, contiguous: int, piece_bytes: int) -> list[int]:
+def _subtile_shape(layout: Layout, contiguous: int, subtile_bytes: int) -> list[int]:
     """Rows stay 128 bytes long while the other axis can be cut, and at least 64."""
     shape = list(layout.extents)
     for dim, least in ((contiguous, PANEL), (1 - contiguous, 16), (contiguous, PANEL // 2)):
         grain = _grain(layout, dim)
-        while shape[dim] > max(grain, least) and (
-            2 * prod(shape) > piece_bytes or (dim == contiguous and shape[dim] % least)
-        ):
-            shape[dim] = grain << ((shape[dim] - 1) // grain).bit_length() - 1
+        while shape[dim] > max(grain, least):
+            too_large = ELEMENT_BYTES * prod(shape) > subtile_bytes
+            if not too_large and not (dim == contiguous and shape[dim] % least):
+                break
+            grains = (shape[dim] - 1) // grain
+            shape[dim] = grain << (grains.bit_length() - 1)  # the next smaller power of two of grains
     return shape
 
 
-def _cuts(layout: Layout, dim: int, size: int) -> Iterator[tuple[int, int]]:
-    """The start and size of each piece along an axis. What is left at the end goes in halves."""
-    start, extent = 0, layout.extents[dim]
+def _cuts(extent: int, size: int) -> Iterator[tuple[int, int]]:
+    """The start and size of each subtile along an axis. What is left at the end goes in halves."""
+    start = 0
     while start < extent:
         while size > extent - start:
             size //= 2
@@ -102,41 +130,45 @@ def _cuts(layout: Layout, dim: int, size: int) -> Iterator[tuple[int, int]]:
         start += size
 
 
-def _staged(op: Write, ring: Ring, piece_bytes: int, context: Context) -> Block:
+def _in_subtiles(op: StoreGlobal, staging: Pipeline, subtile_bytes: int, plan: Plan) -> Block:
     builder, layout, access = Builder(op.location), layout_of(op.value), op.access
-    dim = context.contiguous(access)
-    assert dim is not None
-    shape, dims = _piece_shape(layout, dim, piece_bytes), (0, 1) if dim else (1, 0)
-    clips = _clips_rightly(access, dim, builder, context)
+    contiguous = plan.contiguous(access)
+    assert contiguous is not None
+    shape, dims = _subtile_shape(layout, contiguous, subtile_bytes), (0, 1) if contiguous else (1, 0)
+    down, across = (list(_cuts(layout.extents[dim], shape[dim])) for dim in (1 - contiguous, contiguous))
+    tma_clips = _tma_clips_rightly(access, contiguous, builder, plan)
     buffers: dict[tuple[int, int], Buffer] = {}
-    for (top, rows), (left, width) in itertools.product(*(list(_cuts(layout, d, shape[d])) for d in (1 - dim, dim))):
-        buffer = Buffer(access.tensor.name, op.value.dtype, (rows, width), gcd(width, PANEL), ring)
-        buffer, step = buffers.setdefault((rows, width), buffer), advance(ring)
-        view, shift = View(buffer, dims, step.results[0]), (top, left) if dim else (left, top)
-        copier = tensor_map(access, view, "write", rows)
-        column, row, *others = origin_of(access, copier, builder, context)
-        origin = (builder.map("add", column, left), builder.map("add", row, top), *others)
-        bulk = BulkWrite(buffer, step.results[0], copier, origin, location=op.location)
-        builder.ops += [step, WriteShared(view, op.value, shift, transfer(view, layout), location=op.location)]
-        builder.ops += [Fence(), BulkWait(), Sync(), If((), clips, (bulk,), (), (CopyOut(access, view, shift),))]
+    for (top, rows), (left, width) in itertools.product(down, across):
+        buffer = Buffer(access.tensor.name, op.value.dtype, (rows, width), gcd(width, PANEL), staging)
+        buffer = buffers.setdefault((rows, width), buffer)
+        step = advance(staging)
+        view, shift = View(buffer, dims, step.stage), (top, left) if contiguous else (left, top)
+        described = tensor_map(access, view, "store", rows)
+        column, row, *others = origin_of(access, described, builder, plan.bounds)
+        origin = (builder.map("add", column, left, name="column"), builder.map("add", row, top, name="row"), *others)
+        by_tma = TmaStore(buffer, step.stage, described, origin, location=op.location)
+        by_threads = CopyToGlobal(access, view, shift, location=op.location)
+        builder.ops += [step, StoreShared(view, op.value, shift, transfer(view, layout), location=op.location)]
+        builder.ops += [ProxyFence(), TmaStoreWait(), Sync(), If((), tma_clips, (by_tma,), (), (by_threads,))]
     return builder.finish()
 
 
-def _clips_rightly(access: Access, contiguous: int, builder: Builder, context: Context) -> Value:
+def _tma_clips_rightly(access: Access, contiguous: int, builder: Builder, plan: Plan) -> Value:
     """Whether the access is just the part of the tile that is inside the tensor, in whole 16-byte units."""
     holds = access.valid or builder.const(True, BOOL)
     for dim, tensor_dim in enumerate(access.tiled):
-        cut, size = access.indices[tensor_dim], access.tensor.sizes[tensor_dim]
-        assert isinstance(cut, Cut)
-        checks = [builder.map("eq", cut.low, 0)] if cut.low else []
-        if cut.high:
-            checks.append(builder.map("gt", cut.high, 0))
-        if cut.high and dim == contiguous:
-            checks.append(builder.map("eq", builder.map("and", cut.high, ALIGNMENT // 2 - 1), 0))
-        if cut.count:
-            full = builder.map("eq", cut.count, context.geometry.padded[cut.axis])
-            end = builder.map("add", builder.cast(cut.offset, I32), cut.count)
+        index, size = access.indices[tensor_dim], access.tensor.sizes[tensor_dim]
+        assert isinstance(index, Slice)
+        checks = [builder.map("eq", index.low, 0)] if index.low else []
+        if index.high:
+            checks.append(builder.map("gt", index.high, 0))
+        if index.high and dim == contiguous:
+            spare = builder.map("and", index.high, ALIGNMENT // ELEMENT_BYTES - 1)
+            checks.append(builder.map("eq", spare, 0))
+        if index.count:
+            full = builder.map("eq", index.count, plan.geometry.padded[index.axis])
+            end = builder.map("add", builder.cast(index.offset, I32), index.count)
             checks.append(builder.map("or", full, builder.map("ge", end, builder.cast(size, I32))))
         for check in checks:
-            holds = builder.map("and", holds, check, name="clips")
+            holds = builder.map("and", holds, check, name="tma_clips")
     return holds

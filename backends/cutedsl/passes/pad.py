@@ -1,45 +1,59 @@
-"""Pads each axis to a size that threads and tensor cores can divide.
+"""Pads each axis to a size that threads and tensor cores can divide, and divides each dot into instructions.
 
-An axis of a dot grows to a multiple of 64, 16 (32 for bytes) or 8, as it gives the rows, the depth or the columns, so
-that tiles such as 128 x 224 are exact. Any other grows to a power of two, or a multiple of a large one.
+An axis of a dot grows to a multiple of its atom's M, K or N, so that a tile such as 128 x 224 is exact:
+
+    dot [m: 100, k: 40] @ [k: 40, n: 220]      ->      m: 128, k: 48, n: 224
+
+Any other axis grows to a power of two, or to a multiple of a large one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
+from dataclasses import replace
 from math import gcd
 
-from tilec.backends.cutedsl.context import Geometry
-from tilec.backends.cutedsl.layout import MMA_COLUMNS, MMA_ROWS, MmaShape
+from tilec.analysis.grid import axes_of
+from tilec.backends.cutedsl.plan import Plan, TiledMma
+from tilec.backends.cutedsl.plan.geometry import Geometry
+from tilec.backends.cutedsl.plan.registers import widest_instruction
+from tilec.backends.cutedsl.targets import MmaAtom
 from tilec.ir import Axis, Dot, Value
 
-LARGE = 2048
+LARGEST_MULTIPLE = 2048
 
 
-def pad(
-    axes: Iterable[Axis],
-    dots: list[Dot],
-    transposed: frozenset[Value],
+def pad(plan: Plan) -> Plan:
+    atoms = {dot: plan.atoms[dot.result] for dot in plan.dots}
+    widest = widest_instruction(plan.architecture, plan.options)
+    sizes = {axis: axis.capacity for axis in axes_of(plan.grid)}
+    return replace(plan, geometry=padded_geometry(sizes, atoms, plan.swapped, plan.compute.warps, widest))
+
+
+def padded_geometry(
+    sizes: Mapping[Axis, int],
+    atoms: Mapping[Dot, MmaAtom],
+    swapped: frozenset[Value],
     warps: int,
-    size: Callable[[Axis], int],
-    widest: int = MMA_COLUMNS,
-    kind: type[MmaShape] = MmaShape,
+    widest: int | None = None,
 ) -> Geometry:
-    oriented = {dot: dot.result.shape[:: -1 if dot.result in transposed else 1] for dot in dots}
+    oriented = {dot: dot.result.shape[:: -1 if dot.result in swapped else 1] for dot in atoms}
     multiples: dict[Axis, int] = {}
     for dot, (rows, columns) in oriented.items():
-        depth = 32 if dot.a.dtype.itemsize == 1 else 16
-        for axis, multiple in ((rows, MMA_ROWS), (dot.a.shape[1], depth), (columns, 8)):
+        atom = atoms[dot]
+        for axis, multiple in ((rows, atom.least_rows), (dot.a.shape[1], atom.depth), (columns, atom.least_columns)):
             multiples[axis] = max(multiples.get(axis, 1), multiple)
+
     padded = {}
-    for axis in axes:
-        held = max(size(axis), 1)
-        multiple = multiples.get(axis) or min(1 << (held - 1).bit_length(), LARGE)
+    for axis, size in sizes.items():
+        held = max(size, 1)
+        multiple = multiples.get(axis) or min(1 << (held - 1).bit_length(), LARGEST_MULTIPLE)
         padded[axis] = -(-held // multiple) * multiple
 
-    shapes: dict[Value, MmaShape] = {}
+    mmas: dict[Value, TiledMma] = {}
     widths: dict[Axis, int] = {}
     for dot, (rows, columns) in oriented.items():
-        shape = shapes[dot.result] = kind.divide(padded[rows], padded[columns], warps // 4, widest)
-        widths[columns] = gcd(widths.get(columns, 0), shape.width)
-    return Geometry(warps, padded, transposed, shapes, widths)
+        tiled = TiledMma.divide(atoms[dot], padded[rows], padded[columns], warps // 4, widest, dot.result in swapped)
+        mmas[dot.result] = tiled
+        widths[columns] = gcd(widths.get(columns, 0), tiled.width)
+    return Geometry(padded, mmas, widths)

@@ -1,10 +1,10 @@
 """Runs a loop's short last tile in a copy of the loop, so that the full tiles need no mask on a matrix.
 
     for t in tiles(lo, hi):                 for t in tiles(lo, whole):  s = mma q, k;  o = mma exp(s), v
-        s = mma q, k                        for t in tiles(whole, hi):  s = mma q, k;  o = mma fill(exp(s)), v
-        o = mma fill(exp(s), count), v
+        s = mma q, k                  ->    for t in tiles(whole, hi):  s = mma q, k;  o = mma mask_tail(exp(s)), v
+        o = mma mask_tail(exp(s)), v
 
-Even a mask that is branched round costs, as ptxas schedules no arithmetic across the branch. Only innermost
+Even a mask that is branched round has a cost, as ptxas schedules no arithmetic across the branch. Only innermost
 loops that go forwards are peeled, with dots or without.
 """
 
@@ -12,27 +12,26 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import Fill, layout_of
+from tilec.backends.cutedsl.plan import MaskTail, Plan, layout_of
+from tilec.backends.cutedsl.plan.rewriting import copy_of
 from tilec.ir import Block, Const, For, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
-from tilec.passes.rebuild import rebuild
 
 
-def peel_short_tiles(body: Block) -> Block:
-    return expand(body, lambda op: _peeled(op) if isinstance(op, For) else (op,))
+def peel(plan: Plan) -> Plan:
+    return plan.with_compute(expand(plan.compute.body, lambda op: _peeled(op) if isinstance(op, For) else (op,)))
 
 
 def _counts(loop: For) -> set[Value]:
-    """The values that say how many elements this turn's tile holds."""
+    """The values that say how many elements this iteration's tile holds."""
     each, defined, found = loop.range, definitions(loop.body), set()
     for op in loop.body:
         match op:
             case Map(function="minimum", operands=(left, limit)):
                 rest, size = defined.get(left), defined.get(limit)
-                reaches_stop = isinstance(rest, Map) and (rest.function, rest.operands) == (
-                    "sub",
-                    (each.stop, each.index),
+                reaches_stop = (
+                    isinstance(rest, Map) and rest.function == "sub" and rest.operands == (each.stop, each.index)
                 )
                 if reaches_stop and isinstance(size, Const) and each.axis and size.value == each.axis.capacity:
                     found.add(op.result)
@@ -46,21 +45,21 @@ def _peeled(loop: For) -> Block:
     if not each.axis or any(isinstance(op, For) for op in inner):
         return (loop,)
     size = each.axis.capacity
-    fills = [op for op in inner if isinstance(op, Fill) and op.count in counts]
-    needless = {op for op in fills if layout_of(op.result).extents[op.dim] == size}
+    masks = [op for op in inner if isinstance(op, MaskTail) and op.count in counts]
+    needless = {op for op in masks if layout_of(op.result).extents[op.dim] == size}
     if not any(len(op.result.shape) > 1 for op in needless):
         return (loop,)
 
     def unmasked(op: Op) -> Block:
-        if isinstance(op, Fill) and op in needless:
+        if isinstance(op, MaskTail) and op in needless:
             return (Map(op.result, "cast", (op.operand,), location=op.location),)
         if isinstance(op, Map) and op.result in counts:  # so that the guards of its accesses fold away too
             return (Const(op.result, size, location=op.location),)
         return (op,)
 
-    builder, own = Builder(loop.location), definitions((loop,))
+    builder = Builder(loop.location)
     length = builder.map("sub", builder.map("maximum", each.stop, each.start), each.start)
-    whole = builder.map("add", each.start, builder.map("mul", builder.map("udiv", length, size), size), name="whole")
-    full = replace(loop, range=replace(each, stop=whole), body=expand(loop.body, unmasked))
-    full = rebuild(full, lambda item: replace(item) if item in own else item)
+    rounded_down = builder.map("mul", builder.map("udiv", length, size), size)
+    whole = builder.map("add", each.start, rounded_down, name="full_tiles_stop")
+    full = copy_of(replace(loop, range=replace(each, stop=whole), body=expand(loop.body, unmasked)))
     return (*builder.finish(), full, replace(loop, range=replace(each, start=whole), initial=full.results))

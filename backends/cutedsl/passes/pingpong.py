@@ -1,11 +1,11 @@
-"""Makes two copies of the compute role take the work loop's iterations in turn.
+"""Makes two copies of the compute role take the persistent loop's work items alternately.
 
     for item:                       for item:
-        main loop; epilogue             if it is my turn: wait for the baton; main loop; pass it on; epilogue
-                                        else: only count the slots that the other copy takes
+        main loop; epilogue             if it is mine: wait at the order barrier; main loop; arrive there; epilogue
+                                        else: only advance past the stages that the other copy takes
 
-So one copy's epilogue runs under the other's dots. The baton also keeps a copy from waiting on a slot
-more than one phase ahead, which a barrier's single phase bit could not tell from the current one.
+So one copy's epilogue runs under the other's dots. The order barrier also keeps a copy from waiting on a stage more
+than one phase ahead, which an mbarrier's single phase bit could not tell from the current one.
 """
 
 from __future__ import annotations
@@ -13,27 +13,44 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.analysis.dataflow import Dataflow
-from tilec.backends.cutedsl.passes.roles import Pipeline, advance
-from tilec.backends.cutedsl.plan import Advance, Arrive, Identity, Ring, Role, Sync, Wait
+from tilec.backends.cutedsl.plan import (
+    Advance,
+    ConsumerRelease,
+    ConsumerWait,
+    Identity,
+    Pipeline,
+    Plan,
+    ProducerAcquire,
+    Sync,
+    advance,
+)
+from tilec.backends.cutedsl.plan.pipelines import counter
 from tilec.ir import I32, For, If, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import walk
 
 
-def take_turns(role: Role) -> tuple[Role, list[Pipeline]]:
-    work = next(op for op in role.body if isinstance(op, For))
-    baton, turns = Ring("baton", 1, role.warps), Ring("turn")
-    step, turn = advance(baton), advance(turns)
-    waits = [n for n, op in enumerate(work.body) if any(isinstance(each, Wait) for each in walk([op]))]
-    first, last = waits[0], waits[-1] + 1
-    take, give = Wait(baton, "empty", *step.results), Arrive(baton, "empty", step.results[0])
-    # Until all of this copy's warps have passed the baton on, it looks as it will when it has come back.
-    mine = (*work.body[:first], Sync(), take, *work.body[first:last], give, *work.body[last:])
-    theirs = Dataflow(work.body).slice(lambda op: isinstance(op, Advance) and bool(op.ring.fillers))
+def pingpong(plan: Plan) -> Plan:
+    if not plan.options.pingpong:
+        return plan
+    compute = plan.compute
+    work = next(op for op in compute.body if isinstance(op, For))
+    # The order barrier is the empty barrier of a pipeline with one stage: the right to run the main loop.
+    order = Pipeline("order", producer="warps", consumer_warps=compute.warps, plain=True)
+    rotation = counter("rotation", 2)
+    step, rotate = advance(order), advance(rotation)
+
+    waits = [n for n, op in enumerate(work.body) if any(isinstance(each, ConsumerWait) for each in walk([op]))]
+    before, mainloop, after = work.body[: waits[0]], work.body[waits[0] : waits[-1] + 1], work.body[waits[-1] + 1 :]
+    # Until all of this copy's warps have arrived, the barrier looks as it will when the other copy has. Hence `Sync`.
+    enter, leave = (Sync(), ProducerAcquire(order, *step.results)), ConsumerRelease(order, step.stage)
+    mine = (*before, *enter, *mainloop, leave, *after)
+    theirs = Dataflow(work.body).slice(lambda op: isinstance(op, Advance) and op.pipeline.has_barriers)
 
     builder = Builder(work.location)
-    builder.ops += [step, turn]
+    builder.ops += [step, rotate]
     copy = builder.define(Identity(Value(I32, name="copy"), "copy"))
-    builder.emit(If((), builder.map("eq", turn.results[0], copy, name="mine"), mine, (), theirs))
-    body = tuple(replace(work, body=builder.finish()) if op is work else op for op in role.body)
-    return replace(role, body=body, copies=2), [Pipeline(baton, 1, 1), Pipeline(turns, 2, 2)]
+    builder.emit(If((), builder.map("eq", rotate.stage, copy, name="mine"), mine, (), theirs))
+    alternating = replace(work, body=builder.finish())
+    compute = replace(compute, body=tuple(alternating if op is work else op for op in compute.body), copies=2)
+    return replace(plan, roles=(compute, *plan.roles[1:])).with_pipelines(order, rotation)

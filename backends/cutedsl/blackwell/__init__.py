@@ -1,1 +1,0 @@
-"""What planning for Blackwell adds to planning for Hopper. It is compiled and simulated, not run on hardware."""

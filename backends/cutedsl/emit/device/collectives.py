@@ -1,0 +1,160 @@
+"""Reductions and scans, digit by digit: registers by a loop, lanes by shuffles, warps through shared memory."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+import numpy as np
+from cutlass import Float32, Int32
+
+from tilec.backends.cutedsl.emit.device.scalars import (
+    Scalar,
+    choose,
+    extreme,
+    from_words,
+    instruction,
+    itemsize,
+    load_vector,
+    ptx,
+    store_vector,
+    to_words,
+    typed,
+)
+from tilec.backends.cutedsl.emit.device.tiles import Layout, Tile, digit_of, from_array
+
+
+@dataclass(frozen=True)
+class WarpGroup:
+    """The threads of one role: the first one's number in the block, how many they are, and their barrier."""
+
+    warp: Scalar  # this one's number among the role's, in a uniform register
+    first: Scalar
+    threads: int
+    barrier: Scalar
+
+    @property
+    def thread(self) -> Scalar:
+        """LoadGlobal afresh for each use, or every address would be hoisted out of every loop, and spilled."""
+        return ptx("mov.u32 $0, %tid.x;", [Int32])[0] - self.first
+
+
+def sync(warp_group: WarpGroup) -> None:
+    if warp_group.threads == 32:
+        cute.arch.sync_warp()
+    else:
+        cute.arch.barrier(barrier_id=warp_group.barrier, number_of_threads=warp_group.threads)
+
+
+def shuffle(mode: str, x: Scalar, lanes: Scalar) -> Scalar:
+    text = f"shfl.sync.{mode}.b32 $0, $1, $2, {0 if mode == 'up' else 31}, 0xffffffff;"
+    return from_words([ptx(text, [Int32], word, lanes)[0] for word in to_words([x])], type(typed(x)), 1)[0]
+
+
+def exact_add(a: Scalar, b: Scalar) -> Scalar:
+    """An addition that is never fused with a product, so that both lanes of a pair get the same bits."""
+    return instruction("add.rn.f32", a, b) if type(typed(a)) is Float32 else typed(a) + b
+
+
+def each(function: Callable[..., Scalar], *arrays: Any) -> Any:
+    shape = arrays[0].shape
+    return Tile(map(function, *(array.flat for array in arrays)), shape).registers
+
+
+def exchange(totals: Any, digit: tuple[int, int], layout: Layout, scratch: Scalar, warp_group: WarpGroup) -> list[Any]:
+    """The `totals` of each warp along `digit`. `layout` has every digit in which threads' totals differ."""
+    dtype = type(typed(totals.flat[0]))
+    size, place, step = itemsize(dtype), scratch, 0
+    for other in (each_digit for axis in layout for each_digit in axis if each_digit[1] and each_digit != digit):
+        place, size = place + digit_of(warp_group.thread, *other) * size, size * other[0]
+    step, mine = size * digit[0], place + digit_of(warp_group.thread, *digit) * size
+    for i, total in enumerate(totals.flat):
+        store_vector("shared", mine + i * step, dtype, [total])
+    sync(warp_group)
+    numbers = np.arange(totals.size).reshape(totals.shape)
+    return [
+        each(lambda i, warp=warp: load_vector("shared", place + (int(i) * step + warp * size), dtype, 1)[0], numbers)
+        for warp in range(digit[0])
+    ]
+
+
+def tree(function: Callable[[Scalar, Scalar], Scalar], parts: list[Any]) -> Any:
+    """Combines arrays in four chains, to keep the pipeline busy and still fuse products into sums."""
+    chains = parts[:4] if len(parts) > 8 else parts[:1]
+    for i, part in enumerate(parts[len(chains) :]):
+        chains[i % len(chains)] = each(function, chains[i % len(chains)], part)
+    return chains[0] if len(chains) == 1 else tree(function, chains)
+
+
+def reduce(kind: str, x: Tile, dim: int, layout: Layout, warp_group: WarpGroup, scratch: Scalar = None) -> Any:
+    def combine(a: Scalar, b: Scalar) -> Scalar:
+        return typed(a) + b if kind == "sum" else extreme(kind, a, b)
+
+    across = exact_add if kind == "sum" else combine
+    ordered = np.moveaxis(x.registers, dim, 0)
+    total = tree(combine, [ordered[i, ...] for i in range(len(ordered))])
+    shape, warps, dealt = total.shape, [digit for digit in layout[dim] if digit[1] >= 32], []
+    for size, stride in layout[dim]:
+        for lanes in (stride << bit for bit in range(size.bit_length() - 1 if 0 < stride < 32 else 0)):
+            if warps and total.size % 4 == 0:  # so that no two lanes fetch the same totals of the other warps
+                kept, sent = swap_halves(total.reshape(2, -1)[0], total.reshape(2, -1)[1], lanes, warp_group)
+                total = each(lambda a, b, lanes=lanes: across(a, shuffle("bfly", b, lanes)), kept, sent)
+                dealt.append((2, lanes))
+            else:
+                total = each(lambda part, lanes=lanes: across(part, shuffle("bfly", part, lanes)), total)
+    for digit in warps:
+        total = tree(
+            across, exchange(total, digit, (*layout[:dim], *layout[dim + 1 :], tuple(dealt)), scratch, warp_group)
+        )
+    for _, lanes in reversed(dealt):
+        theirs = each(lambda part, lanes=lanes: shuffle("bfly", part, lanes), total)
+        total = np.concatenate(swap_halves(total, theirs, lanes, warp_group))
+    return from_array(total.reshape(shape))
+
+
+def swap_halves(first: Any, second: Any, lanes: int, warp_group: WarpGroup) -> tuple[Any, Any]:
+    """Exchanges two arrays in the upper of each two lanes that are `lanes` apart."""
+    upper = warp_group.thread & lanes != 0
+    return each(lambda a, b: choose(upper, b, a), first, second), each(lambda a, b: choose(upper, a, b), first, second)
+
+
+def scan_lanes(total: Scalar, size: int, stride: int, reverse: bool, thread: Scalar) -> tuple[Scalar, Scalar]:
+    """The sum of the totals in the lanes before this one, and in all of them."""
+    position, mode = digit_of(thread, size, stride), "down" if reverse else "up"
+    rank = size - 1 - position if reverse else position
+    for bit in range(size.bit_length() - 1):
+        total = choose(rank >= 1 << bit, typed(total) + shuffle(mode, total, stride << bit), total)
+    last = (thread & 31) + ((0 if reverse else size - 1) - position) * stride
+    return choose(rank > 0, shuffle(mode, total, stride), type(total)(0)), shuffle("idx", total, last)
+
+
+def scan(x: Tile, dim: int, reverse: bool, layout: Layout, warp_group: WarpGroup, scratch: Scalar = None) -> Tile:
+    """Before each digit, `sums` is scanned within the blocks that the lesser digits span, whose sums are `totals`."""
+    add = np.frompyfunc(lambda a, b: typed(a) + b, 2, 1)
+    ordered = np.moveaxis(x.registers, dim, -1)
+    rows = math.prod(ordered.shape[:-1])
+    sums: Any = ordered.reshape(rows, -1, 1).copy()
+    totals = ordered.reshape(rows, -1, 1)
+    zero = type(typed(sums.flat[0]))(0)
+    for position, (size, stride) in enumerate(layout[dim]):
+        order = list(range(size))[:: -1 if reverse else 1]
+        if not stride:
+            sums, parts = sums.reshape(rows, -1, size, sums.shape[-1]), totals.reshape(rows, -1, size, 1)
+            totals = parts[:, :, order[0]]
+            for i in order[1:]:
+                sums[:, :, i], totals = add(sums[:, :, i], totals), add(totals, parts[:, :, i])
+            sums = sums.reshape(rows, totals.shape[1], -1)
+        elif stride < 32:
+            pairs = each(lambda t, n=size, s=stride: scan_lanes(typed(t), n, s, reverse, warp_group.thread), totals)
+            sums, totals = add(sums, each(lambda pair: pair[0], pairs)), each(lambda pair: pair[1], pairs)
+        else:
+            varying = (*layout[:dim], layout[dim][position + 1 :], *layout[dim + 1 :])
+            theirs = exchange(totals, (size, stride), varying, scratch, warp_group)
+            mine = digit_of(warp_group.thread, size, stride)
+            before = totals = each(lambda _: zero, totals)
+            for i in order:
+                before = each(lambda t, b, here=mine == i: choose(here, t, b), totals, before)
+                totals = add(totals, theirs[i])
+            sums = add(sums, before)
+    return from_array(np.moveaxis(sums.reshape(ordered.shape), -1, dim))  # type: ignore[no-any-return]

@@ -1,0 +1,65 @@
+"""Compiling a launch for TVM-FFI, and the start and end of a block."""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int8, Int32, Int64
+
+from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
+from tilec.backends.cutedsl.emit.device.memory import Global
+from tilec.backends.cutedsl.emit.device.scalars import Scalar
+
+
+class Launch:
+    """A host function, compiled when it is first called. It runs on torch's current stream.
+
+    A parameter is a scalar's type, or a tensor's (type, rank).
+    """
+
+    def __init__(self, function: Any, arch: str, *parameters: Any) -> None:
+        self.function, self.arch, self.parameters = function, arch, parameters
+
+    def compile(self, options: str = "") -> Any:
+        def stand_in(dtype: Any, rank: int) -> Any:
+            shape, strides = (tuple(cute.sym_int64() for _ in range(rank)) for _ in range(2))
+            return cute.runtime.make_fake_tensor(dtype, shape, strides)
+
+        arguments = [stand_in(*each) if isinstance(each, tuple) else each(0) for each in self.parameters]
+        stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
+        if not cutlass.__version__.startswith("4.8."):  # later releases warn unless told how `%` is to round
+            options += " --divmod-semantics=legacy"
+        options = f"--enable-tvm-ffi --gpu-arch {self.arch} {options}"
+        return cute.compile(self.function, *arguments, stream, options=options)
+
+    def run(self, *arguments: Any) -> None:
+        self.run = self.compile()  # type: ignore[method-assign]
+        self.run(*arguments)
+
+
+def global_tensor(tensor: Any, dtype: Any, unit_dim: int | None) -> Global:
+    return Global(dtype, Int64(tensor.iterator.toint()), tuple(map(Int64, tensor.stride)), unit_dim)
+
+
+def shared_memory() -> Scalar:
+    return Int32(cute.arch.get_dyn_smem(Int8, alignment=1024).toint())
+
+
+def warp_index() -> Scalar:
+    return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
+
+
+def packed_index() -> Scalar:
+    return cute.arch.make_warp_uniform(cute.arch.thread_idx()[1])
+
+
+def join(warp: Scalar, first: int, warps: int, copies: int = 1, barrier: Scalar = 0) -> tuple[WarpGroup, Scalar]:
+    """This thread's warp group among the role's, whose warps begin at `first`, and the warp group's number."""
+    copy = (warp - first) // warps if copies > 1 else Int32(0)
+    first = first + copy * warps
+    return WarpGroup(warp - first, first * 32, warps * 32, barrier + copy), copy
+
+
+def sync_cluster() -> None:
+    cute.arch.cluster_arrive_relaxed()
+    cute.arch.cluster_wait()

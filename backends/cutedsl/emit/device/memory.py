@@ -1,0 +1,168 @@
+"""Loads and stores between registers and global memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cutlass.cute as cute
+import numpy as np
+from cutlass import Int32, Int64
+
+from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
+from tilec.backends.cutedsl.emit.device.scalars import (
+    Scalar,
+    all_of,
+    anchored,
+    from_words,
+    itemsize,
+    load_vector,
+    ptx,
+    store_vector,
+    to_words,
+    typed,
+)
+from tilec.backends.cutedsl.emit.device.tiles import (
+    Layout,
+    Tile,
+    as_array,
+    digit_of,
+    fragment_shape,
+    from_array,
+    invert,
+    register_indices,
+    runs,
+    thread_index,
+    when,
+)
+
+
+@dataclass(frozen=True)
+class Global:
+    """A tensor. The stride of `unit_dim` is 1, whatever `strides` says."""
+
+    dtype: Any
+    address: Scalar
+    strides: tuple[Scalar, ...]
+    unit_dim: int | None
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The indices `offset + i` for `low <= i < high`."""
+
+    offset: Scalar
+    low: Scalar = None
+    high: Scalar = None
+
+
+@dataclass(frozen=True)
+class Gather:
+    """The first `high` of `indices`, where they are in `[0, size)`."""
+
+    indices: Tile
+    size: Scalar
+    high: Scalar = None
+
+
+def byte_offset(tensor: Global, dim: int, index: Scalar) -> Scalar:
+    return Int64(index) * ((1 if dim == tensor.unit_dim else tensor.strides[dim]) * itemsize(tensor.dtype))
+
+
+def inside(index: Slice | Gather, first: Scalar, beyond: int) -> Scalar:
+    """Whether element `first + beyond` is within the limits. Each comparison is with a constant."""
+    low = getattr(index, "low", None)
+    return all_of(
+        None if low is None else low - first <= beyond, None if index.high is None else index.high - first > beyond
+    )
+
+
+def addresses(
+    tensor: Global, indices: tuple[Any, ...], layout: Layout, thread: Scalar, vector: int
+) -> Iterator[tuple[Any, Scalar, Scalar]]:
+    """For each vector of a fragment: its registers, its address and whether it is inside the access."""
+    tensor = replace(tensor, strides=tuple(map(anchored, tensor.strides)))
+    base, vector_dim = tensor.address, None
+    steps: list[dict[int, tuple[Scalar, Scalar]]] = []
+    for dim, index in enumerate(indices):
+        if not isinstance(index, (Slice, Gather)):
+            base = base + byte_offset(tensor, dim, index)
+            continue
+        axis = layout[len(steps)]
+        first, beyond = thread_index(axis, thread), register_indices(axis)
+        if isinstance(index, Gather):
+            rows = [typed(row) for row in index.indices.registers]
+            guards = [all_of(inside(index, first, i), row >= 0, row < index.size) for i, row in zip(beyond, rows)]
+            steps.append({n: (byte_offset(tensor, dim, row), guards[n]) for n, row in enumerate(rows)})
+            continue
+        vector_dim, width = (len(steps), vector) if dim == tensor.unit_dim else (vector_dim, 1)
+        base = base + byte_offset(tensor, dim, Int64(index.offset) + Int64(first))
+        starts = list(enumerate(beyond))[::width]
+        steps.append({n: (byte_offset(tensor, dim, i), inside(index, first, i)) for n, i in starts})
+    for position, registers in runs(fragment_shape(layout), vector_dim, vector):
+        parts = [step[i] for step, i in zip(steps, position, strict=True)]
+        yield registers, sum((offset for offset, _ in parts), base), all_of(*(guard for _, guard in parts))
+
+
+def read(
+    tensor: Global,
+    indices: tuple[Any, ...],
+    layout: Layout,
+    warp_group: WarpGroup,
+    valid: Scalar = None,
+    vector: int = 1,
+    aligned: Scalar = None,
+) -> Any:
+    result = np.empty(fragment_shape(layout), object)
+
+    def load(width: int) -> None:
+        for registers, address, guard in addresses(tensor, indices, layout, warp_group.thread, width):
+            elements = load_vector("global", address, tensor.dtype, width, all_of(guard, valid))
+            result[registers] = Tile(elements, result[registers].shape).registers
+
+    if aligned is None:
+        load(vector)
+        return from_array(result)
+    # The branches meet in whole words. To unpack them there, the wide one would have to wait for its loads.
+    dim = sum(isinstance(index, (Slice, Gather)) for index in indices[: tensor.unit_dim])
+    vectors, count = [each for _, each in runs(result.shape, dim, vector)], -(-vector * itemsize(tensor.dtype) // 4)
+    words = cute.make_rmem_tensor((len(vectors), count), Int32)
+    for condition, width in ((aligned, vector), (invert(aligned), 1)):
+        with when(condition):
+            load(width)
+            for i, registers in enumerate(vectors):
+                for j, word in enumerate(to_words(list(result[registers].flat))):
+                    words[i, j] = word
+    for i, registers in enumerate(vectors):
+        elements = from_words([words[i, j] for j in range(count)], tensor.dtype, vector)
+        result[registers] = Tile(elements, result[registers].shape).registers
+    return from_array(result)
+
+
+def pin() -> None:
+    """Ends a basic block with an exit that is never taken, as a launch has one axis. The barrier holds the loads."""
+    cute.arch.sync_warp()
+    ptx("@$0 exit;", [], cute.arch.grid_dim()[2] > 1)
+
+
+def first_holder(layout: Layout, warp_group: WarpGroup) -> Scalar:
+    """Whether this is the first of the threads that hold the same elements; None if no two do."""
+    digits = [digit for axis in layout for digit in axis if digit[1]]
+    if math.prod(size for size, _ in digits) == warp_group.threads:
+        return None
+    return warp_group.thread == sum(digit_of(warp_group.thread, size, stride) * stride for size, stride in digits)
+
+
+def write(
+    tensor: Global,
+    indices: tuple[Any, ...],
+    x: Any,
+    layout: Layout,
+    warp_group: WarpGroup,
+    valid: Scalar = None,
+    vector: int = 1,
+    streaming: bool = False,
+) -> None:
+    valid, space = all_of(valid, first_holder(layout, warp_group)), "global.cs" if streaming else "global"
+    for registers, address, guard in addresses(tensor, indices, layout, warp_group.thread, vector):
+        store_vector(space, address, tensor.dtype, list(as_array(x)[registers].flat), all_of(guard, valid))

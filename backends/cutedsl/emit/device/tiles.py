@@ -1,0 +1,228 @@
+"""One thread's part of a tile, and the functions that apply to each element."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cutlass.cute as cute
+import numpy as np
+from cutlass import Boolean, Float32, Int32
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import arith, scf
+
+from tilec.backends.cutedsl.emit.device.scalars import (
+    Half,
+    Scalar,
+    choose,
+    convert,
+    differs,
+    extreme,
+    floored,
+    instruction,
+    operation,
+    pack_bytes,
+    typed,
+    unpack_bytes,
+    unsigned,
+    widen,
+)
+
+# For each axis, the digits of its index, the least significant first. A digit is (size, stride):
+# it counts threads that are `stride` apart, or registers if the stride is 0.
+Digits = tuple[tuple[int, int], ...]
+Layout = tuple[Digits, ...]
+
+
+def elementwise(function: Callable[..., Scalar]) -> Callable[..., Any]:
+    """Lifts a function of registers to tiles. What a broadcast repeats is computed once."""
+
+    def lifted(*operands: Any) -> Any:
+        tiles = [x for x in operands if isinstance(x, Tile)]
+        if not tiles:
+            return function(*operands)
+        count = tiles[0].registers.size
+        columns = [list(x.registers.flat) if isinstance(x, Tile) else [x] * count for x in operands]
+        rows = {tuple(map(id, row)): row for row in zip(*columns, strict=True)}
+        results = {key: function(*row) for key, row in rows.items()}
+        return Tile([results[tuple(map(id, row))] for row in zip(*columns, strict=True)], tiles[0].registers.shape)
+
+    return lifted
+
+
+def binary(function: Callable[[Scalar, Scalar], Scalar]) -> tuple[Any, Any]:
+    return elementwise(lambda a, b: function(typed(a), b)), elementwise(lambda b, a: function(typed(a), b))
+
+
+class Tile:
+    """The registers that hold this thread's elements, as an array with the tile's axes."""
+
+    def __init__(self, registers: Any, shape: tuple[int, ...]) -> None:
+        self.registers = np.fromiter(registers, object, math.prod(shape)).reshape(shape)
+
+    __add__, __radd__ = binary(operator.add)
+    __sub__, __rsub__ = binary(operator.sub)
+    __mul__, __rmul__ = binary(operator.mul)
+    __and__, __rand__ = binary(operator.and_)
+    __or__, __ror__ = binary(operator.or_)
+    __xor__, __rxor__ = binary(operator.xor)
+
+
+def from_array(registers: Any) -> Any:
+    return Tile(registers.flat, registers.shape) if registers.ndim else registers.item()
+
+
+def as_array(x: Any) -> Any:
+    return (x if isinstance(x, Tile) else Tile([typed(x)], ())).registers
+
+
+def fragment_shape(layout: Layout) -> tuple[int, ...]:
+    return tuple(math.prod(size for size, stride in axis if not stride) for axis in layout)
+
+
+def digit_of(thread: Any, size: int, stride: int) -> Any:
+    if size & (size - 1) or stride & (stride - 1):
+        return thread // stride % size
+    return (thread >> stride.bit_length() - 1) & size - 1
+
+
+def thread_index(axis: Digits, thread: Any) -> Any:
+    """The index of the thread's first element along an axis."""
+    index, weight = thread * 0, 1
+    for size, stride in axis:
+        if stride:
+            index = index + digit_of(thread, size, stride) * weight
+        weight *= size
+    return index
+
+
+def register_indices(axis: Digits) -> list[int]:
+    """How far each of a thread's elements lies beyond its first."""
+    indices, weight = [0], 1
+    for size, stride in axis:
+        if not stride:
+            indices = [index + digit * weight for digit in range(size) for index in indices]
+        weight *= size
+    return indices
+
+
+def runs(shape: tuple[int, ...], dim: int | None, vector: int) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Each vector of a fragment: the position of its first register, and an index for all of them."""
+    for first in itertools.product(*(range(0, n, vector if d == dim else 1) for d, n in enumerate(shape))):
+        yield first, (*(slice(i, i + (vector if d == dim else 1)) for d, i in enumerate(first)), ...)
+
+
+def iota(layout: Layout, thread: Scalar) -> Tile:
+    first = thread_index(layout[0], thread)
+    return Tile((first + index for index in register_indices(layout[0])), fragment_shape(layout))
+
+
+def arrange(x: Any, dims: tuple[int, ...], layout: Layout) -> Tile:
+    """Transposes and broadcasts, which moves nothing: axis `i` of `x` becomes axis `dims[i]`."""
+    shape = fragment_shape(layout)
+    ordered = as_array(x).transpose(np.argsort(dims).astype(int))
+    return from_array(np.broadcast_to(ordered.reshape([n if d in dims else 1 for d, n in enumerate(shape)]), shape))
+
+
+@contextmanager
+def when(condition: Scalar) -> Iterator[None]:
+    """An `if` for device functions, which CuTe DSL does not rewrite."""
+    with ir.InsertionPoint(scf.IfOp(Boolean(condition).ir_value()).then_block):
+        yield
+        scf.YieldOp([])
+
+
+@contextmanager
+def loop(start: Scalar, stop: Scalar, step: int = 1) -> Iterator[Scalar]:
+    """A `for` for device functions, which is never unrolled."""
+    statement = scf.ForOp(*(Int32(x).ir_value() for x in (start, stop, step)))
+    statement.attributes["loop_annotation"] = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
+    with ir.InsertionPoint(statement.body):
+        yield Int32(statement.induction_variable)
+        scf.YieldOp([])
+
+
+class Variable:
+    """Registers that a loop or a branch may assign to. 16-bit floats are kept as f32, and 8-bit ones as bits."""
+
+    def __init__(self, dtype: Any, layout: Layout = (), initial: Any = None) -> None:
+        self.dtype, self.shape = dtype, fragment_shape(layout)
+        self.kept = Float32 if dtype.width == 16 else Int32 if dtype.width <= 8 else dtype
+        self.storage = cute.make_rmem_tensor(math.prod(self.shape), self.kept)
+        if initial is not None:
+            assign(self, initial)
+
+
+def assign(variable: Variable, x: Any) -> None:
+    for i, element in enumerate(as_array(x).flat):
+        variable.storage[i] = pack_bytes([element]) if variable.dtype.width == 8 else convert(element, variable.kept)
+
+
+def value(variable: Variable) -> Any:
+    dtype, kept = variable.dtype, (variable.storage[i] for i in range(math.prod(variable.shape)))
+    elements = (unpack_bytes(x, dtype)[0] if dtype.width == 8 else convert(x, dtype) for x in kept)
+    return from_array(Tile(elements, variable.shape).registers)
+
+
+def fill(x: Tile, dim: int, count: Scalar, filler: Scalar, layout: Layout, thread: Scalar) -> Tile:
+    """Overwrites the padding of `dim`. Full tiles branch past the selects."""
+    sample = typed(x.registers.flat[0])
+    dtype = sample.dtype if isinstance(sample, Half) else type(sample)
+    if dtype.width == 16:  # a Variable would round them one at a time
+        wide = elementwise(lambda half: widen(half) if half.unrounded is None else half.unrounded)(x)
+        return cast(fill(wide, dim, count, filler, layout, thread), dtype)  # type: ignore[no-any-return]
+    result = Variable(dtype, layout, x)
+    with when(typed(count) < math.prod(size for size, _ in layout[dim])):
+        real = less(iota((layout[dim],), thread), count)
+        assign(result, where(arrange(real, (dim,), layout), x, convert(filler, dtype)))
+    return value(result)  # type: ignore[no-any-return]
+
+
+def log_one_plus(x: Scalar) -> Scalar:
+    """log(1 + x) as 2 atanh(s) near zero, where the hardware logarithm has only absolute accuracy."""
+    s = x * instruction("rcp.approx.ftz.f32", x + 2.0)
+    square = s * s
+    series = s * (2.0 + square * (2 / 3 + square * (2 / 5 + square * (2 / 7 + square * (2 / 9)))))
+    return choose(instruction("abs.f32", x) < 0.4, series, instruction("lg2.approx.f32", x + 1.0) * math.log(2))
+
+
+def hyperbolic_tangent(x: Scalar) -> Scalar:
+    """`tanh.approx` has only eleven good bits, so this is a series near zero and an exponential beyond."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    growth = instruction("ex2.approx.ftz.f32", x * (2 / math.log(2)))
+    return choose(square < 0.09, series, 1.0 - 2.0 * instruction("rcp.approx.ftz.f32", growth + 1.0))
+
+
+cast = elementwise(convert)
+where = elementwise(choose)
+less = elementwise(lambda a, b: typed(a) < b)
+less_equal = elementwise(lambda a, b: typed(a) <= b)
+greater = elementwise(lambda a, b: typed(a) > b)
+greater_equal = elementwise(lambda a, b: typed(a) >= b)
+equal = elementwise(lambda a, b: typed(a) == b)
+not_equal = elementwise(differs)
+maximum = elementwise(lambda a, b: extreme("max", a, b))
+minimum = elementwise(lambda a, b: extreme("min", a, b))
+negate = elementwise(lambda x: -typed(x))
+absolute = elementwise(lambda x: instruction("abs.f32", x) if type(typed(x)) is Float32 else extreme("max", x, -x))
+invert = elementwise(lambda x: choose(x, False, True) if type(typed(x)) is Boolean else typed(x) ^ -1)
+divide = elementwise(lambda a, b: instruction("div.full.f32", a, b))
+floordiv = elementwise(lambda a, b: floored(a, b)[0])
+mod = elementwise(lambda a, b: floored(a, b)[1])
+fmod = elementwise(lambda a, b: operation(arith.remf, a, b))
+udiv = elementwise(lambda a, b: unsigned(arith.divui, a, b))
+umod = elementwise(lambda a, b: unsigned(arith.remui, a, b))
+shl = elementwise(lambda a, b: operation(arith.shli, a, b))
+shr = elementwise(lambda a, b: operation(arith.shrsi, a, b))
+exp2 = elementwise(lambda x: instruction("ex2.approx.ftz.f32", x))
+log2 = elementwise(lambda x: instruction("lg2.approx.f32", x))
+rcp = elementwise(lambda x: instruction("rcp.approx.ftz.f32", x))
+sqrt = elementwise(lambda x: instruction("sqrt.approx.f32", x))
+rsqrt = elementwise(lambda x: instruction("rsqrt.approx.f32", x))
+erf = elementwise(lambda x: Float32(cute.math.erf(typed(x))))
+log1p = elementwise(lambda x: log_one_plus(typed(x)))
+tanh = elementwise(lambda x: hyperbolic_tangent(typed(x)))
+power = elementwise(lambda a, b: Float32(cute.math.pow(typed(a), typed(b))))

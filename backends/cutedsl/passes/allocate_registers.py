@@ -1,0 +1,52 @@
+"""Has the producers hand registers to the compute role by `setmaxnreg`, if it needs more than an equal share.
+
+    8 compute warps and a loader start with 168 each      ->      compute: 232, loader and 3 idle warps: 40
+
+The pool is what the block's warps start with. `setmaxnreg` waits until the pool has what it asks for, so asking for
+more would hang.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilec.backends.cutedsl.plan import Plan, Umma
+from tilec.backends.cutedsl.plan.registers import (
+    ADDRESS_REGISTERS,
+    LEAST_REALLOCATED,
+    launch_registers,
+    reallocated_registers,
+    register_pressure,
+)
+from tilec.errors import ScheduleError
+from tilec.ir.walk import walk
+
+LEAST_AT_LAUNCH = 32
+
+
+def allocate_registers(plan: Plan) -> Plan:
+    architecture, (compute, *producers) = plan.architecture, plan.roles
+    equal_share = launch_registers(architecture, plan.warps, plan.resident)
+    if plan.warps > architecture.most_warps or equal_share < LEAST_AT_LAUNCH:
+        message = f"{plan.resident} resident blocks of {plan.warps} warps do not fit"
+        raise ScheduleError(message, plan.grid.location, "use fewer of either")
+
+    pressure = register_pressure(compute.body)
+    # A store to TMEM takes its tile in consecutive registers, which often means a copy.
+    stores_operands = any(isinstance(op, Umma) for op in walk(compute.body))
+    if not producers or pressure + ADDRESS_REGISTERS * (2 if stores_operands else 1) <= equal_share:
+        return plan
+
+    takers, givers = compute.all_warps // 4, -(-sum(role.all_warps for role in producers) // 4)  # warpgroups
+    kept = 40 if len(producers) > 1 or takers < 3 else 32
+    gained = reallocated_registers(architecture, compute.all_warps, plan.resident, kept, givers)
+    if pressure + len(producers) * ADDRESS_REGISTERS > gained:
+        kept = LEAST_REALLOCATED if len(producers) == 1 else 32  # a loader works mostly in uniform registers
+        gained = reallocated_registers(architecture, compute.all_warps, plan.resident, kept, givers)
+    if gained <= equal_share:
+        return plan
+    if givers > 1:  # the compute role may be unable to use all that two warpgroups could give
+        at_launch = launch_registers(architecture, 4 * (takers + givers), plan.resident)
+        kept = (at_launch * (takers + givers) - gained * takers) // givers // 8 * 8
+    roles = (replace(compute, registers=gained), *(replace(role, registers=kept) for role in producers))
+    return replace(plan, roles=roles)

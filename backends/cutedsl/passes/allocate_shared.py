@@ -1,0 +1,130 @@
+"""Lays out shared memory, and gives each pipeline its stages.
+
+    | staging | scratch, for each copy of the compute role | a: 4 stages | b: 4 stages | mbarriers |
+
+Pipelines get their least number of stages, and then more while they fit. Scratch buffers share memory only if they
+must, because that costs barriers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tilec.backends.cutedsl.plan import Buffer, Pipeline, Plan, SharedLayout, shared_buffers_of
+from tilec.backends.cutedsl.plan.pipelines import MOST_STAGES
+from tilec.errors import ScheduleError
+from tilec.ir import Block, For
+from tilec.ir.walk import blocks
+
+LARGEST_ALIGNMENT = 1024
+MBARRIER_BYTES = 8
+
+Lifetimes = Mapping[Buffer, tuple[int, int]]
+
+
+def allocate_shared(plan: Plan) -> Plan:
+    shared = lay_out_shared(plan)
+    return replace(plan, shared=shared, options=replace(plan.options, stages=shared.mainloop_stages))
+
+
+def lay_out_shared(plan: Plan) -> SharedLayout:
+    options, budget = plan.options, plan.shared_budget
+    buffers = list(dict.fromkeys(buffer for op in plan.ops for buffer in shared_buffers_of(op)))
+    stages = {each: (options.stages or 2) if each.mainloop else each.least_stages for each in plan.pipelines}
+    lifetimes: Lifetimes = {buffer: (0, 1) for buffer in buffers if not buffer.pipeline}
+
+    def laid_out(stages: dict[Pipeline, int]) -> SharedLayout:
+        return _lay_out(buffers, stages, lifetimes, copies=2 if options.pingpong else 1)
+
+    if laid_out(stages).bytes > budget:
+        lifetimes = _lifetimes(plan.compute.body)
+    if (needed := laid_out(stages).bytes) > budget:
+        message = f"the schedule needs {needed} bytes of shared memory and a block has {budget}"
+        hint = "use smaller tiles, or fewer stages or resident blocks"
+        raise ScheduleError(f"{message} ({_largest(buffers, stages)})", plan.grid.location, hint)
+
+    # Shallow pipelines grow first. At equal depth the main loop's grow together, and then the others one by one.
+    for depth in range(2, min(options.stages or MOST_STAGES, MOST_STAGES) + 1):
+        growing = [each for each in plan.pipelines if stages[each] < depth <= each.most_stages]
+        for together in (
+            [each for each in growing if each.mainloop],
+            *([each] for each in growing if not each.mainloop),
+        ):
+            grown = stages | {each: stages[each] + 1 for each in together}
+            if together and laid_out(grown).bytes <= budget:
+                stages = grown
+    return laid_out(stages)
+
+
+def _largest(buffers: list[Buffer], stages: Mapping[Pipeline, int]) -> str:
+    counts = {buffer: stages[buffer.pipeline] if buffer.pipeline else 1 for buffer in buffers}
+    largest = sorted(buffers, key=lambda buffer: -buffer.bytes * counts[buffer])[:4]
+    return ", ".join(f"{buffer.name or 'a tile'}: {counts[buffer]} x {buffer.bytes}" for buffer in largest)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _lay_out(buffers: list[Buffer], stages: dict[Pipeline, int], lifetimes: Lifetimes, copies: int) -> SharedLayout:
+    strides = {buffer: _round_up(buffer.bytes, buffer.alignment) for buffer in buffers}
+    buffers = sorted(buffers, key=lambda buffer: -buffer.alignment)
+
+    # All stores of a role share the stages of one staging pipeline.
+    staged = [buffer for buffer in buffers if buffer.pipeline and buffer.private]
+    stage_bytes = _round_up(max((buffer.bytes for buffer in staged), default=0), LARGEST_ALIGNMENT)
+    strides |= dict.fromkeys(staged, stage_bytes)
+    staging_end = max((stage_bytes * stages[buffer.pipeline] for buffer in staged if buffer.pipeline), default=0)
+
+    scratch = _place_scratch([buffer for buffer in buffers if not buffer.pipeline], lifetimes, staging_end)
+    offsets = dict.fromkeys(staged, 0) | scratch
+    end = max((offset + buffer.bytes for buffer, offset in scratch.items()), default=staging_end)
+    private_bytes = _round_up(end, LARGEST_ALIGNMENT) if copies > 1 else 0
+    end += private_bytes * (copies - 1)
+
+    for buffer in buffers:
+        if buffer.pipeline and not buffer.private:
+            offsets[buffer] = _round_up(end, buffer.alignment)
+            end = offsets[buffer] + strides[buffer] * stages[buffer.pipeline]
+    barriers = {}
+    for pipeline in stages:
+        if pipeline.has_barriers:
+            barriers[pipeline] = _round_up(end, MBARRIER_BYTES)
+            end = barriers[pipeline] + 2 * MBARRIER_BYTES * stages[pipeline]
+    return SharedLayout(stages, offsets, strides, barriers, end, private_bytes)
+
+
+def _place_scratch(buffers: list[Buffer], lifetimes: Lifetimes, start: int) -> dict[Buffer, int]:
+    """Each at the lowest offset where it meets no buffer that is live at the same time."""
+    offsets: dict[Buffer, int] = {}
+    for buffer in buffers:
+        (first, last), offset = lifetimes[buffer], start
+        for other in sorted(offsets, key=offsets.__getitem__):
+            live_together = lifetimes[other][0] <= last and first <= lifetimes[other][1]
+            if live_together and offsets[other] < offset + buffer.bytes:
+                offset = max(offset, _round_up(offsets[other] + other.bytes, buffer.alignment))
+        offsets[buffer] = offset
+    return offsets
+
+
+def _lifetimes(body: Block) -> Lifetimes:
+    """The first and last position at which each buffer matters. One that a loop finds filled lasts to its end."""
+    lifetimes: dict[Buffer, tuple[int, int]] = {}
+    position = 0
+
+    def visit(block: Block) -> None:
+        nonlocal position
+        for op in block:
+            start = position = position + 1
+            for inner in blocks(op):
+                visit(inner)
+            for buffer in shared_buffers_of(op):
+                first, _ = lifetimes.get(buffer, (position, position))
+                lifetimes[buffer] = (first, position)
+            for buffer, (first, last) in lifetimes.items() if isinstance(op, For) else ():
+                if first < start < last:
+                    lifetimes[buffer] = (first, position)
+
+    visit(body)
+    return lifetimes

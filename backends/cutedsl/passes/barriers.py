@@ -1,0 +1,135 @@
+"""Puts barriers between accesses by different threads of the compute role, and fences where proxies meet.
+
+    store_shared p;  mma p, v           ->      store_shared p;  proxy_fence;  sync;  mma p, v
+    store x[i];  load x[j]              ->      store x[i];  sync;  load x[j]
+
+It tracks what has been read and written since the last barrier, round loops until nothing changes. A pipeline's
+stages are ordered by its own mbarriers. They need only a fence, before TMA may overwrite what threads have read.
+
+It also gives each copy of a role of several warps a named barrier.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from tilec.backends.cutedsl.plan import (
+    AcrossWarps,
+    Buffer,
+    ConsumerRelease,
+    FmaDot,
+    Gather,
+    LoadGlobal,
+    LoadShared,
+    Mma,
+    Pipeline,
+    Plan,
+    ProxyFence,
+    StoreGlobal,
+    StoreShared,
+    Sync,
+    Umma,
+    layout_of,
+    shared_buffers_of,
+)
+from tilec.backends.cutedsl.plan.layout import WARP
+from tilec.ir import Block, For, If, Op, Tensor
+from tilec.ir.walk import walk
+
+
+@dataclass(frozen=True)
+class _Touch:
+    """Touches of a tensor with equal `owners` give each element to the same single thread."""
+
+    place: Buffer | Tensor
+    writes: bool
+    owners: Hashable = None
+
+
+@dataclass(frozen=True)
+class _Since:
+    touches: frozenset[_Touch] = frozenset()  # since the last barrier
+    unfenced: frozenset[Pipeline] = frozenset()  # read by threads since the last fence
+
+    def __or__(self, other: _Since) -> _Since:
+        return _Since(self.touches | other.touches, self.unfenced | other.unfenced)
+
+
+def barriers(plan: Plan) -> Plan:
+    body, _ = _Synchroniser(plan).block(plan.compute.body, _Since())
+    roles, unused = [], 1  # barrier 0 is the whole block's
+    for role in plan.with_compute(body).roles:
+        roles.append(replace(role, barrier=unused) if role.warps > 1 else role)
+        unused += role.copies if role.warps > 1 else 0
+    return replace(plan, roles=tuple(roles))
+
+
+class _Synchroniser:
+    def __init__(self, plan: Plan) -> None:
+        ops = list(walk(plan.compute.body))
+        self.threads, self.memory = plan.compute.warps * WARP, plan.memory
+        self.ordered = {op.access.tensor for op in ops if isinstance(op, StoreGlobal) and not op.unordered}
+        self.operands = {buffer for op in ops if isinstance(op, (Mma, Umma)) for buffer in op.reads}
+
+    def touches(self, op: Op) -> set[_Touch]:
+        if isinstance(op, (LoadGlobal, StoreGlobal)) and op.access.tensor in self.ordered:
+            layout = layout_of(op.result if isinstance(op, LoadGlobal) else op.value)
+            starts = tuple(getattr(index, "offset", index) for index in op.access.indices)
+            gathers = any(isinstance(index, Gather) for index in op.access.indices)
+            one_thread_each = (layout.holders == self.threads or isinstance(op, StoreGlobal)) and not gathers
+            return {_Touch(op.access.tensor, bool(op.writes), (starts, layout) if one_thread_each else None)}
+        return {_Touch(buffer, buffer in op.writes) for buffer in shared_buffers_of(op) if not buffer.pipeline}
+
+    def conflict(self, a: _Touch, b: _Touch) -> bool:
+        if not (a.writes or b.writes):
+            return False
+        if isinstance(a.place, Buffer) and isinstance(b.place, Buffer):
+            first, second = self.memory.offsets[a.place], self.memory.offsets[b.place]
+            return first < second + b.place.bytes and second < first + a.place.bytes
+        return a.place is b.place and (a.owners is None or a.owners != b.owners)
+
+    def block(self, block: Block, since: _Since) -> tuple[Block, _Since]:
+        ops: list[Op] = []
+        for op in block:
+            if isinstance(op, For):
+                op, since = self.loop(op, since)
+            elif isinstance(op, If):
+                (then, first), (otherwise, second) = self.block(op.then, since), self.block(op.otherwise, since)
+                op, since = replace(op, then=then, otherwise=otherwise), first | second
+            else:
+                for each in self.guarded(op, since):
+                    ops.append(each)
+                    since = self.after(each, since)
+                continue
+            ops.append(op)
+        return tuple(ops), since
+
+    def loop(self, loop: For, since: _Since) -> tuple[Op, _Since]:
+        while True:
+            body, end = self.block(loop.body, since)
+            # In the next iteration the same indices name other elements.
+            end = replace(end, touches=frozenset(replace(touch, owners=None) for touch in end.touches - since.touches))
+            if since | end == since:
+                return replace(loop, body=body), since
+            since |= end
+
+    def guarded(self, op: Op, since: _Since) -> list[Op]:
+        if isinstance(op, ConsumerRelease) and op.pipeline in since.unfenced:
+            return [ProxyFence(), op]
+        clash = any(self.conflict(new, old) for new in self.touches(op) for old in since.touches)
+        feeds_mma = isinstance(op, StoreShared) and op.view.buffer in self.operands
+        before, after = [Sync()] if clash else [], [ProxyFence()] if feeds_mma else []
+        return [*before, op, *after]
+
+    def after(self, op: Op, since: _Since) -> _Since:
+        match op:
+            case Sync():
+                return replace(since, touches=frozenset())
+            case ProxyFence():
+                return replace(since, unfenced=frozenset())
+            case AcrossWarps():  # it has a barrier between its writes and its reads
+                return replace(since, touches=frozenset({_Touch(op.scratch, writes=False)}))
+        read = op.reads if isinstance(op, (LoadShared, FmaDot)) else []
+        pipelines = frozenset(buffer.pipeline for buffer in read if buffer.pipeline and buffer.panel)
+        return since | _Since(frozenset(self.touches(op)), pipelines)

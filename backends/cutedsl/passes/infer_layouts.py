@@ -1,0 +1,242 @@
+"""Layout inference: in which layouts each tile is computed, and which tiles also lie in shared memory.
+
+A dot's result is anchored to its accumulator's layout, which passes forwards through elementwise arithmetic,
+reductions and carried values. Any other tile has no anchor, and is computed afresh in each layout that a user asks
+for, so demands pass backwards. Where neither decides, the widest memory access with the same axes does. A tile that
+is wanted in another layout than its anchor goes through shared memory, so this never fails.
+
+`assign_layouts` rewrites a role as this decides.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+from tilec.analysis.dataflow import untransposed
+from tilec.backends.cutedsl.passes.select_atoms import k_major_dims
+from tilec.backends.cutedsl.plan import (
+    Access,
+    Gather,
+    LoadGlobal,
+    LoadShared,
+    MaskTail,
+    Plan,
+    Role,
+    StoreGlobal,
+    StoreShared,
+)
+from tilec.backends.cutedsl.plan.layout import Layout, spread
+from tilec.ir import Arrange, Axis, Block, Dot, For, If, Map, Op, Reduce, Scan, Shape, Value, Window
+from tilec.ir.walk import blocks, definitions, walk
+from tilec.variant import ALIGNMENT
+
+SECTOR_BYTES = 32
+SMALL_TILE = 512  # elements, below which scattered accesses cost less than a trip through shared memory
+
+
+class LayoutInference:
+    def __init__(self, role: Role, plan: Plan) -> None:
+        body = role.body
+        self.warps, self.plan, self.geometry = role.warps, plan, plan.geometry
+        self.defined, self.k_major = definitions(body), k_major_dims(body, plan.architecture)
+        ops = list(walk(body))
+        self.reduced = {op.operand.shape[op.dim] for op in ops if isinstance(op, (Reduce, Scan))}
+        self.has_dots = any(isinstance(op, Dot) for op in ops)
+        accesses = [(op.access.shape, op.access) for op in ops if isinstance(op, (LoadGlobal, StoreGlobal))]
+        accesses.sort(key=lambda pair: (-len(pair[0]), -prod(self.geometry.extents(pair[0]))))
+        self.references: dict[Shape, Layout] = {}  # the best layout for the first access of each shape, largest first
+        for shape, access in accesses:
+            if shape and shape not in self.references:
+                self.references[shape] = self.coalesced(access)
+
+        self.anchors: dict[Value, Layout] = {}
+        self.products: dict[Shape, Layout] = {}
+        self.carried: dict[Value, Layout] = {}
+        known = -1
+        while known < len(self.carried):  # an anchor may come round a loop
+            known = len(self.carried)
+            self.forwards(body)
+
+        self.wanted: dict[Value, list[Layout]] = {}  # by users
+        self.computed: dict[Value, list[Layout]] = {}  # by the defining operation; the others are converted
+        self.shared: set[Value] = set()
+        self.operand_layouts: dict[Op, Layout] = {}  # of the operand of a reduction, scan or store
+        self.in_registers: set[Dot] = set()  # the dots whose A operand is
+        self.backwards(body)
+
+    def coalesced(self, access: Access) -> Layout:
+        shape, contiguous = access.shape, self.plan.contiguous(access)
+        aligned = contiguous is not None and self.plan.variant.storage_of(access.tensor).aligned
+        vector = ALIGNMENT // max(access.tensor.dtype.itemsize, 2) if aligned else 1
+        return self.spread(shape, len(shape) - 1 if contiguous is None else contiguous, vector)
+
+    def spread(self, shape: Shape, contiguous: int, vector: int) -> Layout:
+        reduced = [axis in self.reduced and not self.has_dots for axis in shape]
+        return spread(self.geometry.extents(shape), contiguous, vector, self.warps, reduced)
+
+    def default(self, shape: Shape) -> Layout:
+        for reference, layout in self.references.items():
+            dims = _positions(shape, reference)
+            if dims is not None and (len(shape) == len(reference) or not self.has_dots):
+                return layout.select(dims)
+        return self.spread(shape, len(shape) - 1, 4)
+
+    def scatters(self, access: Access, layout: Layout) -> bool:
+        """Whether a warp would use only a small part of each memory sector that it touches."""
+        dim = self.plan.contiguous(access)
+        if dim is None or prod(layout.extents) <= SMALL_TILE or layout == self.coalesced(access):
+            return False
+        run = 1
+        for digit in layout.axes[dim]:
+            if digit.across_warps:
+                break
+            run *= digit.size
+        in_lanes = self.has_dots and any(0 < digit.stride and not digit.across_warps for digit in layout.axes[dim])
+        return not in_lanes and run * access.tensor.dtype.itemsize < SECTOR_BYTES and run < layout.extents[dim]
+
+    def forwards(self, block: Block) -> None:
+        for op in block:
+            if isinstance(op, For):
+                self.anchors |= {value: self.carried[value] for value in op.carried if value in self.carried}
+            for inner in blocks(op):
+                self.forwards(inner)
+            if isinstance(op, Reduce) and op.operand not in self.anchors:
+                self.reduce_beside_dot(op)
+            match op:
+                case Dot():
+                    self.anchors[op.result] = self.products[op.result.shape] = self.geometry.accumulator(op)
+                case Map():
+                    self.inherit(op.result, *op.operands)
+                case MaskTail() | Scan():
+                    self.inherit(op.result, op.operand)
+                case Reduce() if op.operand in self.anchors and op.result.shape:
+                    self.anchors[op.result] = self.anchors[op.operand].without(op.dim)
+                case Arrange() if op.operand in self.anchors and len(op.dims) == len(op.result.shape):
+                    self.anchors[op.result] = self.anchors[op.operand].select(map(op.dims.index, range(len(op.dims))))
+                case For():
+                    for result, carried, yielded in zip(op.results, op.carried, op.yields, strict=True):
+                        if yielded in self.anchors:
+                            self.anchors[result] = self.carried.setdefault(carried, self.anchors[yielded])
+                case If():
+                    for values in zip(op.results, op.then_yields, op.otherwise_yields, strict=True):
+                        self.inherit(*values)
+
+    def reduce_beside_dot(self, op: Reduce) -> None:
+        """Row sums of a tile that has a product's axes will meet that product, so they take its layout."""
+        layout = self.products.get(op.operand.shape)
+        if layout and not layout.crosses_warps(op.dim) and isinstance(self.defined.get(op.operand), (Map, MaskTail)):
+            self.anchors[op.operand] = layout
+
+    def inherit(self, result: Value, *sources: Value) -> None:
+        if anchors := [self.anchors[source] for source in sources if source in self.anchors]:
+            self.anchors[result] = anchors[0]
+
+    def want(self, value: Value | None, layout: Layout) -> None:
+        if value and value.shape and layout not in self.wanted.setdefault(value, []):
+            self.wanted[value].append(layout)
+
+    def natural(self, value: Value) -> Layout:
+        return self.anchors.get(value) or (self.default(value.shape) if value.shape else Layout())
+
+    def settle(self, value: Value, fixed: Layout | None) -> list[Layout]:
+        """Gives the layouts that `value` is computed in, once the demands of all its users are known."""
+        wanted = self.wanted.get(value, [])
+        computed = self.computed[value] = [fixed] if fixed else wanted or [self.natural(value)]
+        if any(layout not in computed for layout in wanted):
+            self.shared.add(value)
+        return computed
+
+    def backwards(self, block: Block) -> None:
+        for op in reversed(block):
+            if isinstance(op, For):
+                layouts = self.merge(op.results, op.initial, op.yields)
+                self.backwards(op.body)
+                for carried, layout in zip(op.carried, layouts, strict=True):
+                    self.settle(carried, layout)
+            elif isinstance(op, If):
+                self.merge(op.results, op.then_yields, op.otherwise_yields)
+                self.backwards(op.then + op.otherwise)
+            else:
+                self.demand(op)
+
+    def merge(self, merged: tuple[Value, ...], *sources: tuple[Value, ...]) -> list[Layout]:
+        """The results of a loop or a branch have one layout each, which all that is yielded for them must have."""
+        layouts = [self.anchors.get(value) or (self.wanted.get(value) or [self.natural(value)])[0] for value in merged]
+        for value, layout, *either in zip(merged, layouts, *sources, strict=True):
+            self.settle(value, layout)
+            for source in either:
+                self.want(source, layout)
+        return layouts
+
+    def demand(self, op: Op) -> None:
+        match op:
+            case Dot():
+                self.demand_dot(op)
+            case Reduce() | Scan():
+                layout = self.operand_layouts[op] = self.natural(op.operand)
+                self.want(op.operand, layout)
+                self.settle(op.result, layout if isinstance(op, Scan) else layout.without(op.dim))
+            case StoreGlobal():
+                layout = self.natural(op.value)
+                if op.value not in self.anchors and self.scatters(op.access, layout):
+                    layout = self.coalesced(op.access)
+                self.operand_layouts[op] = layout
+                self.want(op.value, layout)
+                self.demand_indices(op.access, layout)
+            case StoreShared():
+                self.operand_layouts[op] = self.natural(op.value)
+                self.want(op.value, self.operand_layouts[op])
+            case LoadGlobal() if op.result.shape:
+                scattered = any(self.scatters(op.access, layout) for layout in self.wanted.get(op.result, ()))
+                own = scattered or op.result not in self.wanted
+                for layout in self.settle(op.result, self.coalesced(op.access) if own else None):
+                    self.demand_indices(op.access, layout)
+            case LoadShared():
+                self.computed[op.result] = self.wanted.get(op.result, []) if op.result.shape else [Layout()]
+            case Window():
+                self.settle(op.result, None)
+                self.shared.add(op.operand)
+            case Arrange():
+                if op.result in self.shared and len(op.dims) == len(op.result.shape):
+                    self.shared.add(op.operand)
+                    self.computed[op.result] = self.wanted.get(op.result, [])
+                else:
+                    self.settle(op.result, None)
+                for layout in self.computed[op.result]:
+                    self.want(op.operand, layout.select(op.dims))
+            case _ if (result := getattr(op, "result", None)) and result.shape:
+                operands = op.operands if isinstance(op, Map) else (op.operand,) if isinstance(op, MaskTail) else ()
+                for layout in self.settle(result, self.anchors.get(result)):
+                    for operand in operands:
+                        self.want(operand, layout)
+
+    def demand_indices(self, access: Access, layout: Layout) -> None:
+        for dim, tensor_dim in enumerate(access.tiled):
+            if isinstance(index := access.indices[tensor_dim], Gather):
+                self.want(index.indices, layout.select([dim]))
+
+    def demand_dot(self, dot: Dot) -> None:
+        accumulator, operand = self.geometry.accumulator(dot), self.geometry.register_operand(dot)
+        self.settle(dot.result, accumulator)
+        self.want(dot.accumulator, accumulator)
+        a, b = self.geometry.operands(dot)
+        loaded = isinstance(self.defined.get(untransposed(a, self.defined)), (LoadGlobal, LoadShared))
+        needs_shared = self.plan.atoms[dot.result].a_spaces == ("shared",)
+        self.shared.add(b)
+        if not needs_shared and not loaded and self.anchors.get(a, operand) == operand:
+            self.in_registers.add(dot)
+            self.want(a, operand)
+        else:
+            self.shared.add(a)
+
+
+def _positions(shape: Shape, reference: Shape) -> list[int] | None:
+    """Where each axis of `shape` is in `reference`, if they all are."""
+    left: list[Axis | None] = list(reference)
+    dims = []
+    for axis in shape:
+        if axis not in left:
+            return None
+        dims.append(left.index(axis))
+        left[dims[-1]] = None
+    return dims

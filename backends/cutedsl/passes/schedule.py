@@ -1,0 +1,182 @@
+"""Orders the compute role's work and places its waits, so that the tensor cores and the producers run ahead.
+
+Loads, stores and dots keep the order of the source. Arithmetic sinks to its first use, and so does every wait. A
+stage is released after its last reader:
+
+    s = q @ k;  p = exp(s);  u = a @ b;  o = p @ v      ->      mma s;  mma u;  wait for s;  p = exp(s);  mma o
+
+A loop that only accumulates leaves its dots running into the next iteration, and releases each stage one late.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tilec.backends.cutedsl.plan import (
+    Advance,
+    ConsumerRelease,
+    ConsumerWait,
+    LoadShared,
+    LoadTmem,
+    MaskTail,
+    Mma,
+    MmaWait,
+    Pipeline,
+    Plan,
+    StoreShared,
+    View,
+    buffers_of,
+)
+from tilec.ir import I32, Arrange, Block, Const, For, If, Iota, Map, Op, Reduce, Scan, Value
+from tilec.ir.builder import Builder
+from tilec.ir.walk import free_values, map_blocks, results, uses, walk
+
+SINKING: tuple[type[Op], ...] = (Const, Map, Iota, Arrange, MaskTail, LoadShared, LoadTmem)
+
+
+def schedule(plan: Plan) -> Plan:
+    body = plan.compute.body
+    # Reducing early frees registers for the dots. With no dots, it is better to have all loads in flight first.
+    sinking = SINKING if any(isinstance(op, Mma) for op in walk(body)) else (*SINKING, Reduce, Scan)
+    body = _sink(body, sinking)
+    # A late release needs a second stage, and `allocate_tmem` needs each dot to finish in its own iteration.
+    may_run_on = plan.options.stages != 1 and not plan.uses_tmem
+    return plan.with_compute(_Scheduler(body, may_run_on).block(body))
+
+
+def _sink(block: Block, sinking: tuple[type[Op], ...]) -> Block:
+    position = {op: number for number, op in enumerate(block)}
+    waiting: dict[Value, Op] = {}
+    ordered: list[Op] = []
+    for op in block:
+        if type(op) in sinking:
+            waiting[results(op)[0]] = op
+            continue
+        needed, frontier = [], free_values((op,))
+        while frontier:
+            if earlier := waiting.pop(frontier.pop(), None):
+                needed.append(earlier)
+                frontier += uses(earlier)
+        ordered += sorted(needed, key=position.__getitem__)
+        ordered.append(map_blocks(op, lambda inner: _sink(inner, sinking)))
+    return (*ordered, *waiting.values())
+
+
+def _finish(running: list[Mma], count: int) -> MmaWait:
+    """Waits for the first `count` of the running dots, and takes them off the list."""
+    continued = {mma.accumulator for mma in running}
+    done, running[:] = running[:count], running[count:]
+    ready = tuple(mma.result for mma in done if mma.result not in continued)
+    return MmaWait(len(running), ready, frees=tuple(buffer for mma in done for buffer in mma.reads))
+
+
+class _Scheduler:
+    def __init__(self, body: Block, may_run_on: bool) -> None:
+        self.use_counts = Counter(value for op in walk(body) for value in uses(op))
+        loops = [op for op in walk(body) if isinstance(op, For)]
+        self.running_on = {loop for loop in loops if may_run_on and self.only_accumulates(loop)}
+        products = {op.result for op in walk(body) if isinstance(op, Mma)}
+        self.carried_products = {
+            carried
+            for loop in loops
+            for carried, yielded in zip(loop.carried, loop.yields, strict=True)
+            if yielded in products and loop not in self.running_on
+        }
+
+    def block(self, block: Block) -> Block:
+        running: list[Mma] = []
+        ops = self.with_mma_waits(block, running)
+        if running:
+            ops.append(_finish(running, len(running)))
+        return _with_waits_and_releases(ops)
+
+    def with_mma_waits(self, block: Block, running: list[Mma]) -> list[Op]:
+        ops: list[Op] = []
+        for op in block:
+            needed = set(free_values((op,)))
+            if isinstance(op, Mma):
+                needed -= {mma.result for mma in running if self.continues(op, mma.result, mma)}
+            needs_all = not isinstance(op, Mma) and any(isinstance(each, (Mma, For)) for each in walk([op]))
+            awaited = [n for n, mma in enumerate(running) if needs_all or mma.result in needed]
+            if awaited:
+                ops.append(_finish(running, awaited[-1] + 1))
+            elif running and needed & self.carried_products and not any(isinstance(each, MmaWait) for each in ops):
+                # This waits for nothing. Without it, ptxas takes the last iteration's accumulator for unfinished,
+                # and waits for every running dot.
+                ops.append(MmaWait(len(running)))
+            if isinstance(op, Mma):
+                running.append(op)
+            ops += self.run_on(op) if isinstance(op, For) and op in self.running_on else [map_blocks(op, self.block)]
+        return ops
+
+    def continues(self, mma: Mma, value: Value, earlier: Mma) -> bool:
+        """Whether `mma` may add to `value` while `earlier` is still making it."""
+        return mma.tiled == earlier.tiled and mma.accumulator is value and self.use_counts[value] == 1
+
+    def only_accumulates(self, loop: For) -> bool:
+        """Whether nothing in the loop needs a result of its dots, or their operands' memory, before the next stage."""
+        mmas = {op.result: op for op in loop.body if isinstance(op, Mma)}
+        if not mmas or sum(isinstance(op, (Mma, For)) for op in walk(loop.body)) != len(mmas):
+            return False
+        stored = {op.view.buffer for op in walk(loop.body) if isinstance(op, StoreShared)}
+        makers = mmas | {old: mmas[new] for old, new in zip(loop.carried, loop.yields, strict=True) if new in mmas}
+        passed_on = {mma.accumulator for mma in mmas.values()} | set(loop.yields)
+        for mma in mmas.values():
+            start = mma.accumulator
+            if not (start and start in makers and self.continues(mma, start, makers[start])):
+                return False
+            if self.use_counts[mma.result] != 1 or mma.result not in passed_on:
+                return False
+            if not all(isinstance(operand, View) and operand.buffer not in stored for operand in (mma.a, mma.b)):
+                return False
+        return all(step.pipeline.mainloop for step in _operand_steps(loop.body, mmas.values()))
+
+    def run_on(self, loop: For) -> list[Op]:
+        """Each iteration waits for the previous one's dots only, and then releases the stages that those held."""
+        running: list[Mma] = []
+        ops = self.with_mma_waits(loop.body, running)
+        steps = _operand_steps(ops, running)
+        pipelines = [step.pipeline for step in steps]
+        held, last_held = (tuple(Value(I32, name=f"{each.name}_held") for each in pipelines) for _ in range(2))
+        builder = Builder(loop.location)
+        none_held = tuple(builder.const(-1, I32) for _ in steps)
+        body = _with_waits_and_releases(ops, released_late=pipelines)
+        rewritten = replace(
+            loop,
+            body=(*body, MmaWait(len(running)), *_release_held(pipelines, held)),
+            initial=loop.initial + none_held,
+            carried=loop.carried + held,
+            yields=loop.yields + tuple(step.stage for step in steps),
+            results=loop.results + last_held,
+        )
+        products = {mma.result for mma in running}
+        ready = tuple(result for result, new in zip(loop.results, loop.yields, strict=True) if new in products)
+        last_wait = MmaWait(0, ready, frees=tuple(buffer for mma in running for buffer in mma.reads))
+        return [*builder.finish(), rewritten, last_wait, *_release_held(pipelines, last_held)]
+
+
+def _operand_steps(block: Iterable[Op], mmas: Iterable[Mma]) -> list[Advance]:
+    pipelines = {buffer.pipeline for mma in mmas for buffer in mma.reads}
+    return [op for op in block if isinstance(op, Advance) and op.pipeline in pipelines]
+
+
+def _release_held(pipelines: list[Pipeline], stages: tuple[Value, ...]) -> Block:
+    builder = Builder()
+    for pipeline, stage in zip(pipelines, stages, strict=True):
+        builder.emit(If((), builder.map("ge", stage, 0, name="holds"), (ConsumerRelease(pipeline, stage),)))
+    return builder.finish()
+
+
+def _with_waits_and_releases(ops: list[Op], released_late: Iterable[Pipeline] = ()) -> Block:
+    touched = [{buffer.pipeline for each in walk([op]) for buffer in buffers_of(each)} for op in ops]
+    before: dict[int, list[Op]] = {}
+    after: dict[int, list[Op]] = {}
+    for position, op in enumerate(ops):
+        if isinstance(op, Advance) and op.pipeline.has_barriers:
+            readers = [n for n, pipelines in enumerate(touched) if op.pipeline in pipelines] or [position + 1]
+            before.setdefault(readers[0], []).append(ConsumerWait(op.pipeline, *op.results))
+            if op.pipeline not in released_late:
+                after.setdefault(readers[-1], []).append(ConsumerRelease(op.pipeline, op.stage))
+    return tuple(new for n, op in enumerate(ops) for new in (*before.get(n, ()), op, *after.get(n, ())))

@@ -1,0 +1,95 @@
+"""Chooses an MMA atom for each dot, and fits the dot to what that atom demands.
+
+An 8-bit atom takes only operands that are contiguous along the depth. Any other 8-bit dot is made in f16, which
+holds both formats exactly. Where an atom's own sums are less exact than f32, each product is added separately:
+
+    acc = dot a, b, accumulator=acc      ->      product = dot a, b;  acc = add acc, product
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from tilec.backends.cutedsl.plan import Plan
+from tilec.backends.cutedsl.targets import Architecture
+from tilec.errors import ScheduleError
+from tilec.ir import F16, Arrange, Block, Dot, Load, Map, Op, Span, Value
+from tilec.ir.walk import definitions, expand, walk
+from tilec.variant import Variant
+
+
+def select_atoms(plan: Plan) -> Plan:
+    architecture = plan.architecture
+    body = widen_unfit_dots(plan.compute.body, architecture, plan.variant)
+    plan = plan.with_compute(_promoted(body, architecture))
+    plan = replace(plan, atoms={dot.result: architecture.atom_for(dot) for dot in plan.dots})
+    if plan.options.pingpong and plan.uses_tmem:
+        hint = "leave it out: a persistent grid already runs one tile's epilogue under the next one's dots"
+        raise ScheduleError(f"there is no ping-pong on {plan.variant.target.arch}", plan.grid.location, hint)
+    return plan
+
+
+def k_major_dims(body: Block, architecture: Architecture) -> dict[Value, set[int]]:
+    """The tiles that must be contiguous along the depth of a dot, and for each the axes that dots sum over."""
+    defined = definitions(body)
+    found: dict[Value, set[int]] = {}
+    for dot in _k_major_dots(body, architecture):
+        for source, dim in _summed_dims(dot, defined):
+            found.setdefault(source, set()).add(dim)
+    return found
+
+
+def widen_unfit_dots(body: Block, architecture: Architecture, variant: Variant) -> Block:
+    dots = _k_major_dots(body, architecture)
+    if not dots:
+        return body
+    defined, dims = definitions(body), k_major_dims(body, architecture)
+
+    def fits(dot: Dot) -> bool:
+        most_depth = architecture.atom_for(dot).most_depth
+        if most_depth and dot.a.shape[1].capacity > most_depth:
+            return False
+        return all(
+            dims[source] == {dim} and _contiguous_dim(defined.get(source), variant) in (None, dim)
+            for source, dim in _summed_dims(dot, defined)
+        )
+
+    def widen(op: Op) -> Block:
+        if not isinstance(op, Dot) or op not in dots or fits(op):
+            return (op,)
+        a, b = (Map(Value(F16, x.shape, x.name), "cast", (x,), location=op.location) for x in (op.a, op.b))
+        return a, b, replace(op, a=a.result, b=b.result)
+
+    return expand(body, widen)
+
+
+def _promoted(body: Block, architecture: Architecture) -> Block:
+    def promote(op: Op) -> Block:
+        if not (isinstance(op, Dot) and op.accumulator and architecture.atom_for(op).promotes):
+            return (op,)
+        product = replace(op, result=replace(op.result, name="product"), accumulator=None)
+        return product, Map(op.result, "add", (op.accumulator, product.result), location=op.location)
+
+    return expand(body, promote)
+
+
+def _k_major_dots(body: Block, architecture: Architecture) -> list[Dot]:
+    return [op for op in walk(body) if isinstance(op, Dot) and architecture.atom_for(op).k_major_only]
+
+
+def _summed_dims(dot: Dot, defined: Mapping[Value, Op]) -> Iterator[tuple[Value, int]]:
+    """Each operand before any transposition, and its axis that the dot sums over."""
+    for value, dim in ((dot.a, 1), (dot.b, 0)):
+        while isinstance(transpose := defined.get(value), Arrange) and len(transpose.dims) == 2:
+            value, dim = transpose.operand, transpose.dims.index(dim)
+        yield value, dim
+
+
+def _contiguous_dim(op: Op | None, variant: Variant) -> int | None:
+    """The axis along which TMA would lay a loaded tile."""
+    if not isinstance(op, Load):
+        return None
+    tiled = [dim for dim, index in enumerate(op.indices) if isinstance(index, Span) or index.shape]
+    unit = variant.storage_of(op.tensor).unit_dim
+    return tiled.index(unit) if unit in tiled else None

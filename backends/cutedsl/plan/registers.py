@@ -1,0 +1,75 @@
+"""Counts registers: those that a role's tiles need, and those that a launch can give it."""
+
+from __future__ import annotations
+
+from math import prod
+
+from tilec.backends.cutedsl.plan.memory import layout_of
+from tilec.backends.cutedsl.plan.operations import Mma
+from tilec.backends.cutedsl.plan.structure import Plan, Role
+from tilec.backends.cutedsl.targets import Architecture
+from tilec.ir import Arrange, Block, Op, Value
+from tilec.ir.walk import blocks, free_values, results, walk
+from tilec.schedule import GridSchedule
+
+MOST_REGISTERS = 255  # that an instruction can name
+LEAST_REALLOCATED, MOST_REALLOCATED = 24, 240  # that `setmaxnreg` leaves a thread, and that it is asked for
+ADDRESS_REGISTERS = 40  # an allowance for what is not a tile
+
+
+def registers_of(value: Value) -> int:
+    return -(-prod(layout_of(value).fragment) * max(value.dtype.itemsize, 2) // 4)
+
+
+def register_pressure(body: Block) -> int:
+    """An estimate of the most registers that a thread's tiles hold from one dot, loop or store to the next.
+
+    Between those, ptxas interleaves the arithmetic element by element, so intermediate tiles never exist whole.
+    """
+    broadcasts = {op.result for op in walk(body) if isinstance(op, Arrange) and len(op.dims) < len(op.result.shape)}
+
+    def size(values: tuple[Value, ...]) -> int:
+        return sum(registers_of(value) for value in values if value.shape and value not in broadcasts)
+
+    def peak(block: Block, live: set[Value]) -> int:
+        most = 0
+        for op in reversed(block):
+            inputs = set(free_values((op,)))
+            live = live - set(results(op))
+            if blocks(op) or isinstance(op, Mma) or not results(op):
+                across = live | (inputs - _overwritten(op))
+                yields = set(getattr(op, "yields", ()))
+                most = max(most, size((*across, *results(op))), *(peak(inner, across | yields) for inner in blocks(op)))
+            live |= inputs
+        return most
+
+    return peak(body, set())
+
+
+def _overwritten(op: Op) -> set[Value | None]:
+    """The inputs whose registers the results take over."""
+    return {*getattr(op, "initial", ()), getattr(op, "accumulator", None)}
+
+
+def launch_registers(architecture: Architecture, warps: int, resident: int) -> int:
+    """What each thread starts with, if `resident` blocks of `warps` warps are to fit a multiprocessor."""
+    warps_per_scheduler = -(-warps * resident // 4)
+    return min(MOST_REGISTERS, architecture.lane_registers // warps_per_scheduler // 8 * 8)
+
+
+def registers_for(plan: Plan, role: Role) -> int:
+    return role.registers or launch_registers(plan.architecture, plan.warps, plan.resident)
+
+
+def reallocated_registers(architecture: Architecture, warps: int, resident: int, kept: int, givers: int = 1) -> int:
+    """What each thread of `warps` compute warps can have, once `givers` warpgroups have given up all but `kept`."""
+    takers = warps // 4
+    pool = launch_registers(architecture, warps + 4 * givers, resident) * (takers + givers)
+    return min(MOST_REALLOCATED, (pool - kept * givers) // takers // 8 * 8)
+
+
+def widest_instruction(architecture: Architecture, options: GridSchedule) -> int:
+    """ptxas fits each wgmma into the registers that a block starts with, whatever the roles reallocate later."""
+    warps = (options.warps or 4) * (2 if options.pingpong else 1) + 4
+    for_accumulator = launch_registers(architecture, warps, options.blocks or 1) - 32
+    return max(8, min(max(atom.most_columns for atom in architecture.atoms), 2 * for_accumulator))

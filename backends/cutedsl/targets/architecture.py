@@ -1,0 +1,59 @@
+"""The fields that describe an architecture and its matrix instructions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tilec.ir import Dot, DType
+
+Space = Literal["registers", "shared", "tmem"]
+
+
+@dataclass(frozen=True)
+class MmaAtom:
+    """A family of instructions for `D[M, N] += A[M, K] @ B[K, N]`. B is always in shared memory, and D is f32."""
+
+    name: str
+    dtypes: tuple[DType, ...]  # of A and B
+    shapes: tuple[tuple[int, int], ...]  # each M, the preferred one first, with the number that N is a multiple of
+    depth: int  # K
+    issuer: Literal["every thread", "warpgroup", "one thread"]
+    accumulator: Space
+    a_spaces: tuple[Space, ...]
+    macs_per_cycle: int  # in one multiprocessor
+    most_columns: int = 256  # N
+    asynchronous: bool = True
+    k_major_only: bool = False  # both operands must be contiguous along K
+    most_depth: int | None = None  # of a dot; a deeper one would lose too many bits in the instruction's own sums
+    promotes: bool = False  # its sums are less exact than f32, so each product is added to the accumulator separately
+    pairs: bool = False  # two blocks can run one instruction together (`cta_group::2`)
+
+    @property
+    def least_rows(self) -> int:
+        return min(rows for rows, _ in self.shapes)
+
+    @property
+    def least_columns(self) -> int:
+        return min(columns for _, columns in self.shapes)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The sizes that differ between cards of one architecture, such as the number of SMs, are in `Target`."""
+
+    names: tuple[str, ...]
+    atoms: tuple[MmaAtom, ...]
+    tmem_columns: int = 0  # of 128 lanes of 32 bits
+    cluster_launch_control: bool = False
+    partial_boxes: bool = False  # TMA is slow on rows beyond a tensor, so a short tile is better loaded in small boxes
+    cluster_sizes: tuple[int, ...] = (1, 2, 4)
+    most_warps: int = 32  # in a block
+    named_barriers: int = 16
+    lane_registers: int = 512  # for each lane of each of a multiprocessor's four schedulers
+    reserved_shared_bytes: int = 1024  # the driver's, in each block
+    shared_bytes_per_cycle: int = 128
+
+    def atom_for(self, dot: Dot) -> MmaAtom:
+        """The first atom that takes the dot's operands."""
+        return next(atom for atom in self.atoms if dot.a.dtype in atom.dtypes)

@@ -1,0 +1,290 @@
+"""Predicts the cycles that a grid with dots takes under a schedule.
+
+Work is counted for one iteration of the grid. A multiprocessor runs its iterations in rounds of the
+resident ones, and a round lasts about as long as its slowest resource: the tensor cores, shared memory,
+the other arithmetic, the path from the L2, memory, or one block's own chain of waits.
+
+The resources are combined by a soft maximum, so the rates are not the hardware's own. They were fitted to 750
+timed schedules of products, scans and attention on an H200, in cycles of the 1.5 GHz that it holds under load.
+Those for clusters, splits, narrow panels and the L2 were fitted to 2,300 schedules of 149 products on an H100, hot
+and cold. Those for f32 and for 8-bit products follow a few timings there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from tilec.analysis.grid import Step, free_tiling, size_of
+from tilec.backends.cutedsl.plan import TiledMma
+from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES
+from tilec.backends.cutedsl.plan.registers import (
+    MOST_REALLOCATED,
+    launch_registers,
+    reallocated_registers,
+    widest_instruction,
+)
+from tilec.backends.cutedsl.plan.structure import shared_budget
+from tilec.backends.cutedsl.targets import SM90
+from tilec.backends.cutedsl.tuning.workload import DotWorkload
+from tilec.ir import F32, Dot, Load, Map, Store, Value
+from tilec.schedule import GridSchedule
+
+LANES = 128
+MEMORY_BYTES_PER_CYCLE = 3200  # for the whole GPU
+L2_BYTES_PER_CYCLE = 10200
+SM_BYTES_PER_CYCLE = 160  # into one multiprocessor
+PEAK_BYTES_PER_CYCLE = 79  # the most that one was seen to take in
+SHARED_BYTES_PER_CYCLE = 190
+ROW_BYTES = 9.3  # what memory loses on each run of consecutive bytes
+LOAD_LATENCY = 900
+WAIT_CYCLES = 59  # from a dot's last instruction to the first use of its result
+BARRIER_CYCLES = 160
+ITERATION_CYCLES = 7.5
+LAUNCH_CYCLES = 1600
+BLOCK_CYCLES = 1300  # from the start of a block to its first tile
+CLUSTER_CYCLES = 350
+RELEASE_CYCLES = 24  # that a warpgroup loses in each iteration, by releasing a stage in another block
+LOCKSTEP_CYCLES = 860  # that a stage waits for the other block
+PARTIAL_BYTES_PER_CYCLE = 1100
+ARITHMETIC_CYCLES = 1.3  # for each instruction of a warp that has a scheduler to itself
+HELD_STAGES = 1.4  # for how many iterations the tensor cores keep a stage
+STREAMING_NORM = 4.1  # how sharply the slowest resource decides, where the dots only accumulate
+CHAINED_NORM = 19  # and elsewhere
+FILL_SHARE = 1.1  # of the bytes that TMA writes, what delays reads of shared memory
+REQUESTED_BYTES_PER_CYCLE = 160
+EPILOGUE_CYCLES = 2.2
+START_CYCLES = 4100
+NARROW_PANELS = 0.08  # what rows shorter than a line cost the dots
+PROMOTION_CYCLES = 220  # that the tensor cores idle while an 8-bit product is added to its sum
+LONG_STREAM = 12 * 2**20  # bytes, over which neighbouring blocks drift so far apart that they miss the L2
+DRIFT = 0.003  # what that costs, for each byte that they load in a cycle
+FEEDING_NORM = 7  # how sharply the tensor cores or their reads of shared memory decide
+SPLIT_COST = 0.03  # of a split loop's time, beyond what its partial sums take
+SPILL_FACTOR = 3
+LIVE_OPERANDS = 4  # a longer chain of computed operands reuses their memory
+STAGING_BYTES = 8192
+SPARE_REGISTERS = 24
+
+
+@dataclass
+class Footprint:
+    """One iteration of the grid at given tile sizes and warps. The `loop_` figures are a part of the others."""
+
+    items: int
+    runs_on: bool  # no iteration of a loop waits for its own dots
+    tensor: float = 0  # cycles
+    arithmetic: float = 0
+    loop_arithmetic: float = 0
+    iterations: int = 0  # of loops with dots
+    waits: int = 0
+    promotions: int = 0
+    barriers: int = 0  # in loops
+    stalls: int = 0  # on loads that no pipeline brings ahead
+    shared: float = 0  # bytes that the tensor cores and threads move in shared memory
+    # Each instruction of a dot reads its first operand again: the dot, and the bytes if each were one column wide.
+    reread: list[tuple[TiledMma, int]] = field(default_factory=list)
+    loaded: float = 0  # bytes, with stores
+    requested: float = 0  # the same, if each row that TMA moves filled a line
+    shareable: float = 0  # of `loaded`, the same for neighbours along the best axis
+    neighbours: int = 1  # along that axis
+    unique: float = 0  # bytes that the whole grid moves to or from memory
+    runs: float = 0  # of consecutive bytes, in them
+    accumulators: int = 0  # bytes of the carried values
+    stage: int = 0  # bytes of shared memory for one stage
+    fixed: int = 0  # bytes for all else
+    registers: int = 0
+
+
+def footprint(work: DotWorkload, tiles: Mapping[str, int], warps: int) -> Footprint:
+    return _Counter(work, tiles, warps).one
+
+
+class _Counter:
+    def __init__(self, work: DotWorkload, tiles: Mapping[str, int], warps: int) -> None:
+        self.geometry = work.geometry(tiles, warps, SM90)
+        self.work, self.tiles, self.warps = work, tiles, warps
+        self.counts = [work.count(each, tiles) for each in work.grid.ranges]
+        self.shareable = [0.0] * len(self.counts)
+        self.stages: dict[object, int] = {}  # of each loop: consecutive ones share their stages
+        self.fresh: dict[object, list[int]] = {}  # of each loop: the bytes of products that continue no sum
+        self.scratch: list[int] = []  # bytes of each computed operand in shared memory
+        self.passing = 0  # bytes of registers that loads go through
+        self.dot_loops = {step.loops for step in work.tile_steps if isinstance(step.op, Dot)}
+        # Warpgroups that get no share of any dot hold the same tiles as the others, and repeat their arithmetic.
+        self.copies = min(map(self.repeats, work.dots))
+        promotes = any(SM90.atom_for(dot).promotes for dot in work.dots)
+        one = self.one = Footprint(prod(self.counts), work.accumulates_only and not promotes)
+        for step in work.tile_steps:
+            self.count(step, prod(work.count(each, tiles) for each in step.loops))
+
+        one.fixed += sum(sorted(self.scratch)[-LIVE_OPERANDS:])
+        one.stage = max(self.stages.values(), default=0)
+        one.iterations = sum(prod(work.count(each, tiles) for each in loops) for loops in self.dot_loops)
+        one.shareable, one.neighbours = max(zip(self.shareable, self.counts), default=(0, 1))
+        one.accumulators = max((sum(map(self.size, values)) for values in work.carried_tiles), default=0)
+        fresh = max((sum(sorted(sizes)[-2:]) for sizes in self.fresh.values()), default=0)
+        live = one.accumulators + fresh + max(map(self.size, work.computed_operands), default=0) + self.passing
+        one.registers = max(live, *(self.size(dot.result) for dot in work.dots)) * self.copies // (warps * 32 * 4)
+
+    def repeats(self, dot: Dot) -> int:
+        shape = self.geometry.mmas[dot.result]
+        return self.warps // 4 // (shape.row_groups * shape.column_groups)
+
+    def size(self, value: Value) -> int:
+        return prod(self.geometry.extents(value.shape)) * value.dtype.itemsize
+
+    def count(self, step: Step, times: int) -> None:
+        op, one = step.op, self.one
+        if isinstance(op, Dot):
+            continues = op.accumulator and not SM90.atom_for(op).promotes
+            self.fresh.setdefault(step.loops, []).append(0 if continues else self.size(op.result))
+            self.dot(op, times, bool(step.loops))
+            if continues or not op.accumulator:
+                return None
+        if isinstance(op, (Load, Store)) and self.access(op, step, times):
+            return None
+        elements = times * self.copies * prod(self.geometry.extents(step.shape))
+        cycles = elements / LANES * (1 if isinstance(op, (Map, Dot)) else 3)
+        one.arithmetic += cycles
+        one.loop_arithmetic += cycles if step.loops else 0
+        return None
+
+    def dot(self, dot: Dot, times: int, in_loop: bool) -> None:
+        one, shape, depth = self.one, self.geometry.mmas[dot.result], self.geometry.padded[dot.a.shape[1]]
+        macs, itemsize = times * shape.rows * shape.columns * depth * self.repeats(dot), dot.a.dtype.itemsize
+        if dot.a.dtype == F32:  # each thread reads its own rows and columns
+            rows, columns = shape.accumulator().select(shape.dims).fragment
+            one.tensor += (
+                macs / shape.atom.macs_per_cycle * (1 + 2 * (rows + columns) / (rows * columns) + 1 / self.warps)
+            )
+            self.passing = max(self.passing, (4 * rows + 40) * self.warps * 32 * 4)
+        else:
+            one.tensor += macs / shape.atom.macs_per_cycle
+        one.promotions += times * SM90.atom_for(dot).promotes
+        one.waits += 0 if self.one.runs_on else times
+        first, second = self.geometry.operands(dot)
+        in_registers = self.work.is_computed(first) and itemsize > 1 and shape.column_groups == 1
+        one.shared += macs * itemsize / shape.height
+        if not in_registers:
+            one.reread.append((shape, macs * itemsize))
+        for operand in (second,) if in_registers else (first, second):
+            if self.work.is_computed(operand):
+                one.shared += times * self.size(operand)
+                self.scratch.append(self.size(operand))
+                one.barriers += times * in_loop
+
+    def is_cut_short(self, step: Step) -> bool:
+        """Whether a tile is padded along an axis that has several, so that only threads can store it."""
+        sizes = {axis: size_of(axis, self.tiles) for axis in step.shape}
+        cut = [axis for axis, size in sizes.items() if (name := free_tiling(axis)) and size < self.work.longest(name)]
+        return any(sizes[axis] < self.geometry.padded[axis] for axis in cut)
+
+    def access(self, op: Load | Store, step: Step, times: int) -> bool:
+        """Whether TMA does all of it."""
+        one, itemsize = self.one, op.tensor.dtype.itemsize
+        moved = prod(size_of(axis, self.tiles) for axis in step.shape) * itemsize
+        along = self.work.contiguous_axis(op) or step.shape[-1]
+        varies = [isinstance(op, Store) or op.result in values for values in self.work.varies_with]
+        distinct = times * moved * prod(count for count, own in zip(self.counts, varies, strict=True) if own)
+        one.unique += distinct * self.work.real_share(step.shape, self.tiles)
+        one.runs += distinct / (size_of(along, self.tiles) * itemsize)
+        one.loaded += times * moved
+        if len(step.shape) != 2:
+            return False
+        size = prod(self.geometry.extents(step.shape)) * itemsize
+        if isinstance(op, Store):
+            one.fixed += STAGING_BYTES * (itemsize == 2)
+            one.shared += 2 * times * size
+            one.barriers += times * bool(step.loops)
+            one.stalls += times * (bool(step.loops) and self.is_cut_short(step))
+            return False
+        if op.result not in self.work.loaded_operands and step.loops not in self.dot_loops:
+            if self.work.accumulates_only:  # an epilogue holds it beside the accumulators
+                self.passing = max(self.passing, 4 * size // itemsize)
+            return False
+        storage = self.work.variant.storage_of(op.tensor)
+        if not storage.aligned or storage.broadcast or not self.work.contiguous_axis(op):
+            one.fixed, one.stalls, one.barriers = one.fixed + size, one.stalls + times, one.barriers + times
+            self.passing = max(self.passing, 2 * 4 * size // itemsize)
+            return False
+        if size // itemsize // self.geometry.padded[along] % 16 == 0:  # each block of a pair moves whole groups of rows
+            self.shareable = [
+                sum_ + times * moved * (not own) for sum_, own in zip(self.shareable, varies, strict=True)
+            ]
+        panel = self.geometry.panel(op.tensor.dtype, (along, along)) or 1
+        one.requested += times * moved * SWIZZLE_BYTES / (panel * itemsize)
+        one.shared += times * size * (op.result not in self.work.loaded_operands)
+        if step.loops and op.result in self.work.loaded_operands:
+            self.stages[step.loops] = self.stages.get(step.loops, 0) + size
+        else:
+            one.fixed += size
+        return True
+
+
+def cycles(work: DotWorkload, one: Footprint, options: GridSchedule) -> float | None:
+    """None if the schedule plainly does not fit."""
+    target = work.variant.target
+    blocks, cluster, split = options.blocks or 1, options.cluster or 1, options.split or 1
+    copies, groups = 2 if options.pingpong else 1, (options.warps or 4) // 4
+    room = shared_budget(work.architecture, work.variant, blocks) - one.fixed * copies
+    stages = min(room // max(one.stage, 1), options.stages or 8)
+    if stages < min(2, options.stages or 2) or (cluster > 1 and not (one.shareable and one.neighbours > 1)):
+        return None
+    if options.pingpong and not (one.stage and one.runs_on):
+        return None
+
+    items = round(one.items * split * (1 + -one.neighbours % cluster / one.neighbours))
+    partial = one.accumulators * (split > 1)
+    tensor = one.tensor / split
+    reread = sum(
+        size / replace(shape, widest=widest_instruction(work.architecture, options)).width for shape, size in one.reread
+    )
+    shared = (one.shared + reread + one.loaded * FILL_SHARE) / split / SHARED_BYTES_PER_CYCLE
+    inner = one.loop_arithmetic / split * ARITHMETIC_CYCLES
+    outer = (one.arithmetic - one.loop_arithmetic) * EPILOGUE_CYCLES
+    from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split
+    unique = (one.unique + one.runs * ROW_BYTES) / items
+    ingest = max(one.loaded / SM_BYTES_PER_CYCLE, one.requested / REQUESTED_BYTES_PER_CYCLE) / split
+    fed = _soft_maximum((tensor, shared), FEEDING_NORM) if work.accumulates_only else max(tensor, shared)
+    dots = fed + (one.iterations * ITERATION_CYCLES + one.promotions * PROMOTION_CYCLES) / split
+    dots *= 1 + NARROW_PANELS * (one.requested > one.loaded)
+    latency = LOAD_LATENCY + LOCKSTEP_CYCLES * (cluster > 1)
+    streaming = (one.iterations / split * latency + ingest + dots * HELD_STAGES) / stages  # a stage's round trip
+    # Warpgroups that never meet at a barrier drift apart, and fill each other's gaps.
+    chain = (dots + inner) / (1 if one.runs_on or one.barriers else groups)
+    chain += (one.waits * WAIT_CYCLES + one.barriers * BARRIER_CYCLES * groups + one.stalls * LOAD_LATENCY) / split
+    chain += one.iterations / split * RELEASE_CYCLES * (cluster > 1) / groups
+    norm = STREAMING_NORM if work.accumulates_only else CHAINED_NORM
+    edges = outer + (0 if options.persistent else BLOCK_CYCLES)
+
+    def round_of(active: int) -> float:
+        each = -(-active // target.multiprocessors)
+        loading = (streaming * min(each, copies), each * ingest, active * from_l2 / L2_BYTES_PER_CYCLE)
+        computing = (
+            max(each * dots, chain + edges * (each > 1)) if work.accumulates_only else chain + edges * (each > 1)
+        )
+        busy = () if work.accumulates_only else (each * dots, each * inner)
+        limits = (computing, *busy, *loading, active * unique / MEMORY_BYTES_PER_CYCLE)
+        soft = _soft_maximum(limits, norm)
+        return max(soft, each * one.loaded / split / PEAK_BYTES_PER_CYCLE) + edges * (each == 1)
+
+    resident = target.multiprocessors * blocks * copies
+    total = items // resident * round_of(resident) + (round_of(items % resident) if items % resident else 0)
+    total += START_CYCLES + CLUSTER_CYCLES * (cluster > 1) + BLOCK_CYCLES * bool(options.persistent)
+    total += edges * (blocks * copies > 1 and not 0 < items % resident <= target.multiprocessors)
+    if items > 2 * target.multiprocessors and one.loaded / split > LONG_STREAM:
+        total *= 1 + DRIFT * from_l2 / tensor
+    if split > 1:
+        total += total * SPLIT_COST + LAUNCH_CYCLES + items * partial / PARTIAL_BYTES_PER_CYCLE
+    warps = 4 * groups * copies
+    registers = max(
+        launch_registers(work.architecture, warps + 1, blocks),
+        reallocated_registers(work.architecture, warps, blocks, 32 if warps > 8 else 40),
+    )
+    return total * (SPILL_FACTOR if one.registers + SPARE_REGISTERS > min(registers, MOST_REALLOCATED) else 1)
+
+
+def _soft_maximum(limits: Iterable[float], norm: float) -> float:
+    return float(sum(limit**norm for limit in limits) ** (1 / norm))
