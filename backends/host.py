@@ -211,7 +211,7 @@ class Host:
         size = each.axis.capacity if each.axis else 1
         start, stop = self._constants.get(each.start), self._constants.get(each.stop)
         if start is not None and stop is not None:
-            return str(len(range(int(start), int(stop), size)))
+            return str(max(-((int(start) - int(stop)) // size), 0))
         length = self.name(each.stop) if start == 0 else f"{self.name(each.stop)} - {self.name(each.start)}"
         if size == 1 and start == 0:
             return length

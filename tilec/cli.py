@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from tilec.errors import TilecError
 from tilec.runtime.selection import BACKENDS
 
 _COMPILERS = ("cutedsl", "triton")
+_LONGEST_WAIT = 2e6  # in seconds: the operating system counts a wait in 31 bits of milliseconds
 
 
 class _Parser(argparse.ArgumentParser):
@@ -79,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--backend", choices=_COMPILERS, help="default: the one that a call would use")
     add("--candidates", type=_count, default=48, metavar="N", help="the most schedules to try (default: 48)")
     add("--schedule", action="append", default=[], metavar="TEXT", help="try this one too; repeatable")
-    add("--seconds", type=float, default=0.2, help="of timing for each shape's finalists (default: 0.2)")
+    add("--seconds", type=_seconds, default=0.2, help="of timing for each shape's finalists (default: 0.2)")
     add("-o", dest="output", type=Path, metavar="FOLDER", help="store the schedules here, not beside the source")
     add("--json", type=Path, metavar="PATH", help="write every candidate's time")
 
@@ -89,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--backend", choices=_COMPILERS, action="append", help="repeatable (default: the one that a call would use)")
     add("--schedule", action="append", metavar="TEXT", help="time this schedule ('' for the usual one); repeatable")
     add("--peers", metavar="WORDS", help="only peers whose names have one of these comma-separated words, or 'none'")
-    add("--seconds", type=float, default=0.3, help="of timing for each case (default: 0.3)")
+    add("--seconds", type=_seconds, default=0.3, help="of timing for each case (default: 0.3)")
     add("--json", type=Path, metavar="PATH")
     add("--plot", type=Path, metavar="PATH")
     add("--from", dest="read", nargs="+", type=Path, metavar="JSON", help="show earlier results; needs no GPU")
@@ -100,9 +102,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal():
+    if not text.isdecimal() or int(text) >= 2**63:
         raise argparse.ArgumentTypeError(f"{text!r} is not a count")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text):
+            return min(float(text), _LONGEST_WAIT)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
 _SHARED: dict[str, dict[str, Any]] = {
@@ -118,5 +127,10 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
     "--schedule": {"metavar": "TEXT", "help": "pin tile sizes and options, as in 'm=128 k=64 stages=4'"},
     "--jobs": {"type": _count, "metavar": "N", "help": "child processes (default: one a core; 0 runs in this process)"},
-    "--timeout": {"type": float, "default": 300, "metavar": "SECONDS", "help": "for one run in a child (default: 300)"},
+    "--timeout": {
+        "type": _seconds,
+        "default": 300,
+        "metavar": "SECONDS",
+        "help": "for a child's run (default: 300)",
+    },
 }

@@ -92,9 +92,13 @@ def interpret(
     """
     check_host(program, arguments, tiles)
     machine = Machine(program, arguments, _tile_sizes(program, tiles), float64, empty, sample)
+    host = evaluate_host(program, read_arguments(program, arguments), machine.sizes.__getitem__)
     with torch.no_grad(), torch.autocast(machine.device.type, enabled=False):
         for op in program.body:
             machine.prepare(op)()
+            # Emitted host code computes floats as Python does, and a size such as `int(N * 0.29)` must agree with it.
+            if isinstance(op, Map) and op.result.dtype.kind != "float":
+                machine.values[machine.slot(op.result)] = host[op.result]
     returns = program.returns
     if isinstance(returns, tuple):
         return tuple(machine.tensors[tensor] for tensor in returns)
@@ -102,7 +106,7 @@ def interpret(
 
 
 def check_host(program: Program, arguments: Sequence[Any], tiles: Mapping[str, int]) -> None:
-    """Raises `ArgumentError` for a `tc.require` that fails, or a `tc.empty` of a negative size."""
+    """Raises `ArgumentError` for a `tc.require` that fails, or a `tc.empty` of an impossible size."""
     inputs = read_arguments(program, arguments)
     values = evaluate_host(program, inputs, lambda tiling: tiles.get(tiling.name, DEFAULT_TILE))
     given = ", ".join(f"{value.name}={number}" for value, number in inputs.items())
@@ -112,8 +116,12 @@ def check_host(program: Program, arguments: Sequence[Any], tiles: Mapping[str, i
                 f"{program.name} requires {op.text}", op.location, f"this call has {given}" if given else None
             )
     for op in program.body:
-        if isinstance(op, Empty) and min(shape := [values[size] for size in op.tensor.sizes], default=0) < 0:
-            raise ArgumentError(f"{op.tensor.name} would have a negative size: {shape}", op.location)
+        if isinstance(op, Empty):
+            shape = [values[size] for size in op.tensor.sizes]
+            if min(shape, default=0) < 0:
+                raise ArgumentError(f"{op.tensor.name} would have a negative size: {shape}", op.location)
+            if math.prod(max(size, 1) for size in shape) * op.tensor.dtype.itemsize >= 2**63:
+                raise ArgumentError(f"the bytes of {op.tensor.name} would not fit in 64 bits: {shape}", op.location)
 
 
 def _tile_sizes(program: Program, tiles: Mapping[str, int]) -> dict[Tiling, int]:

@@ -5,24 +5,43 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
+from numbers import Integral
 from typing import Any
 
 from tilec.errors import ScheduleError
+
+LARGEST_TILE = 2**20
+
+# The least and the most of each option. No GPU can use more, and each backend checks its own limits after these.
+_LIMITS = {
+    "warps": (1, 64),
+    "stages": (0, 256),
+    "blocks": (1, 64),
+    "group": (1, 2**30),
+    "cluster": (1, 64),
+    "split": (1, 2**16),
+}
 
 
 @dataclass(frozen=True)
 class GridSchedule:
     """The options of one launch. `None` leaves the choice to the backend."""
 
-    warps: int | None = None  # that compute; four make a warpgroup
-    stages: int | None = None  # slots in each pipeline of loads; 0 loads without one
+    warps: int | None = None  # that compute; four make a warp group
+    stages: int | None = None  # in each pipeline of loads; 0 loads without one
     blocks: int | None = None  # resident on one multiprocessor, which divides its registers and memory
     persistent: bool | None = None  # launch only the resident blocks, and loop over the iterations
     group: int | None = None  # visit the last two grid axes in bands of this many rows, for the L2
     cluster: int | None = None  # neighbouring iterations that share their common loads
-    pingpong: bool | None = None  # two consumers take iterations in turn
+    pingpong: bool | None = None  # two consumers take alternate iterations
     split: int | None = None  # parts of the reduction loop, summed in a fixed order
     overlap_launch: bool | None = None  # programmatic dependent launch
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _LIMITS.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and least <= int(value) <= most):
+                raise _not_in_range(name, value, least, most)
 
 
 @dataclass(frozen=True)
@@ -41,7 +60,7 @@ class Schedule:
 
 _SWITCHES = tuple(option.name for option in fields(GridSchedule) if str(option.type).startswith("bool"))
 _OPTIONS = tuple(option.name for option in fields(GridSchedule))
-_ENTRY = re.compile(r"(?:(?P<scope>tile|\d+)\.)?(?P<name>[^=]+)=(?P<value>\w+)")
+_ENTRY = re.compile(r"(?:(?P<scope>tile|\d{1,9})\.)?(?P<name>[^=]+)=(?P<value>\w+)")
 
 
 def parse_schedule(text: str, grids: int) -> Schedule:
@@ -58,13 +77,13 @@ def parse_schedule(text: str, grids: int) -> Schedule:
             raise ScheduleError(f"cannot read {entry!r} in the schedule", hint="write it like 'm=128 stages=4'")
         scope, name, value = match.group("scope", "name", "value")
         if scope == "tile" or (scope is None and name not in _OPTIONS):
-            tiles[name] = _integer(name, value, least=1)
+            tiles[name] = _integer(name, value, 1, LARGEST_TILE)
             continue
         if name not in _OPTIONS:
             raise ScheduleError(f"{name!r} is not a schedule option", hint=f"the options are {', '.join(_OPTIONS)}")
         if scope and int(scope) >= grids:
             raise ScheduleError(f"the schedule names grid {scope}, but the kernel has {grids}, numbered from 0")
-        setting = _switch(name, value) if name in _SWITCHES else _integer(name, value, least=int(name != "stages"))
+        setting = _switch(name, value) if name in _SWITCHES else _integer(name, value, *_LIMITS[name])
         for grid in [options[int(scope)]] if scope else options:
             grid[name] = setting
     return Schedule(tiles, tuple(GridSchedule(**grid) for grid in options))
@@ -79,10 +98,14 @@ def format_schedule(schedule: Schedule) -> str:
     return " ".join(entries)
 
 
-def _integer(name: str, value: str, least: int) -> int:
-    if not value.isdecimal() or int(value) < least:
-        raise ScheduleError(f"the schedule gives {name}={value}, but it must be an integer of at least {least}")
+def _integer(name: str, value: str, least: int, most: int) -> int:
+    if not re.fullmatch(r"\d{1,20}", value) or not least <= int(value) <= most:
+        raise _not_in_range(name, value, least, most)
     return int(value)
+
+
+def _not_in_range(name: str, value: object, least: int, most: int) -> ScheduleError:
+    return ScheduleError(f"the schedule gives {name}={value}, but it must be an integer from {least} to {most}")
 
 
 def _switch(name: str, value: str) -> bool:

@@ -10,12 +10,11 @@ from typing import Any, Protocol
 from tilec.ir import Empty, Map, Program, Tensor, TileSize, Value
 from tilec.ir.evaluate import evaluate_host, read_arguments
 from tilec.ir.functions import Number
-from tilec.schedule import Schedule
+from tilec.schedule import LARGEST_TILE, Schedule
 
 # Unless a variant is `wide`, every size and integer argument is smaller than this in magnitude.
 NARROW_LIMIT = 2**30
 ALIGNMENT = 16
-LARGEST_TILE = 2**20
 
 
 @dataclass(frozen=True)

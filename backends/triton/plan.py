@@ -56,6 +56,7 @@ _FEWEST_REGISTERS, _REGISTER_UNIT = 24, 8  # that ptxas gives a thread
 _TMA_RANK, _TMA_BOX = 5, 256
 _SMALLEST_TMA_BYTES = 8192  # below this, a descriptor costs the host more than it saves the device
 _UNSUPPORTED = {"cluster": "clusters", "pingpong": "ping-pong"}
+_DEEP_PIPELINE = 16  # stages
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Plan:
         self.constants = _constants(program, self.grid)
         self.survey = Survey(self.grid)
         self._check(options)
+        self._check_stages()
         self.uses_wgmma = self.capability == HOPPER and bool(self.survey.dots)
         # If a loop that keeps wgmmas in flight can be skipped, ptxas may wait for each instruction separately.
         self.guarded = set(filter(self._keeps_wgmmas_in_flight, self.survey.loops))
@@ -104,6 +106,15 @@ class Plan:
         needed = dict.fromkeys([*scalar_inputs(program, grid), *self._sizes_in_masks(by_pointer)])
         self.scalars = [value for value in needed if value not in self.constants]
         self.vectors = self._vector_scalars(by_pointer)
+
+    def _check_stages(self) -> None:
+        """Triton takes minutes to compile a very deep pipeline, so one that is not expected to fit is refused first."""
+        if self.stages <= _DEEP_PIPELINE:
+            return
+        needed, limit = self.survey.shared_bytes(self.size, self.stages).likely, self.variant.target.shared_bytes
+        if needed > limit:
+            message = f"stages={self.stages} needs about {needed} bytes of shared memory, and a block has {limit}"
+            raise ScheduleError(message, self.grid.location, "use fewer stages")
 
     def launch_options(self) -> dict[str, int]:
         """In Triton's words."""

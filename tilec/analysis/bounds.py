@@ -124,9 +124,8 @@ class Bounds:
         limit = (_WIDE_LIMIT if wide else NARROW_LIMIT) - 1
         self._size = Interval(0, limit)
         self._sizes = self._read_inputs(program, wide)
-        for op in program.body:
-            if isinstance(op, Require):
-                self._assume(op.condition)
+        for condition in self._required(program):
+            self._assume(condition)
         for op in walk(program.body):
             self._visit(op)
 
@@ -171,13 +170,16 @@ class Bounds:
 
     def short_only_at(self, each: Range, limit: Value) -> bool:
         """Whether a tile of the range can only be short by reaching `limit`, so that its padding lies beyond that."""
-
-        def ends_well(stop: Value) -> bool:
+        pending, seen = [each.stop], {each.stop}
+        while pending:
+            stop = pending.pop()
             if stop is limit or self.is_full(replace(each, stop=stop)):
-                return True
-            return bool(parts := self._choices(stop)) and all(map(ends_well, parts))
-
-        return ends_well(each.stop)
+                continue
+            if not (parts := self._choices(stop)):
+                return False
+            pending += set(parts) - seen
+            seen.update(parts)
+        return True
 
     def _least_of(self, value: Value, depth: int = 4) -> Iterator[Value]:
         """`value`, and what it is the minimum of."""
@@ -206,12 +208,22 @@ class Bounds:
                 self._intervals[parameter] = Interval(-self._size.high, self._size.high)
         return {size for tensor in tensors for size in tensor.sizes}
 
+    def _required(self, program: Program) -> Iterator[Value]:
+        """The conditions of every `tc.require`, and the operands of those that are an `and`, each once."""
+        pending = [op.condition for op in reversed(program.body) if isinstance(op, Require)]
+        seen = set()
+        while pending:
+            condition = pending.pop()
+            if condition not in seen:
+                seen.add(condition)
+                yield condition
+                op = self._definitions.get(condition)
+                if isinstance(op, Map) and op.function == "and":
+                    pending += reversed(op.operands)
+
     def _assume(self, condition: Value) -> None:
         """Learns from `tc.require(K % 64 == 0)` and `tc.require(n > 0)`."""
         match self._definitions.get(condition):
-            case Map(function="and", operands=parts):
-                for part in parts:
-                    self._assume(part)
             case Map(function="eq", operands=(left, right)) if self.constant(right) == 0:
                 op = self._definitions.get(left)
                 if isinstance(op, Map) and op.function == "mod" and (divisor := self.constant(op.operands[1])):

@@ -80,6 +80,9 @@ def example_call(definition: Definition, example: Example, changes: Mapping[str,
             assert draw.dtype is not None
             strides, shift = draw.strides_for(shape, sizes), evaluate(draw.shift, sizes)
             spec = TensorSpec(parameter.name, TORCH_DTYPES[draw.dtype], shape, strides, shift, draw.at(sizes))
+            if max(*shape, *strides, (shift + spec.extent) * spec.dtype.itemsize, 0) >= 2**63:
+                message = f"`{parameter.name}` is too large: its sizes, strides and bytes must fit in 64 bits"
+                raise ArgumentError(message, parameter.location)
             tensors[parameter.name] = spec
     named: dict[str, Any] = dict.fromkeys(parameter.name for parameter in definition.parameters)
     named |= {**example.constants, **example.scalars_at(sizes), **changes}

@@ -82,8 +82,9 @@ def _tiles(cx: Context, start: Any, stop: Any = None, /, *, size: Any = None) ->
         need_integer(cx, each, "the bound of tc.tiles") for each in ((0, start) if stop is None else (start, stop))
     ]
     fixed = None if size is None else static(cx, size, "the size of a tile")
-    if fixed is not None and fixed < 1:
-        raise cx.error(f"the size of a tile must be positive, not {fixed}", "leave it out to let the schedule choose")
+    if fixed is not None and not 1 <= fixed < 2**30:
+        message = f"the size of a tile must be positive and less than 2 ** 30, not {fixed}"
+        raise cx.error(message, "leave it out to let the schedule choose")
     return Tiles(bounds[0], bounds[1], Cut(fixed))
 
 

@@ -108,9 +108,10 @@ def _with_whole_dimensions(cx: Context, body: Block) -> Block:
         if size is None or not cx.whole.issuperset(names_in(size)):
             return [op]
         try:
-            return [Const(op.result, evaluate(size, cx.sizes), location=op.location)]  # type: ignore[attr-defined]
+            number = evaluate(size, cx.sizes)
         except ZeroDivisionError:
             return [op]
+        return [Const(op.result, number, location=op.location) if abs(number) < 2**63 else op]  # type: ignore[attr-defined]
 
     whole = [(name, value) for name, value in cx.dimensions.items() if name in cx.whole]
     return (*(Const(value, cx.sizes[name], location=cx.location) for name, value in whole), *expand(body, fold))

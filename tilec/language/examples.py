@@ -107,6 +107,9 @@ def _fault(draw: Draw, rank: int) -> str | None:
     faults = {
         "the dtype is not one of the language's": not isinstance(draw.dtype, DType),
         "`low` and `high` must be numbers": not all(isinstance(bound, (int, float, Size)) for bound in bounds),
+        "an integer must fit in 64 bits": any(
+            isinstance(each, int) and not -(2**63) <= each < 2**63 for each in (*bounds, draw.scale, draw.offsets)
+        ),
         "`low` and `high` go together": len(bounds) == 1,
         "`low` must be below `high`": [type(b) in (int, float) for b in bounds] == [True, True]
         and bounds[0] >= bounds[1],  # type: ignore[operator]

@@ -18,7 +18,7 @@ from tilec.errors import ScheduleError
 from tilec.ir import Axis, Const, Op, Print, Program, TileSize, Tiling, Value
 from tilec.ir.walk import expand, ranges, walk
 from tilec.passes.rebuild import rebuild
-from tilec.variant import LARGEST_TILE
+from tilec.schedule import LARGEST_TILE
 
 
 def tilings(program: Program) -> list[Tiling]:

@@ -127,12 +127,15 @@ def _checked(definition: Definition, parameter: Parameter, value: Any) -> Any:
         if not isinstance(value, numbers.Integral):
             raise refuse(f"must be an integer, not {found}")
         if not -(2**63) <= int(value) < 2**63:
-            raise refuse(f"is {value}, which does not fit in 64 bits")
+            raise refuse("does not fit in 64 bits")
         return int(value)
     if parameter.kind == "float":
         if not isinstance(value, numbers.Real):
             raise refuse(f"must be a number, not {found}")
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:
+            raise refuse("is too large for a float") from None
     try:
         hash(value)
     except TypeError:

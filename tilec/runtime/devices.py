@@ -31,6 +31,12 @@ _USUAL_CARDS = {
     "gfx942": (304, 64),
     "gfx950": (256, 160),
 }
+# Those that Triton or CuTe DSL can compile for. The local GPU's is accepted too, whatever it is.
+_ARCHITECTURES = """
+    sm_70 sm_72 sm_75 sm_80 sm_86 sm_87 sm_88 sm_89 sm_90a sm_100a sm_101 sm_103a sm_107 sm_110 sm_120 sm_121
+    gfx906 gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1152 gfx1153
+    gfx1200 gfx1201 gfx1250
+""".split()
 
 
 @cache
@@ -52,8 +58,8 @@ def target_named(arch: str | None) -> Target:
         return local
     if nvidia := re.fullmatch(r"sm_(\d{2,3})a?", arch):
         arch = _arch_name(int(nvidia[1]))
-    elif not re.fullmatch(r"gfx[0-9a-f]{3,4}", arch):
-        raise BackendError(f"{arch!r} is not an architecture", hint=f"write it like {', '.join(_USUAL_CARDS)}")
+    if arch not in (*_ARCHITECTURES, local.arch):
+        raise BackendError(f"{arch!r} is not an architecture that tilec knows", hint=f"use {', '.join(_ARCHITECTURES)}")
     multiprocessors, kibibytes = _USUAL_CARDS.get(arch, (84, 99 if nvidia else 64))
     return local if local.arch == arch else Target(arch, multiprocessors, kibibytes * 1024)
 
