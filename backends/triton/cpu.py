@@ -41,6 +41,7 @@ def interpreted(module: ModuleType, kernels: Sequence[str]) -> Callable[..., Any
         "pinned": lambda vector: vector,
         "opaque": lambda tile: tile,
         "fmod": lambda a, b: a % b,  # exact in the interpreter, which has no libdevice
+        "opaque_to_old_ptxas": lambda tile: tile,
         "overlap_launch": lambda: None,
         "reduce_max": partial(_reduce, np.max),
         "reduce_min": partial(_reduce, np.min),

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from tilec.analysis.grid import Step
 from tilec.backends.triton.barriers import Barrier
+from tilec.backends.triton.operands import Await, Copy
 from tilec.backends.triton.plan import Plan, plan_launches
-from tilec.backends.triton.refills import Opaque
 from tilec.backends.triton.targets import tf32_precision
 from tilec.ir import F32, Dot, Load, Span, Store, Value
 from tilec.schedule import Schedule
@@ -52,10 +52,13 @@ def _decision(plan: Plan, each: Step) -> str | None:
             return f"load {_shape(plan, op.result)} from {op.tensor.name} {_method(plan, op)}{ahead}"
         case Store() if op.value.shape:
             return f"store {_shape(plan, op.value)} to {op.tensor.name} {_method(plan, op)}"
-        case Opaque() if isinstance(plan.survey.definitions.get(op.operand), Dot):
+        case Await(for_registers=True):
+            condition = " (not with Triton 3.9 and ptxas 13.3 or later)" if op.for_old_ptxas else ""
+            return f"wait for the dot at once{condition}, as the next iteration would overwrite its registers"
+        case Await():
             return "wait for the dot at once, as an operand has other readers and Triton would refill it too early"
-        case Opaque():
-            return f"copy {_shape(plan, op.result)} through registers, as Triton refills its stage before the `if`"
+        case Copy():
+            return f"copy {_shape(plan, op.result)}, as Triton may refill its memory before the dot has read it"
         case Barrier():
             return "barrier, to keep accesses to one tensor in order"
     return None

@@ -1,8 +1,8 @@
 """Checks Triton's compiled code for a stage of shared memory that is refilled before its last reader has finished.
 
 Triton decides in one pass how many stages a load gets, and in others when its readers run. When they disagree, the
-kernel may be wrong only on a busy GPU. `refills.py` avoids the known cases, and this finds any other: it runs the stage
-counters of the TTGIR for a few iterations, and keeps track of the copies and the MMAs that are in flight.
+kernel may be wrong only on a busy GPU. `operands.py` avoids the known cases, and this finds any other: it runs the
+stage counters of the TTGIR for a few iterations, and keeps track of the copies and the MMAs that are in flight.
 
     %x = ttg.memdesc_index %stages[%read]                     stage 0
     %acc = ttng.warp_group_dot %x, %w {isAsync = true}
@@ -23,7 +23,7 @@ _OPERATION = re.compile(r'(?:(?P<result>%[\w$.-]+)(?::(?P<count>\d+))? = )?"?(?P
 _VALUE = re.compile(r"%[\w$.#-]+")
 _TMA, _CP_ASYNC = "ttng.async_tma_copy_global_to_local", "ttg.async_copy_global_to_local"
 _READS = ("ttng.warp_group_dot", "ttng.tc_gen5_mma", "ttg.local_load")
-_WRITES = (_TMA, _CP_ASYNC, "ttg.local_store")
+_WRITES = (_TMA, _CP_ASYNC, "ttg.local_store", "ttng.tmem_store")
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "arith.addi": operator.add,
     "arith.cmpi sge": operator.ge,
@@ -42,7 +42,7 @@ class _Operation:
 
 
 class _Memory(NamedTuple):
-    """An allocation of shared memory, or one stage of it."""
+    """An allocation of shared memory or of tensor memory, or one stage of it."""
 
     allocation: str
     stage: int | None = None  # None for all of them
@@ -106,7 +106,7 @@ class _Execution:
                 self.yielded = operands
             elif op.name == "ttg.local_dealloc":
                 yield from self.free(memories[0])
-            elif op.name == "ttg.local_alloc":
+            elif op.name in ("ttg.local_alloc", "ttng.tmem_alloc"):
                 self.values[op.results[0]] = memory = _Memory(op.results[0])
                 yield from self.write([memory] if operands else [])
             else:
@@ -151,7 +151,8 @@ class _Execution:
             del self.in_flight[: max(len(self.in_flight) - pending, 0)]
         elif op.name == "ttng.tc_gen5_mma" and "is_async" in op.text:
             barriers = [self.values.get(name) for name in re.findall(rf"({_VALUE.pattern})\[", op.text)]
-            self.in_flight.append(_InFlight([memory for memory in memories if memory not in barriers], barriers))
+            a, b = (self.values.get(name) for name in op.operands[:2])
+            self.in_flight.append(_InFlight([each for each in (a, b) if isinstance(each, _Memory)], barriers))
         elif op.name == "ttng.tc_gen5_commit":
             self.in_flight.append(_InFlight([], memories[:1]))
         elif op.name == "ttng.wait_barrier" and memories:

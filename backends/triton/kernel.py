@@ -8,9 +8,9 @@ from contextlib import nullcontext
 
 from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.memory import Memory
+from tilec.backends.triton.operands import Await, Copy
 from tilec.backends.triton.pins import Pin
 from tilec.backends.triton.prelude import called_by
-from tilec.backends.triton.refills import Opaque
 from tilec.backends.triton.survey import reads_its_stores
 from tilec.backends.triton.targets import tf32_precision
 from tilec.backends.triton.values import Values, bracketed, converted, stretched
@@ -211,7 +211,9 @@ class KernelBody:
                 return self.mask(op)
             case Pin():
                 return f"pinned({values.whole(op.operand)})"
-            case Opaque():
+            case Await(for_old_ptxas=True):
+                return f"opaque_to_old_ptxas({values.whole(op.operand)})"
+            case Await() | Copy():
                 return f"opaque({values.whole(op.operand)})"
             case Pick():
                 return self.pick(op)

@@ -9,9 +9,9 @@ from functools import partial
 from tilec.analysis.bounds import Bounds
 from tilec.backends.host import constants, scalar_inputs
 from tilec.backends.triton.barriers import insert_barriers
+from tilec.backends.triton.operands import Pipeliner, leading_to_dots, protect_operands
 from tilec.backends.triton.pins import pin_vectors
 from tilec.backends.triton.prefetch import prefetch_vectors
-from tilec.backends.triton.refills import Pipeliner, leading_to_dots, protect_stages
 from tilec.backends.triton.survey import Survey, byte_size, elements
 from tilec.backends.triton.targets import (
     ADA,
@@ -146,14 +146,14 @@ class Plan:
         if self.stages > 1 and has_asynchronous_dots(self.variant.target):
             pipeliner = Pipeliner(
                 constants=_constants(program, grid),
-                reads_in_place=partial(self._reads_in_place, Survey(grid)),
+                is_asynchronous=partial(self._is_asynchronous, Survey(grid)),
                 is_hopper=self.capability == HOPPER,
                 persistent=self.resident is not None,
             )
-            body = protect_stages(body, pipeliner)
+            body = protect_operands(body, pipeliner)
         return replace(grid, body=insert_barriers(body))
 
-    def _reads_in_place(self, survey: Survey, dot: Dot) -> bool:
+    def _is_asynchronous(self, survey: Survey, dot: Dot) -> bool:
         """Whether Triton gives a dot to a whole warp group, whose instructions read from shared memory."""
         rows = dot.a.shape[0]
         is_large = survey.padded(rows, rows.capacity) >= WARP_GROUP_ROWS and self.warps >= WARP_GROUP_WARPS

@@ -97,6 +97,22 @@ def opaque(x):
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=True, pack=in_a_word)
 
 
+def has_old_ptxas():
+    """Before 13.3, ptxas can reuse the registers of a wgmma in flight. Triton gives Hopper a later one from 3.9 on."""
+    release, ptxas = triton.__version__.split("."), triton.knobs.nvidia.ptxas_blackwell.version.split(".")
+    return (int(release[0]), int(release[1])) < (3, 9) or (int(ptxas[0]), int(ptxas[1])) < (13, 3)
+
+
+OLD_PTXAS = tl.constexpr(has_old_ptxas())
+
+
+@triton.jit
+def opaque_to_old_ptxas(x):
+    if OLD_PTXAS:
+        x = opaque(x)
+    return x
+
+
 @triton.jit
 def overlap_launch():
     """Lets the next kernel start up, and waits until the one before has finished."""
@@ -153,7 +169,8 @@ def descriptor(tensor, shape, strides, block):
     return TensorDescriptor(tensor, shape, strides, block)
 '''
 
-PRELUDE = {re.findall(r"^def (\w+)", text, re.MULTILINE)[0]: text for text in _SOURCE.strip().split("\n\n\n")}
+_DEFINED_NAME = re.compile(r"^(?:def )?(\w+)", re.MULTILINE)
+PRELUDE = {_DEFINED_NAME.findall(text)[0]: text for text in _SOURCE.strip().split("\n\n\n")}
 
 
 def words_of(source: str) -> set[str]:

@@ -115,7 +115,8 @@ class Writer(Draft):
         if tiles and not allocated and self.chance(0.2):
             axis = self.random.choice(tiles)
             if axis not in others:
-                scatter = self.chance(0.5) and self.indices(axis, "distinct=True")
+                # Past the end of their tensor the indices load as zeros, and two stores to element 0 would race.
+                scatter = self.chance(0.5) and (axis.covers or axis.parts) and self.indices(axis, "distinct=True")
                 indices[axes.index(axis)] = scatter or f"{axis} + {self.random.choice((8, -1, 3))}"
         dtype = self.half if self.chance(0.6) and value.size < 500 else "f32"
         traits = {"allocated": allocated, "written_by": self.grids, "size": value.size}
@@ -241,8 +242,10 @@ class Writer(Draft):
         del self.scopes[-1].variables[-2:]  # nothing else in the loop reads them
         with self.block(header, [inner], certain=inner.covers):
             operands = [self.loaded_operand((axes[0], inner)), self.loaded_operand((inner, axes[1]))]
+            # A wgmma reads a computed first operand from registers, which the next iteration must not overwrite.
+            first = f"({operands[0]} * gain).to(tc.{self.half})" if self.chance(0.25) else operands[0]
             steps = [
-                lambda: self.line(f"{total} += {self.spelt_product(*operands)}"),
+                lambda: self.line(f"{total} += {self.spelt_product(first, operands[1])}"),
                 lambda: self.read_again(reader, operands, side, other),
             ]
             self.random.shuffle(steps)

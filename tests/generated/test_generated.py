@@ -88,7 +88,7 @@ def test_the_default_fits_where_triton_takes_more_shared_memory_than_is_estimate
 
 def test_large_programs_fill_a_gpu_and_would_race_in_tritons_pipeliner(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(plan, "protect_stages", lambda body, pipeliner: body)
+    monkeypatch.setattr(plan, "protect_operands", lambda body, pipeliner: body)
 
     def races(number):
         (definition,) = load_text(numbered(21, number, large=True)).values()
