@@ -28,8 +28,8 @@ from tilec.language.sizes import Formula, Size
 from tilec.language.values import (
     Foreign,
     IntOrFloat,
+    IntRange,
     LoopTile,
-    Steps,
     Tile,
     Tiles,
     describe,
@@ -207,8 +207,8 @@ def truth(cx: Context, item: Any) -> bool | Tile:
         return item if isinstance(item, Tile) and item.dtype == BOOL else apply(cx, "ne", item, 0)
     if isinstance(item, LoopTile):
         need_numeric(cx, item)
-    if isinstance(item, (Steps, Tiles)):
-        step = item.step if isinstance(item, Steps) else 1
+    if isinstance(item, (IntRange, Tiles)):
+        step = item.step if isinstance(item, IntRange) else 1
         rising = apply(cx, "and", apply(cx, "gt", step, 0), apply(cx, "lt", item.start, item.stop))
         falling = apply(cx, "and", apply(cx, "lt", step, 0), apply(cx, "gt", item.start, item.stop))
         return apply(cx, "or", rising, falling)  # type: ignore[no-any-return]

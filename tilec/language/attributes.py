@@ -18,9 +18,9 @@ from tilec.language.values import (
     Foreign,
     Items,
     LoopTile,
-    Memory,
     Method,
     Package,
+    TensorRef,
     Tile,
     Tiles,
     describe,
@@ -95,7 +95,7 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
         known = {key: lambda get=get: get(cx, owner) for key, get in tiling.ATTRIBUTES.items()}
     elif isinstance(owner, Tiles):
         known = {"count": lambda: tiling.count(cx, owner)}
-    elif isinstance(owner, Memory):
+    elif isinstance(owner, TensorRef):
         known = {"dtype": lambda: owner.tensor.dtype, "shape": lambda: owner.sizes}
     elif isinstance(owner, Items):
         known = {"append": lambda: Method(owner, name)}
@@ -113,7 +113,7 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
 def _attribute_hint(owner: Any, name: str, known: list[str]) -> str:
     if owner is None:
         return "guard an optional argument with `if ... is not None:`"
-    if isinstance(owner, Memory) and name in ("T", "to"):
+    if isinstance(owner, TensorRef) and name in ("T", "to"):
         return f"load a tile first: `{owner.tensor.name}[...].{name}`"
     if isinstance(owner, Tile) and name in PACKAGE:
         return f"call it as a function: `tc.{name}(...)`"

@@ -17,13 +17,13 @@ from tilec.language.context import Context
 from tilec.language.lists import consume, iterate, one_shot, sequence, use
 from tilec.language.sizes import Size
 from tilec.language.values import (
-    Cut,
     IntOrFloat,
+    IntRange,
     Items,
     Launch,
     LoopTile,
-    Memory,
-    Steps,
+    SharedTiling,
+    TensorRef,
     Tile,
     Tiles,
     axes_of,
@@ -46,14 +46,14 @@ def _need_shape(cx: Context, shape: Any) -> list[Any]:
     return list(shape)
 
 
-def _empty(cx: Context, shape: Any, dtype: Any = F32) -> Memory:
+def _empty(cx: Context, shape: Any, dtype: Any = F32) -> TensorRef:
     cx.need_host("tc.empty")
     extents = tuple(need_integer(cx, size, "the size of a tensor") for size in _need_shape(cx, shape))
     if any(isinstance(size, int) and size < 0 for size in extents):
         raise cx.error("the size of a tensor cannot be negative", "check the shape")
     tensor = Tensor("", need_dtype(cx, dtype), tuple(cast(cx, size, I64).value for size in extents))
     cx.emit(Empty, tensor)
-    return Memory(tensor, extents)
+    return TensorRef(tensor, extents)
 
 
 def _require(cx: Context, condition: Any, message: Any = None) -> None:
@@ -71,7 +71,7 @@ def _grid(cx: Context, *axes: Any) -> Launch:
     if not axes:
         raise cx.error("tc.grid needs at least one axis", "for a single iteration write `tc.grid(1)`")
     parts = (
-        axis if isinstance(axis, (Tiles, Steps)) else Steps(0, need_integer(cx, axis, "an axis of a grid"), 1)
+        axis if isinstance(axis, (Tiles, IntRange)) else IntRange(0, need_integer(cx, axis, "an axis of a grid"), 1)
         for axis in axes
     )
     return Launch(tuple(replace(part, reverse=False) for part in parts))
@@ -85,7 +85,7 @@ def _tiles(cx: Context, start: Any, stop: Any = None, /, *, size: Any = None) ->
     if fixed is not None and not 1 <= fixed < 2**30:
         message = f"the size of a tile must be positive and less than 2 ** 30, not {fixed}"
         raise cx.error(message, "leave it out to let the schedule choose")
-    return Tiles(bounds[0], bounds[1], Cut(fixed))
+    return Tiles(bounds[0], bounds[1], SharedTiling(fixed))
 
 
 def _axis(cx: Context, size: Any) -> Axis | None:
@@ -106,16 +106,16 @@ def _arange(cx: Context, size: Any) -> Tile:
     return cx.make(Iota, I64, (whole_axis(cx, size),))
 
 
-def _range(cx: Context, start: Any, stop: Any = None, step: Any = 1, /) -> Steps:
+def _range(cx: Context, start: Any, stop: Any = None, step: Any = 1, /) -> IntRange:
     bounds = (0, start, step) if stop is None else (start, stop, step)
     if step == 0:
         raise cx.error("the step of a range cannot be zero", "give it a positive or a negative step")
     start, stop, step = (need_integer(cx, each, "the bound of a range") for each in bounds)
-    return Steps(start, stop, step)
+    return IntRange(start, stop, step)
 
 
 def _reversed(cx: Context, items: Any, /) -> Any:
-    if isinstance(items, (Tiles, Steps)):
+    if isinstance(items, (Tiles, IntRange)):
         return replace(items, reverse=not items.reverse)
     if isinstance(items, Items):
         return one_shot(cx, lambda: (item for item in reversed(items) if use(cx, items)))
@@ -128,11 +128,11 @@ def _len(cx: Context, item: Any, /) -> Any:
         return len(item)
     if isinstance(item, Tiles):
         return tiling.count(cx, item)
-    if isinstance(item, Steps):
+    if isinstance(item, IntRange):
         return apply(cx, "maximum", tiling.iterations(cx, item), 0)
     if isinstance(item, LoopTile):
         return tiling.length(cx, item)
-    if isinstance(item, Memory) and item.sizes:
+    if isinstance(item, TensorRef) and item.sizes:
         return item.sizes[0]
     if not axes_of(item):
         raise cx.error(f"{describe(item)} has no length", "len takes a list, a tile, a tensor or a tc.tiles(...)")
@@ -215,7 +215,7 @@ def _print(cx: Context, *items: Any) -> None:
     cx.emit(Print, tuple(parts))
 
 
-def _located(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_location(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that Python modules call as well, and whose errors therefore have no place."""
 
     def call(cx: Context, *arguments: Any, **keywords: Any) -> Any:
@@ -260,8 +260,8 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "require": _require,
     "grid": _grid,
     "tiles": _tiles,
-    "dims": _located(sizes.dims),
-    "draw": _located(surface.draw),
+    "dims": _with_location(sizes.dims),
+    "draw": _with_location(surface.draw),
     "python.abs": _unary("abs"),
     "python.bool": truth,
     "python.enumerate": _enumerate,

@@ -17,7 +17,7 @@ from tilec.language.python import convert, read_function
 from tilec.language.python_source import LIBRARIES
 from tilec.language.source import Function, parameters_of
 from tilec.language.surface import Builtin
-from tilec.language.values import Foreign, Memory, Method, Tile, Tiles, describe, is_number
+from tilec.language.values import Foreign, Method, TensorRef, Tile, Tiles, describe, is_number
 
 _USE_TC = "a kernel can call tc's functions, and plain `def`s that are written in the kernel language"
 
@@ -26,7 +26,7 @@ def give_name(cx: Context, item: Any, name: str) -> None:
     """Lends a variable's name to what it holds, unless an earlier variable has."""
     if isinstance(item, Tile) and not item.value.name:
         _rename(item.value, name)
-    elif isinstance(item, Memory) and not item.tensor.name:
+    elif isinstance(item, TensorRef) and not item.tensor.name:
         _rename(item.tensor, cx.tensor_names.fresh(name))
     elif isinstance(item, Tiles):
         tiling.tiling_of(cx, item, name)

@@ -20,7 +20,7 @@ from tilec.language.races import check_races
 from tilec.language.sizes import evaluate, names_in
 from tilec.language.source import Scope, parameters_of
 from tilec.language.statements import Exit, run_body, run_statements
-from tilec.language.values import Memory, Tile, describe
+from tilec.language.values import TensorRef, Tile, describe
 
 
 def check(
@@ -59,9 +59,11 @@ def check(
     body = _with_whole_dimensions(cx, tuple(cx.regions[0].ops))
     for op in body:
         if isinstance(op, Empty):
-            give_name(cx, Memory(op.tensor, ()), "out")
+            give_name(cx, TensorRef(op.tensor, ()), "out")
     check_races(body)
-    parameters = tuple(each.tensor if isinstance(each, Memory) else each.value for each in arguments.values() if each)
+    parameters = tuple(
+        each.tensor if isinstance(each, TensorRef) else each.value for each in arguments.values() if each
+    )
     dimensions = tuple(
         Dimension(cx.dimensions[name], arguments[at.parameter.name].tensor, at.dim, at.scale, at.offset)
         for name, at in read.items()
@@ -75,7 +77,7 @@ def _argument(cx: Context, parameter: Parameter, dtypes: Mapping[str, DType], co
     name = parameter.name
     if parameter.kind == "tensor" and name in dtypes:
         extents = tuple(cast(cx, size, I64).value for size in parameter.sizes)
-        return Memory(Tensor(name, dtypes[name], extents), parameter.sizes)
+        return TensorRef(Tensor(name, dtypes[name], extents), parameter.sizes)
     if parameter.kind == "const" and (name in constants or parameter.has_default):
         return convert(constants.get(name, parameter.default))
     if parameter.kind in ("int", "float"):
@@ -91,7 +93,7 @@ def _returned(cx: Context, ending: Exit | None) -> Tensor | tuple[Tensor, ...] |
         return None
     several = isinstance(ending.item, (tuple, list))
     for item in ending.item if several else [ending.item]:
-        if not isinstance(item, Memory):
+        if not isinstance(item, TensorRef):
             hint = "allocate the result with tc.empty, and store into it inside a grid"
             if item is None:
                 hint = "return a shorter tuple under a compile-time `if`"

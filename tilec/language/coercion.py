@@ -15,7 +15,7 @@ from tilec.language.values import (
     Axes,
     IntOrFloat,
     LoopTile,
-    Memory,
+    TensorRef,
     Tile,
     axes_of,
     describe,
@@ -35,7 +35,7 @@ def need_numeric(cx: Context, item: Any) -> None:
     if is_numeric(item):
         return
     hint = "use a tile, a scalar or a number here"
-    if isinstance(item, Memory):
+    if isinstance(item, TensorRef):
         hint = f"load a tile of it by indexing: `{item.tensor.name}[...]`"
     elif isinstance(item, LoopTile):
         hint = "its positions are `.index`, and its first position is `.start`"

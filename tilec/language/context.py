@@ -34,7 +34,10 @@ class Place:
         return Place(owner, key, id(owner))
 
     def get(self) -> Any:
-        return self.owner.variables.get(self.key, MISSING) if isinstance(self.owner, Scope) else self.owner[self.key]
+        return self.owner[self.key] if isinstance(self.owner, Items) else self._variable(self.owner)
+
+    def _variable(self, scope: Scope) -> Any:
+        return scope.variables[self.key] if self.key in scope.variables else MISSING
 
     def set(self, item: Any) -> None:
         if not isinstance(self.owner, Scope):

@@ -8,13 +8,13 @@ from dataclasses import replace
 from operator import is_
 from typing import Any
 
-from tilec.ir import BOOL, If, Map, Op, Print, Require, Store, Value
-from tilec.ir.walk import expand, walk
 from tilec.language import algebra, indexing, lists
-from tilec.language.arithmetic import apply, python_truth, truth, where
+from tilec.language.arithmetic import apply, truth
 from tilec.language.attributes import attribute, lookup
 from tilec.language.calls import call, give_name
 from tilec.language.coercion import need_numeric, rearranged, static
+from tilec.language.comparisons import compare
+from tilec.language.conditions import combined, negation, select, speculate
 from tilec.language.context import Context, Place
 from tilec.language.lists import need_length, sequence
 from tilec.language.sizes import Size
@@ -24,9 +24,8 @@ from tilec.language.values import (
     Foreign,
     Items,
     LoopTile,
-    Memory,
     OneShot,
-    Steps,
+    TensorRef,
     Tile,
     describe,
     is_numeric,
@@ -37,7 +36,6 @@ from tilec.language.values import (
 _OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.Pow: "pow", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.LShift: "shl", ast.RShift: "shr"},
-    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
     **{ast.USub: "neg", ast.Invert: "not"},
 }
 _SCALAR_TYPES = {Builtin("python.int"): Annotation("int"), Builtin("python.float"): Annotation("float")}
@@ -94,67 +92,23 @@ def binary(cx: Context, operator: ast.operator, left: Any, right: Any) -> Any:
     return apply(cx, _OPERATORS[type(operator)], left, right)
 
 
-def _negation(cx: Context, item: Any) -> Any:
-    return apply(cx, "not", truth(cx, item))
-
-
 def _unary(cx: Context, node: ast.UnaryOp) -> Any:
     operand = evaluate(cx, node.operand)
     if isinstance(node.op, ast.UAdd):
         need_numeric(cx, operand)
         return apply(cx, "add", operand, 0) if kind_of(operand) == "bool" else operand
-    return _negation(cx, operand) if isinstance(node.op, ast.Not) else apply(cx, _OPERATORS[type(node.op)], operand)
+    return negation(cx, operand) if isinstance(node.op, ast.Not) else apply(cx, _OPERATORS[type(node.op)], operand)
 
 
-def _speculated(cx: Context, node: ast.expr, test: Tile, taken_if: bool) -> Any:
-    """Evaluates what Python skips unless `test` is `taken_if`. It is always computed; its effects are conditional."""
-    with cx.region(inlined=True) as region:
-        item = evaluate(cx, node)
-    kinds = {type(op) for op in walk(region.ops)}
-    if Store in kinds:
-        raise cx.error("a helper that stores cannot be called on one side of a condition", "use an `if` statement")
-    ops = tuple(region.ops)
-    has_effects = bool(region.changes or kinds & {Print, Require})
-    if has_effects and test.value.shape:
-        message = f"a helper that prints or changes a list cannot depend on {describe(test)}"
-        raise cx.error(message, "call it first, and choose with tc.where")
-    if has_effects:
-        skipped = _negation(cx, test) if taken_if else test
-        ops = expand(ops, lambda op: _unless(skipped.value, op))
-    cx.regions[-1].ops += ops
-    cx.regions[-1].sizes |= region.sizes
-    cx.keep_stale(region)
-    for place, changed in region.changes.items():
-        cx.write(place, _select(cx, skipped, place.get(), changed))
-    return item
-
-
-def _unless(skipped: Value, op: Op) -> list[Op]:
-    if isinstance(op, Print):
-        return [If((), skipped, (), (), (op,), (), location=op.location)]
-    if isinstance(op, Require):
-        holds = Map(Value(BOOL), "or", (skipped, op.condition), location=op.location)
-        return [holds, replace(op, condition=holds.result)]
-    return [op]
-
-
-def _select(cx: Context, test: Tile, chosen: Any, otherwise: Any) -> Any:
-    if chosen is otherwise:
-        return chosen
-    if isinstance(chosen, tuple) and isinstance(otherwise, tuple) and len(chosen) == len(otherwise):
-        lists.afford_walk(cx, chosen)
-        return tuple(_select(cx, test, *pair) for pair in zip(chosen, otherwise, strict=True))
-    if not is_numeric(chosen) or not is_numeric(otherwise):
-        message = f"a run-time condition cannot choose between {describe(chosen)} and {describe(otherwise)}"
-        raise cx.error(message, "choose between tiles or scalars, or make the condition a tc.Const")
-    return where(cx, test, chosen, otherwise)
+def _arm(cx: Context, node: ast.expr, test: Tile, taken_if: bool) -> Any:
+    return speculate(cx, lambda: evaluate(cx, node), test, taken_if)
 
 
 def _choice(cx: Context, node: ast.IfExp) -> Any:
     test = condition(cx, node.test)
     if isinstance(test, bool):
         return evaluate(cx, node.body if test else node.orelse)
-    return _select(cx, test, _speculated(cx, node.body, test, True), _speculated(cx, node.orelse, test, False))
+    return select(cx, test, _arm(cx, node.body, test, True), _arm(cx, node.orelse, test, False))
 
 
 def _logical(cx: Context, node: ast.BoolOp) -> Any:
@@ -167,107 +121,39 @@ def _logical(cx: Context, node: ast.BoolOp) -> Any:
                 return left
             left = evaluate(cx, operand)
             continue
-        right = _speculated(cx, operand, test, both)
+        right = _arm(cx, operand, test, both)
         if is_numeric(right) and kind_of(left) == kind_of(right) == "bool":
             left = apply(cx, "and" if both else "or", left, right)
         else:
-            left = _select(cx, test, right, left) if both else _select(cx, test, left, right)
+            left = select(cx, test, right, left) if both else select(cx, test, left, right)
     return left
-
-
-def _same(left: Any, right: Any) -> bool:
-    if isinstance(left, Foreign) and isinstance(right, Foreign):
-        return left.item is right.item
-    return left is right or (type(left) is type(right) and left == right)
-
-
-def _is(cx: Context, left: Any, right: Any) -> bool:
-    """A global list is read anew at each use, so it is known by its items, as a tuple is."""
-    if not isinstance(left, Items) or not isinstance(right, Items) or max(left.born, right.born) < 0:
-        if type(left) is type(right):
-            lists.afford_walk(cx, left)
-        return _same(left, right)
-    if left is not right and lists.may_be_same(left, right):
-        raise cx.error("a run-time branch or loop decides whether these are one list", "compare their items with `==`")
-    return left is right
-
-
-def _equal(cx: Context, left: Any, right: Any) -> Any:
-    if isinstance(left, (tuple, list)) and isinstance(right, (tuple, list)):
-        lists.afford_walk(cx, left)
-    return _items_equal(cx, left, right)
-
-
-def _items_equal(cx: Context, left: Any, right: Any) -> Any:
-    if any(isinstance(each, (OneShot, Steps)) for each in (left, right)) and None not in (left, right):
-        raise cx.error("`==` cannot compare a range or an iterator", "compare its items: `list(...)`")
-    if isinstance(left, (tuple, list)) and isinstance(right, (tuple, list)):
-        if isinstance(left, list) != isinstance(right, list) or len(lists.use(cx, left)) != len(lists.use(cx, right)):
-            return False
-        result = True
-        for pair in zip(left, right, strict=True):
-            result = _combined(cx, "and", result, _items_equal(cx, *pair))
-        return result
-    if isinstance(left, Foreign) or isinstance(right, Foreign):
-        return _objects_equal(cx, left, right)
-    misused = any(isinstance(each, (LoopTile, Memory)) for each in (left, right))
-    if (is_numeric(left) and is_numeric(right)) or (misused and (is_numeric(left) or is_numeric(right))):
-        return apply(cx, "eq", left, right)
-    return _same(left, right)
-
-
-def _objects_equal(cx: Context, left: Any, right: Any) -> bool:
-    """Of one of Python's own objects, such as an enum's member or a NumPy bool, and anything."""
-    if isinstance(left, (Tile, Size)) or isinstance(right, (Tile, Size)):
-        need_numeric(cx, left)
-        need_numeric(cx, right)
-    first, second = (each.item if isinstance(each, Foreign) else each for each in (left, right))
-    return first is second or python_truth(cx, lambda: first == second)
-
-
-def _combined(cx: Context, function: str, left: Any, right: Any) -> Any:
-    """`and` or `or` of two bools, which stays known if one side decides it."""
-    for known, other in ((left, right), (right, left)):
-        if isinstance(known, bool):
-            return other if known == (function == "and") else known
-    return apply(cx, function, left, right)
-
-
-def _compare_pair(cx: Context, operator: ast.cmpop, left: Any, right: Any) -> Any:
-    if isinstance(operator, (ast.Is, ast.IsNot)):
-        if is_numeric(left) and is_numeric(right) and any(isinstance(each, (Tile, Size)) for each in (left, right)):
-            raise cx.error("`is` cannot compare run-time values", "use `==`")
-        return _is(cx, left, right) == isinstance(operator, ast.Is)
-    if isinstance(operator, (ast.In, ast.NotIn)):
-        found = False
-        for item in sequence(cx, right):
-            found = _combined(cx, "or", found, _equal(cx, left, item))
-        return found if isinstance(operator, ast.In) else _negation(cx, found)
-    if isinstance(operator, ast.Eq):
-        return _equal(cx, left, right)
-    if isinstance(operator, ast.NotEq) and not (is_numeric(left) and is_numeric(right)):
-        return _negation(cx, _equal(cx, left, right))
-    return apply(cx, _OPERATORS[type(operator)], left, right)
 
 
 def _compare(cx: Context, node: ast.Compare) -> Any:
     result: Any = True
     left = evaluate(cx, node.left)
     for operator, operand in zip(node.ops, node.comparators, strict=True):
-        right = evaluate(cx, operand) if result is True else _speculated(cx, operand, result, True)
-        result, left = _combined(cx, "and", result, _compare_pair(cx, operator, left, right)), right
+        right = evaluate(cx, operand) if result is True else _arm(cx, operand, result, True)
+        result, left = combined(cx, "and", result, compare(cx, operator, left, right)), right
         if result is False:
             break
     return result
 
 
 def _slice(cx: Context, node: ast.Slice) -> Any:
-    lower, upper = node.lower, node.upper
-    start = lower and evaluate(cx, lower)
-    adds = lower and isinstance(upper, ast.BinOp) and isinstance(upper.op, ast.Add) and not node.step
-    if adds and isinstance(start, (Tile, Size)) and ast.dump(upper.left) == ast.dump(lower):  # type: ignore[union-attr,arg-type]
-        return indexing.Run(start, evaluate(cx, upper.right))  # type: ignore[union-attr]
-    return slice(start, upper and evaluate(cx, upper), node.step and evaluate(cx, node.step))
+    start = node.lower and evaluate(cx, node.lower)
+    length = _length_of(node)
+    if length and isinstance(start, (Tile, Size)):
+        return indexing.SizedSlice(start, evaluate(cx, length))
+    return slice(start, node.upper and evaluate(cx, node.upper), node.step and evaluate(cx, node.step))
+
+
+def _length_of(node: ast.Slice) -> ast.expr | None:
+    """The `n` of a slice that is written `start : start + n`."""
+    match node:
+        case ast.Slice(lower=ast.expr() as start, upper=ast.BinOp(op=ast.Add()) as stop, step=None):
+            return stop.right if ast.dump(stop.left) == ast.dump(start) else None
+    return None
 
 
 def list_index(cx: Context, items: Any, key: Any) -> int:
@@ -283,7 +169,7 @@ def list_index(cx: Context, items: Any, key: Any) -> int:
 def subscripted(cx: Context, node: ast.Subscript) -> tuple[Any, Any]:
     """What is indexed, and the index."""
     owner, key = evaluate(cx, node.value), evaluate(cx, node.slice)
-    if isinstance(owner, Memory):
+    if isinstance(owner, TensorRef):
         written = zip(node.slice.elts, key, strict=True) if isinstance(node.slice, ast.Tuple) else [(node.slice, key)]
         # An index such as `i - 1` in an unrolled loop is negative on purpose, to read zero at a boundary.
         if any(isinstance(index, int) and index < 0 and not local_variables(cx, part) for part, index in written):
@@ -301,12 +187,12 @@ def _mentioned(cx: Context, node: ast.AST) -> list[Place]:
 
 def local_variables(cx: Context, node: ast.AST) -> list[Any]:
     """What the kernel's own variables that `node` names hold, and the global lists that it names."""
-    held = [(place.owner, unwatched(place.owner.variables[place.key])) for place in _mentioned(cx, node)]  # type: ignore[union-attr]
+    held = [(place.owner, unwatched(place.get())) for place in _mentioned(cx, node)]
     return [item for scope, item in held if scope.born >= 0 or isinstance(item, (tuple, list))]
 
 
 def subscript(cx: Context, owner: Any, key: Any) -> Any:
-    if isinstance(owner, Memory):
+    if isinstance(owner, TensorRef):
         return indexing.load(cx, owner, key)
     if isinstance(owner, Tile):
         return rearranged(lambda tile: indexing.index_tile(cx, tile, key), owner)
@@ -332,7 +218,7 @@ def subscript(cx: Context, owner: Any, key: Any) -> Any:
 
 
 def store_item(cx: Context, owner: Any, key: Any, item: Any) -> None:
-    if isinstance(owner, Memory):
+    if isinstance(owner, TensorRef):
         indexing.store(cx, owner, key, item)
     elif isinstance(owner, Items) and owner.born >= cx.regions[0].number:
         lists.set_item(cx, lists.use(cx, owner), list_index(cx, owner, key), item)

@@ -10,13 +10,13 @@ from tilec.language import tiling
 from tilec.language.arithmetic import apply
 from tilec.language.coercion import anonymous_axis, cast, fit, position, replaced, static, whole_axis
 from tilec.language.context import Context
-from tilec.language.values import Axes, LoopTile, Memory, Tile, describe, is_integer_scalar, show_axes
+from tilec.language.values import Axes, LoopTile, TensorRef, Tile, describe, is_integer_scalar, show_axes
 
 _ALL = slice(None)
 
 
 @dataclass(frozen=True)
-class Run:
+class SizedSlice:
     """The slice `start : start + length`, whose start alone may be a run-time value."""
 
     start: Any
@@ -38,9 +38,9 @@ def _count(items: list[Any]) -> int:
     return sum(item is not None for item in items)
 
 
-def _window(cx: Context, item: slice | Run, size: Any) -> tuple[Any, Axis]:
+def _window(cx: Context, item: slice | SizedSlice, size: Any) -> tuple[Any, Axis]:
     """The start and the axis of a slice. As in Python, negative bounds count from the end."""
-    if isinstance(item, Run):
+    if isinstance(item, SizedSlice):
         return item.start, whole_axis(cx, item.length)
     if item.step not in (None, 1):
         raise cx.error("a slice cannot have a step", "load with a tile of indices, such as `2 * tc.arange(n)`")
@@ -60,7 +60,7 @@ def _window(cx: Context, item: slice | Run, size: Any) -> tuple[Any, Axis]:
 def _index(cx: Context, item: Any, size: Any) -> tuple[Index, Axes]:
     if isinstance(item, LoopTile):
         return Span(cast(cx, tiling.start(cx, item), I64).value, item.axis), (item.axis,)
-    if isinstance(item, (slice, Run)):
+    if isinstance(item, (slice, SizedSlice)):
         start, axis = _window(cx, item, size)
         return Span(cast(cx, start, I64).value, axis), (axis,)
     if is_integer_scalar(item) or (isinstance(item, Tile) and item.dtype.kind == "int" and len(item.axes) == 1):
@@ -74,7 +74,7 @@ def _index(cx: Context, item: Any, size: Any) -> tuple[Index, Axes]:
     raise cx.error(f"a tensor cannot be indexed with {describe(item)}", hint)
 
 
-def _address(cx: Context, memory: Memory, key: Any) -> tuple[tuple[Index, ...], Axes]:
+def _address(cx: Context, memory: TensorRef, key: Any) -> tuple[tuple[Index, ...], Axes]:
     rank = len(memory.sizes)
     items = _spelled_out(cx, key, rank)
     if _count(items) != rank:
@@ -99,13 +99,13 @@ def _address(cx: Context, memory: Memory, key: Any) -> tuple[tuple[Index, ...], 
     return tuple(indices), axes
 
 
-def load(cx: Context, memory: Memory, key: Any) -> Tile:
+def load(cx: Context, memory: TensorRef, key: Any) -> Tile:
     cx.need_grid("a load")
     indices, axes = _address(cx, memory, key)
     return cx.make(Load, memory.tensor.dtype, axes, memory.tensor, indices)
 
 
-def store(cx: Context, memory: Memory, key: Any, item: Any) -> None:
+def store(cx: Context, memory: TensorRef, key: Any, item: Any) -> None:
     cx.need_grid("a store")
     indices, axes = _address(cx, memory, key)
     cx.emit(Store, memory.tensor, indices, fit(cx, item, memory.tensor.dtype, axes, "the stored axes").value)
@@ -120,7 +120,7 @@ def index_tile(cx: Context, tile: Tile, key: Any) -> Tile:
     for item in items:
         if item is None:
             tile = Tile(tile.value, (*tile.axes[:dim], None, *tile.axes[dim:]))
-        elif isinstance(item, (slice, Run)):
+        elif isinstance(item, (slice, SizedSlice)):
             tile = _slice(cx, tile, dim, item)
         else:
             tile, dim = _pick(cx, tile, dim, item), dim - 1
@@ -128,14 +128,14 @@ def index_tile(cx: Context, tile: Tile, key: Any) -> Tile:
     return tile
 
 
-def _slice(cx: Context, tile: Tile, dim: int, item: slice | Run) -> Tile:
+def _slice(cx: Context, tile: Tile, dim: int, item: slice | SizedSlice) -> Tile:
     axis = tile.axes[dim]
     if item == _ALL:
         return tile
     if axis is None or axis.size is None:
         message = f"axis {dim} of {show_axes(tile.axes)} cannot be sliced, as it is not taken whole"
         raise cx.error(message, "load the tensor again with an offset, as in `x[t + 1]`, or select with tc.where")
-    if isinstance(item, Run):
+    if isinstance(item, SizedSlice):
         item = slice(item.start, apply(cx, "add", item.start, item.length))
     start, window = _window(cx, item, axis.size)
     return cx.make(Window, tile.dtype, replaced(tile.axes, dim, window), tile.value, position(tile.axes, dim), start)

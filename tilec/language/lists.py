@@ -22,7 +22,7 @@ from tilec.language import limits
 from tilec.language.coercion import static
 from tilec.language.context import Context, Place
 from tilec.language.sizes import Dim
-from tilec.language.values import Items, OneShot, Steps, describe
+from tilec.language.values import IntRange, Items, OneShot, describe
 
 Copy = tuple[Items, Items]  # a copy, and the list that it stands for on one path through the program
 
@@ -56,7 +56,8 @@ def lists_in(item: Any) -> list[Items]:
     """`item` if it is a list, and the lists at any depth inside it."""
     if not isinstance(item, (tuple, list)):
         return []
-    return [item] * isinstance(item, Items) + [found for part in item for found in lists_in(part)]
+    inner = [found for part in item for found in lists_in(part)]
+    return [item, *inner] if isinstance(item, Items) else inner
 
 
 def use(cx: Context, item: Any) -> Any:
@@ -121,7 +122,9 @@ def relate(cx: Context, paths: Iterable[Sequence[Copy]], born_before: int) -> li
             copies_of[id(original)].append(copy)
         for copy, original in copies:
             for other in (original, *original.partners.values()):
-                found = [other] * (0 <= other.born < born_before) + copies_of.get(id(other), [])
+                found = list(copies_of[id(other)])
+                if 0 <= other.born < born_before:
+                    found.append(other)
                 cx.visit(len(found))
                 pairs += [(copy, each) for each in found]
     new = []
@@ -153,7 +156,7 @@ def iterate(cx: Context, item: Any) -> Iterator[Any]:
         return (part for part in item if use(cx, item))
     if isinstance(item, (tuple, Dim)):
         return iter(item)
-    if not isinstance(item, Steps):
+    if not isinstance(item, IntRange):
         hint = "lists, tuples and constant ranges have items; index a tile or a tensor inside `for i in range(...)`"
         raise cx.error(f"{describe(item)} has no items that are known at compile time", hint)
     start, stop, step = (
@@ -178,5 +181,6 @@ def unrolled(cx: Context, item: Any) -> Iterator[Any]:
     expected = len(sequence(cx, item))
     cx.expand(expected)
     for number, part in enumerate(iterate(cx, item)):
-        cx.expand(number >= expected)
+        if number >= expected:  # the list has grown meanwhile
+            cx.expand(1)
         yield part

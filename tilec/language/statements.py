@@ -9,6 +9,7 @@ from typing import Any
 from tilec.errors import CompileError
 from tilec.ir import Grid
 from tilec.language import limits, lists, tiling
+from tilec.language.branches import Branches, Mismatch
 from tilec.language.context import Context, Place
 from tilec.language.expressions import (
     assign,
@@ -21,9 +22,10 @@ from tilec.language.expressions import (
     subscript,
     subscripted,
 )
-from tilec.language.flow import Branches, Loop, Mismatch, retire
+from tilec.language.flow import retire
+from tilec.language.loops import Loop
 from tilec.language.source import Function
-from tilec.language.values import Items, Launch, Steps, Tile, Tiles, describe
+from tilec.language.values import IntRange, Items, Launch, Tile, Tiles, describe
 
 _INSTEAD_OF_BREAK = "compute the loop's bound first, or skip iterations with `continue`"
 
@@ -187,9 +189,9 @@ def _for(cx: Context, node: ast.For) -> Exit | None:
     over = evaluate(cx, node.iter)
     if isinstance(over, Launch):
         _grid(cx, node, over)
-    elif isinstance(over, Tiles) or (isinstance(over, Steps) and not _unrolls(cx, node, over)):
+    elif isinstance(over, Tiles) or (isinstance(over, IntRange) and not _unrolls(cx, node, over)):
         _loop(cx, node, over)
-    elif isinstance(over, (Steps, tuple, list)):
+    elif isinstance(over, (IntRange, tuple, list)):
         return _unroll(cx, node, over)
     else:
         hint = "loop over range(n), tc.tiles(n), tc.grid(...) or a list"
@@ -197,7 +199,7 @@ def _for(cx: Context, node: ast.For) -> Exit | None:
     return None
 
 
-def _unrolls(cx: Context, node: ast.For, over: Steps) -> bool:
+def _unrolls(cx: Context, node: ast.For, over: IntRange) -> bool:
     """A range over a `tc.Const` does. One over literals and globals does if it is short, or lists need it."""
     if not all(isinstance(bound, int) for bound in (over.start, over.stop, over.step)):
         return False
@@ -242,7 +244,7 @@ def _name_of(cx: Context, target: ast.expr) -> str:
     return target.id
 
 
-def _loop(cx: Context, node: ast.For, over: Tiles | Steps) -> None:
+def _loop(cx: Context, node: ast.For, over: Tiles | IntRange) -> None:
     if not cx.in_grid:
         hint = "if its iterations are independent, write `for ... in tc.grid(...)`; if not, put it inside `tc.grid(1)`"
         raise _error_at(cx, node.iter, "a run-time loop must be inside a grid", hint)

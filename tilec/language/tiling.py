@@ -8,18 +8,18 @@ from tilec.ir import I64, Axis, Iota, Range, TileSize, Tiling, Value
 from tilec.language.arithmetic import apply
 from tilec.language.coercion import cast
 from tilec.language.context import Context
-from tilec.language.values import LoopTile, Steps, Tile, Tiles
+from tilec.language.values import IntRange, LoopTile, Tile, Tiles
 
 
 def tiling_of(cx: Context, tiles: Tiles, name: str = "tiles") -> Tiling:
     """The first variable that a `tc.tiles` meets names it in schedules."""
-    if tiles.cut.tiling is None:
-        tiles.cut.tiling = Tiling(cx.tiling_names.fresh(name), tiles.cut.fixed)
-    return tiles.cut.tiling
+    if tiles.shared.tiling is None:
+        tiles.shared.tiling = Tiling(cx.tiling_names.fresh(name), tiles.shared.fixed)
+    return tiles.shared.tiling
 
 
 def _size(cx: Context, tiles: Tiles) -> Any:
-    return tiles.cut.fixed or cx.make(TileSize, I64, (), tiling_of(cx, tiles))
+    return tiles.shared.fixed or cx.make(TileSize, I64, (), tiling_of(cx, tiles))
 
 
 def count(cx: Context, tiles: Tiles) -> Any:
@@ -53,12 +53,12 @@ def number(cx: Context, tile: LoopTile) -> Any:
 ATTRIBUTES = {"index": index, "id": number, "start": start, "stop": stop}
 
 
-def iterations(cx: Context, steps: Steps) -> Any:
+def iterations(cx: Context, steps: IntRange) -> Any:
     """How many values a range takes; negative if it is empty."""
     return apply(cx, "neg", apply(cx, "floordiv", apply(cx, "sub", steps.start, steps.stop), steps.step))
 
 
-def open_range(cx: Context, over: Tiles | Steps, name: str) -> Range:
+def open_range(cx: Context, over: Tiles | IntRange, name: str) -> Range:
     """The range of a loop whose variable is called `name`. It always counts in ones, or in tiles."""
     axis, reverse = None, over.reverse
     bounds = over.start, over.stop
@@ -74,7 +74,7 @@ def open_range(cx: Context, over: Tiles | Steps, name: str) -> Range:
     return opened
 
 
-def loop_variable(cx: Context, over: Tiles | Steps, opened: Range) -> Any:
+def loop_variable(cx: Context, over: Tiles | IntRange, opened: Range) -> Any:
     """What the loop's variable holds, computed inside its body."""
     current = Tile.of(opened.index)
     if isinstance(over, Tiles):

@@ -52,7 +52,7 @@ class IntOrFloat(Tile):
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class TensorRef:
     """A tensor, with its sizes as the source gave them."""
 
     tensor: Tensor
@@ -60,7 +60,7 @@ class Memory:
 
 
 @dataclass(eq=False)
-class Cut:
+class SharedTiling:
     """What all uses of one `tc.tiles(...)` share. The tiling is made once a variable has named it."""
 
     fixed: int | None
@@ -71,7 +71,7 @@ class Cut:
 class Tiles:
     start: Any
     stop: Any
-    cut: Cut
+    shared: SharedTiling
     reverse: bool = False
 
 
@@ -86,7 +86,7 @@ class LoopTile:
 
 
 @dataclass(frozen=True, eq=False)
-class Steps:
+class IntRange:
     """A `range`."""
 
     start: Any
@@ -99,7 +99,7 @@ class Steps:
 class Launch:
     """A `tc.grid`."""
 
-    parts: tuple[Tiles | Steps, ...]
+    parts: tuple[Tiles | IntRange, ...]
 
 
 class Items(list[Any]):
@@ -165,7 +165,7 @@ def is_numeric(item: object) -> bool:
 
 
 def kind_of(item: Any) -> str:
-    """ "bool", "int" or "float", for anything numeric."""
+    """Whether a numeric value is a "bool", an "int" or a "float"."""
     if isinstance(item, Tile):
         return item.dtype.kind
     return "bool" if isinstance(item, bool) else "float" if isinstance(item, float) else "int"
@@ -185,7 +185,7 @@ def show_axes(axes: Axes) -> str:
 
 _NOUNS: dict[type, str] = {
     Tiles: "a tc.tiles(...)",
-    Steps: "a range",
+    IntRange: "a range",
     Launch: "a tc.grid(...)",
     Package: "the tilec module",
     Method: "a method that was not called",
@@ -198,7 +198,7 @@ def describe(item: Any) -> str:
     """A noun phrase for an error message."""
     if isinstance(item, Tile):
         return f"a tile {item.dtype}{show_axes(item.axes)}" if item.axes else f"a run-time {item.dtype} scalar"
-    if isinstance(item, Memory):
+    if isinstance(item, TensorRef):
         return f"the tensor `{item.tensor.name}`" if item.tensor.name else "a tensor"
     if isinstance(item, LoopTile):
         return f"the loop tile `{item.axis}`"
