@@ -1,7 +1,7 @@
 """The Triton backend: NVIDIA and AMD GPUs, and Triton's interpreter for CPU tensors.
 
-`schedule` chooses tiles, `plan` decides all else, and `kernel` and `module` print. Only `compiler`
-and `cpu` need Triton, so source can be emitted where it is not installed.
+`schedule` chooses tiles, `plan` decides all else, and `kernel` and `module` print. `hazards` checks what Triton
+makes of that. Only `compiler` and `cpu` need Triton, so source can be emitted where it is not installed.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ access to the same element. A barrier goes between two accesses to one tensor if
     %b = load x[%j:+n]       ->     barrier
                                     %b = load x[%j:+n]
 
-Triton does not pipeline a loop with a barrier, so none is put between turns that plainly touch different elements.
+Triton does not pipeline a loop with a barrier, so iterations that plainly touch different elements get none.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ from tilec.ir.walk import definitions, map_blocks, walk
 class Barrier(Op):
     """Waits for every thread of the block."""
 
+    ordered = True
+
 
 def insert_barriers(block: Block) -> Block:
     ordered: list[Op] = []
@@ -34,7 +36,7 @@ def insert_barriers(block: Block) -> Block:
             ordered.append(Barrier(location=op.location))
             loaded, stored = set(), set()
         op = map_blocks(op, insert_barriers)
-        if isinstance(op, For) and not all(_turns_are_apart(op, tensor) for tensor in stores):
+        if isinstance(op, For) and not all(_iterations_are_disjoint(op, tensor) for tensor in stores):
             op = replace(op, body=(*op.body, Barrier(location=op.location)))
         ordered.append(op)
         loaded |= loads
@@ -42,8 +44,8 @@ def insert_barriers(block: Block) -> Block:
     return tuple(ordered)
 
 
-def _turns_are_apart(loop: For, tensor: Tensor) -> bool:
-    """Whether, along some axis, every access to `tensor` has one index that differs from turn to turn."""
+def _iterations_are_disjoint(loop: For, tensor: Tensor) -> bool:
+    """Whether, along some axis, every access to `tensor` has one index that differs between iterations."""
     inside = definitions((loop,))
     accesses = [op.indices for op in walk(loop.body) if isinstance(op, (Load, Store)) and op.tensor is tensor]
 
@@ -55,10 +57,8 @@ def _turns_are_apart(loop: For, tensor: Tensor) -> bool:
         return value is loop.range.index
 
     def differs(index: Index) -> bool:
-        return (
-            index.axis == loop.range.axis and moves(index.offset)
-            if isinstance(index, Span)
-            else not index.shape and moves(index)
-        )
+        if isinstance(index, Span):
+            return index.axis == loop.range.axis and moves(index.offset)
+        return not index.shape and moves(index)
 
     return any(len(set(along)) == 1 and differs(along[0]) for along in zip(*accesses, strict=True))

@@ -9,22 +9,37 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from tilec.analysis.grid import Step
 from tilec.backends.triton.survey import Survey, byte_size, elements
-from tilec.backends.triton.targets import REGISTERS, THREAD_REGISTERS, lanes_of
-from tilec.ir import F32, Axis, Dot, For, Load, Map, Pick, Range, Reduce, Scan, Span, Store, Tensor, Value
+from tilec.backends.triton.targets import REGISTERS, THREAD_REGISTERS, WARP_GROUP_ROWS, WARP_GROUP_WARPS, lanes_of
+from tilec.ir import F32, Axis, Dot, For, Load, Map, Pick, Range, Reduce, Scan, Span, Store, Value
 from tilec.variant import Variant
 
-_MULTIPLY_ADDS = {"8-bit": 3400, "16-bit": 1860, "tf32": 700, "f32": 80}  # a cycle
-_SMALL_DOT_RATE = 0.55  # of that, below the 64 rows that a warpgroup's instruction takes
-_L2_BYTES, _MEMORY_BYTES = 50, 18  # a cycle, for one multiprocessor
-_WIDTH_RATES = {16: 0.1, 32: 0.3, 64: 0.88, 256: 0.98}  # of the rate at 128 columns
-_CROWDED = 1.15  # an overlapped launch fills whatever room it finds, so with room to spare it lands unevenly
-_LINE_BYTES = 128
-_SHALLOW = {1: 1.4, 2: 1.15}  # with so few stages, resident blocks seldom keep memory busy between them
-_LANES = 96  # elementwise results a cycle
-_MEMORY_LATENCY, _STEP_LATENCY, _START_LATENCY, _LAUNCH_LATENCY = 1400, 100, 2500, 6000
+# What one multiprocessor does in a cycle.
+_MULTIPLY_ADDS = {"8-bit": 3400, "16-bit": 1860, "tf32": 700, "f32": 80}
+_ELEMENTWISE_RESULTS = 96
+_L2_BYTES = 50
+_MEMORY_BYTES = 18
+
+# Shares of the rate of multiply-adds.
+_SMALL_DOT_RATE = 0.55  # for fewer rows than a wgmma takes
+_WIDTH_RATES = {16: 0.1, 32: 0.3, 64: 0.88, 256: 0.98}  # by columns; 128 have the full rate
+
+# Latencies in cycles.
+_MEMORY_LATENCY = 1400
+_ITERATION_LATENCY = 100  # to issue an iteration's loads and to wait for its stage
 _WAIT_LATENCY = 500  # of a product that is read at once, or of an exchange between four warps
-_ADDRESS_REGISTERS = 56
+_START_LATENCY = 2500  # of a block
+_LAUNCH_LATENCY = 6000
+
+# Factors on the whole time.
+_CROWDED = 1.15  # an overlapped launch fills whatever room it finds, so with room to spare it lands unevenly
+_SHALLOW = {1: 1.4, 2: 1.15}  # by stages; with so few, resident blocks seldom keep memory busy between them
+
+_LINE_BYTES = 128
+_ADDRESS_REGISTERS = 56  # that a thread needs beside its tiles
+_RESIDENT_THREADS = 2048  # on a multiprocessor
+_WARP_ROWS = WARP_GROUP_ROWS // WARP_GROUP_WARPS
 
 
 class Tiled:
@@ -34,34 +49,40 @@ class Tiled:
         self, survey: Survey, extents: Mapping[Range, int], tiles: Mapping[str, int], variant: Variant
     ) -> None:
         self.survey, self.extents, self.tiles, self.variant = survey, extents, tiles, variant
-        self.target = target = variant.target
+        self.target = variant.target
         self._sizes: dict[Axis, int] = {}
         self.blocks = math.prod(map(self.count, survey.grid.ranges))
-        self.dots: list[tuple[Dot, int]] = []  # with the number of times that a block runs each
-        self.loaded = self.stored = self.elementwise = self.waits = 0
-        steps: dict[tuple[Range, ...], int] = {}
-        traffic: dict[Tensor, int] = {}
+        # What one block does in all.
+        self.dots: list[tuple[Dot, int]] = []  # with the number of times that it runs each
+        self.loaded_bytes = self.stored_bytes = self.elementwise = self.waits = 0
+        self.memory_bytes = 0  # that the whole grid moves to and from memory
+        iterations: dict[tuple[Range, ...], int] = {}  # of each nest of loops that holds a dot
         for each in survey.steps:
-            op, turns = each.op, math.prod(map(self.count, each.loops))
-            if isinstance(op, Dot):
-                self.dots.append((op, turns))
-                steps[each.loops] = turns
-            elif isinstance(op, Load):
-                self.loaded += turns * int(byte_size(op.result, self.size) * self.waste(op))
-                traffic[op.tensor] = traffic.get(op.tensor, 0) + int(
-                    self.distinct_bytes(op, each.loops) * self.waste(op)
-                )
-            elif isinstance(op, Store):
-                self.stored += turns * byte_size(op.value, self.size)
-                traffic[op.tensor] = traffic.get(op.tensor, 0) + self.distinct_bytes(op, each.loops)
-            elif isinstance(op, Map):
-                self.elementwise += turns * elements(op.result, self.size)
-            if isinstance(op, (Reduce, Scan, Pick)) or (isinstance(op, Dot) and not survey.only_accumulates(op)):
-                self.waits += turns
-        self.awaits = any(not survey.only_accumulates(dot) for dot, turns in self.dots if turns > 1) or survey.chained
-        self.steps = sum(steps.values())
-        self.memory_cycles = sum(traffic.values()) / (_MEMORY_BYTES * target.multiprocessors)
+            runs = math.prod(map(self.count, each.loops))
+            self._add_work(each, runs)
+            if isinstance(each.op, Dot):
+                iterations[each.loops] = runs
+        self.iterations = sum(iterations.values())
+        looped_dots = [dot for dot, runs in self.dots if runs > 1]
+        self.waits_between_dots = survey.chained or not all(map(survey.only_accumulates, looped_dots))
         self.held = self._held_elements() if self.dots else 0
+
+    def _add_work(self, step: Step, runs: int) -> None:
+        match op := step.op:
+            case Dot():
+                self.dots.append((op, runs))
+                self.waits += 0 if self.survey.only_accumulates(op) else runs
+            case Load():
+                waste = self.waste(op)
+                self.loaded_bytes += runs * int(byte_size(op.result, self.size) * waste)
+                self.memory_bytes += int(self.distinct_bytes(op, step.loops) * waste)
+            case Store():
+                self.stored_bytes += runs * byte_size(op.value, self.size)
+                self.memory_bytes += self.distinct_bytes(op, step.loops)
+            case Map():
+                self.elementwise += runs * elements(op.result, self.size)
+            case Reduce() | Scan() | Pick():
+                self.waits += runs
 
     def step(self, axis: Axis) -> int:
         return (axis.tiling.fixed or self.tiles[axis.tiling.name]) if axis.tiling else axis.capacity
@@ -93,9 +114,9 @@ class Tiled:
         loops = [each.op for each in self.survey.steps if isinstance(each.op, For)]
         carried = max((sum(elements(value, self.size) for value in loop.carried) for loop in loops), default=0)
         fresh = sorted(elements(dot.result, self.size) for dot, _ in self.dots if _is_fresh(dot))
-        return (
-            carried + sum(fresh[-2:]) if fresh or carried else max(elements(d.result, self.size) for d, _ in self.dots)
-        )
+        if fresh or carried:
+            return carried + sum(fresh[-2:])
+        return max(elements(dot.result, self.size) for dot, _ in self.dots)
 
     def registers(self, warps: int) -> int:
         threads = warps * lanes_of(self.target)
@@ -109,52 +130,70 @@ class Tiled:
 
     def dot_cycles(self, warps: int) -> float:
         cycles = 0.0
-        for dot, turns in self.dots:
+        for dot, runs in self.dots:
             rows, inner, columns = map(self.size, (*dot.a.shape, dot.b.shape[1]))
-            rate = _MULTIPLY_ADDS[_kind(dot)] * (_SMALL_DOT_RATE if rows < 64 and _kind(dot) != "f32" else 1)
-            # Without tensor cores, reading the operands is the limit until a thread has 8 x 8 of the result.
-            side = 2 * rows * columns / (rows + columns) / math.sqrt(warps * lanes_of(self.target))
-            reuse = min(side / 8, 1)
-            rate *= reuse if _kind(dot) == "f32" else _WIDTH_RATES.get(columns, 1)
-            cycles += turns * max(rows, 16 * warps if self.survey.chained else 0) * inner * columns / rate
+            # In a chain of dots Triton divides only the rows among its warps, so surplus warps repeat the work.
+            computed_rows = max(rows, _WARP_ROWS * warps) if self.survey.chained else rows
+            cycles += runs * computed_rows * inner * columns / self._multiply_adds(dot, warps)
         return cycles
 
-    def cycles(self, warps: int, stages: int, shared: int, parts: int, sums: tuple[Value, ...]) -> float:
-        """`sums` are the values that each of the `parts` of a split loop stores."""
-        registers, threads = self.registers(warps), warps * lanes_of(self.target)
+    def _multiply_adds(self, dot: Dot, warps: int) -> float:
+        """In a cycle."""
+        rows, columns = map(self.size, dot.result.shape)
+        peak = _MULTIPLY_ADDS[_kind(dot)]
+        if _kind(dot) != "f32":
+            return peak * (_SMALL_DOT_RATE if rows < WARP_GROUP_ROWS else 1) * _WIDTH_RATES.get(columns, 1)
+        # Without tensor cores, reading the operands is the limit until a thread has 8 x 8 of the result.
+        side = 2 * rows * columns / (rows + columns) / math.sqrt(warps * lanes_of(self.target))
+        return peak * min(side / 8, 1)
+
+    def cycles(self, warps: int, stages: int, shared: int, parts: int, accumulators: tuple[Value, ...]) -> float:
+        """Each of the `parts` of a split loop stores its `accumulators`, and a second launch sums them."""
+        registers = self.registers(warps)
+        blocks = -(-self.blocks * parts // self.target.multiprocessors)  # for one multiprocessor
+        threads = warps * lanes_of(self.target)
         # Between dots that it waits for, ptxas finds a use for every register that it may have.
-        taken = THREAD_REGISTERS if self.awaits else min(registers, THREAD_REGISTERS)
-        resident = min(REGISTERS // (taken * threads), self.target.shared_bytes // shared)
-        each_gets = -(-self.blocks * parts // self.target.multiprocessors)
-        crowded = resident > each_gets
-        resident = max(min(resident, each_gets, 2048 // threads), 1)
+        taken = THREAD_REGISTERS if self.waits_between_dots else min(registers, THREAD_REGISTERS)
+        room = min(REGISTERS // (taken * threads), self.target.shared_bytes // shared)
+        resident = max(min(room, blocks, _RESIDENT_THREADS // threads), 1)
 
-        tensor, vector, loading = self.dot_cycles(warps), self.elementwise / _LANES, self.loaded / _L2_BYTES
-        unhidden = self.steps * _MEMORY_LATENCY
-        shares = warps > 4 and all(self.size(dot.a.shape[0]) >= 16 * warps for dot, _ in self.dots)
-        # One warpgroup cannot keep the tensor cores busy while it issues loads and waits.
-        alone = (
-            tensor
-            + vector
-            + self.waits * _WAIT_LATENCY * warps / 4
-            + self.steps * _STEP_LATENCY * (0.3 if shares else 1)
-        )
-        # Triton refills a stage at the end of a turn, so with two the next turn starts by waiting for it.
-        exposed = unhidden / max(stages - 1.5, 0.5)
-        alone = max(alone, loading, exposed) + 0.05 * exposed if stages > 2 else alone + max(loading, unhidden)
-        ends = _START_LATENCY + self.stored / _L2_BYTES
-        one, together = alone / parts + ends, max(tensor, vector, loading) / parts + self.stored / _L2_BYTES
-        waves, rest = divmod(each_gets, resident)
-        compute = waves * max(one, resident * together) + (max(one, rest * together) if rest else 0)
-        compute *= max(registers / THREAD_REGISTERS, 1) ** 4  # spills
+        latency, occupied = self._block_cycles(warps, stages, parts)
+        waves, rest = divmod(blocks, resident)
+        compute = waves * max(latency, resident * occupied)
+        if rest:
+            compute += max(latency, rest * occupied)
+        compute *= max(registers / THREAD_REGISTERS, 1) ** 4  # for spills
 
-        total = max(compute, self.memory_cycles) + 0.15 * min(compute, self.memory_cycles)
-        total *= _SHALLOW.get(stages, 1) if self.steps > 1 and (stages == 1 or not self.waits) else 1
-        total *= _CROWDED if crowded else 1
+        memory_rate = _MEMORY_BYTES * self.target.multiprocessors
+        memory = self.memory_bytes / memory_rate
+        total = max(compute, memory) + 0.15 * min(compute, memory)  # the two never overlap fully
+        if self.iterations > 1 and (stages == 1 or not self.waits):
+            total *= _SHALLOW.get(stages, 1)
+        if room > blocks:
+            total *= _CROWDED
         if parts > 1:
-            partials = 2 * parts * self.blocks * sum(byte_size(value, self.size) for value in sums)
-            total += _LAUNCH_LATENCY + partials / (_MEMORY_BYTES * self.target.multiprocessors)
+            partial_bytes = parts * self.blocks * sum(byte_size(value, self.size) for value in accumulators)
+            total += _LAUNCH_LATENCY + 2 * partial_bytes / memory_rate  # they are written and then read
         return total
+
+    def _block_cycles(self, warps: int, stages: int, parts: int) -> tuple[float, float]:
+        """How long a block takes by itself, and for how long it occupies its multiprocessor's busiest unit."""
+        tensor = self.dot_cycles(warps)
+        vector = self.elementwise / _ELEMENTWISE_RESULTS
+        loading, storing = self.loaded_bytes / _L2_BYTES, self.stored_bytes / _L2_BYTES
+        # One warp group cannot keep the tensor cores busy while it issues loads and waits. Several nearly can.
+        has_rows_for_all = all(self.size(dot.a.shape[0]) >= _WARP_ROWS * warps for dot, _ in self.dots)
+        exposed_share = 0.3 if warps > WARP_GROUP_WARPS and has_rows_for_all else 1
+        waiting = self.waits * _WAIT_LATENCY * warps / WARP_GROUP_WARPS
+        working = tensor + vector + waiting + self.iterations * _ITERATION_LATENCY * exposed_share
+
+        load_latency = self.iterations * _MEMORY_LATENCY
+        if stages > 2:
+            exposed = load_latency / (stages - 1.5)
+            loop = max(working, loading, exposed) + 0.05 * exposed
+        else:  # Triton refills a stage at the end of an iteration, so with two the next one starts by waiting for it
+            loop = working + max(loading, load_latency)
+        return loop / parts + (_START_LATENCY + storing), max(tensor, vector, loading) / parts + storing
 
 
 def _is_fresh(dot: Dot) -> bool:
@@ -163,4 +202,6 @@ def _is_fresh(dot: Dot) -> bool:
 
 
 def _kind(dot: Dot) -> str:
-    return f"{8 * dot.a.dtype.itemsize}-bit" if dot.a.dtype != F32 else "tf32" if dot.tf32 else "f32"
+    if dot.a.dtype == F32:
+        return "tf32" if dot.tf32 else "f32"
+    return f"{8 * dot.a.dtype.itemsize}-bit"

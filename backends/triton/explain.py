@@ -18,9 +18,8 @@ def explain(variant: Variant, schedule: Schedule) -> str:
     program, plans = plan_launches(variant, schedule)
     lines = [f"{program.name} through Triton, for {variant.target.arch}"]
     for number, plan in enumerate(plans):
-        role = (
-            "sums the parts of the launch before" if plan.grid.position is None else f"line {plan.grid.location.line}"
-        )
+        is_added = plan.grid.position is None
+        role = "sums the parts of the launch before" if is_added else f"line {plan.grid.location.line}"
         lines += ["", f"launch {number} ({role})", *(f"  {line}" for line in _describe(plan))]
     return "\n".join(lines) + "\n"
 
@@ -48,8 +47,8 @@ def _decision(plan: Plan, each: Step) -> str | None:
         case Dot():
             return f"dot {_shape(plan, op.a)} @ {_shape(plan, op.b)} on {_unit(plan, op)}"
         case Load() if op.result.shape:
-            ahead = ", prefetched" if plan.stages > 1 and plan.survey.is_pipelined(each) else ""
-            return f"load {_shape(plan, op.result)} from {op.tensor.name} {_method(plan, op)}{ahead}"
+            timing = ", prefetched" if plan.stages > 1 and plan.survey.is_pipelined(each) else ""
+            return f"load {_shape(plan, op.result)} from {op.tensor.name} {_method(plan, op)}{timing}"
         case Store() if op.value.shape:
             return f"store {_shape(plan, op.value)} to {op.tensor.name} {_method(plan, op)}"
         case Await(for_registers=True):

@@ -13,10 +13,9 @@ from tilec.backends.triton.pins import Pin
 from tilec.backends.triton.prelude import called_by
 from tilec.backends.triton.survey import reads_its_stores
 from tilec.backends.triton.targets import tf32_precision
-from tilec.backends.triton.values import Values, bracketed, converted, stretched
+from tilec.backends.triton.values import Values, bracketed, converted, stretched, widened
 from tilec.backends.triton.window import window
 from tilec.ir import (
-    BOOL,
     F32,
     I32,
     I64,
@@ -68,25 +67,27 @@ class KernelBody:
 
     def iteration(self, block: str) -> None:
         ranges = self.plan.grid.ranges
-        for each, turn in zip(ranges, self.turns(block, ranges), strict=True):
-            turn = f"{self.counts[each]} - 1 - {bracketed(turn)}" if each.reverse else turn
-            offset = converted(turn, I32, each.index.dtype)
-            offset = f"{bracketed(offset)} * {each.axis.capacity}" if each.axis else offset
+        for each, coordinate in zip(ranges, self.coordinates(block, ranges), strict=True):
+            if each.reverse:
+                coordinate = f"{self.counts[each]} - 1 - {bracketed(coordinate)}"
+            offset = converted(coordinate, I32, each.index.dtype)
+            if each.axis:
+                offset = f"{bracketed(offset)} * {each.axis.capacity}"
             start = "" if self.plan.constants.get(each.start) == 0 else f"{self.values.loose(each.start)} + "
             self.out.line(f"{self.names.of(each.index)} = {start}{offset}")
             self.enter(each)
         self.block(self.plan.grid.body)
 
-    def turns(self, block: str, ranges: Sequence[Range]) -> list[str]:
-        """Which turn of each range a block takes. The launch has one axis, because CUDA's others stop at 65,535."""
+    def coordinates(self, block: str, ranges: Sequence[Range]) -> list[str]:
+        """A block's iteration in each range. The launch has one axis, because CUDA's others stop at 65,535."""
         counts = [self.counts[each] for each in ranges]
-        turns = []
+        coordinates = []
         for position, count in enumerate(counts):
             inner = [count for count in counts[position + 1 :] if count != "1"]
-            turn = f"{block} // {bracketed(' * '.join(inner))}" if inner else block
-            turns.append(f"{turn} % {count}" if position else turn)
+            quotient = f"{block} // {bracketed(' * '.join(inner))}" if inner else block
+            coordinates.append(f"{quotient} % {count}" if position else quotient)
         if self.plan.group == 1:
-            return turns
+            return coordinates
         rows, columns = counts[-2:]
         within, band, first, height = map(self.names.fresh, ("within", "band", "first_row", "height"))
         self.out.line(
@@ -97,7 +98,7 @@ class KernelBody:
         self.out.line(f"{first} = {band} * {self.plan.group}")
         self.out.line(f"{height} = tl.minimum({rows} - {first}, {self.plan.group})")
         place = f"({within} - {first} * {columns})"
-        return [*turns[:-2], f"{first} + {place} % {height}", f"{place} // {height}"]
+        return [*coordinates[:-2], f"{first} + {place} % {height}", f"{place} // {height}"]
 
     def enter(self, each: Range) -> None:
         """Prints the number of real elements in the current tile, if that varies."""
@@ -143,9 +144,8 @@ class KernelBody:
     def statement(self, op: Load | Store | For | If | Barrier) -> None:
         match op:
             case Load():
-                self.values.define(
-                    op.result, self.memory.load(op), f"{op.tensor.name}_{'tile' if op.result.shape else 'value'}"
-                )
+                hint = f"{op.tensor.name}_tile" if op.result.shape else f"{op.tensor.name}_value"
+                self.values.define(op.result, self.memory.load(op), hint)
             case Store():
                 self.out.line(self.memory.store(op))
             case Barrier():
@@ -170,11 +170,11 @@ class KernelBody:
         variable = self.names.fresh(f"{each.index.name}_forward") if each.reverse else index
         bounds = f"{start}, {stop}" + (f", {step}" if step > 1 else "")
         in_order = self.plan.stages > 1 and reads_its_stores(op)
-        turns = f"tl.range({bounds}, num_stages=1)" if in_order else f"range({bounds})"
+        indices = f"tl.range({bounds}, num_stages=1)" if in_order else f"range({bounds})"
         guarded = op in self.plan.guarded
         with (
             self.out.block(f"if {start} < {stop}:") if guarded else nullcontext(),
-            self.out.block(f"for {variable} in {turns}:"),
+            self.out.block(f"for {variable} in {indices}:"),
         ):
             if each.reverse:
                 last = f"{stop} - 1" if step == 1 else f"{start} + ({stop} - 1 - {start}) // {step} * {step}"
@@ -274,14 +274,14 @@ class KernelBody:
         return f"tl.where({stretched(real, [op.dim], len(op.result.shape))}, {values.typed(op.operand)}, {fill})"
 
     def pick(self, op: Pick) -> str:
-        """Triton cannot index a tile, so this gathers from a vector that spans warps, and else sums one slice."""
+        """Triton cannot index a tile, so this gathers from a vector that spans warps, or sums a masked tile."""
         values, axis, dtype = self.values, op.operand.shape[op.dim], op.result.dtype
         if not op.result.shape and dtype in (F32, I32, I64) and self.plan.warps > 1 and self.plan.size(axis) > 32:
             limit = f"tl.minimum({values.reals[axis]}, {axis.capacity})" if axis in values.reals else axis.capacity
             return f"element({values.whole(op.operand)}, {values.typed(op.index)}, {limit})"
         chosen = f"{values.positions(axis)} == {bracketed(values.loose(op.index))}"
         chosen = f"({chosen}) & ({real})" if (real := values.real(axis)) else chosen
-        summed = F32 if dtype.kind == "float" else I32 if dtype == BOOL else dtype
+        summed = widened(dtype)
         tile = converted(values.whole(op.operand), dtype, summed)
         picked = f"tl.where({stretched(chosen, [op.dim], len(op.operand.shape))}, {tile}, {values.number(0, summed)})"
         return converted(f"tl.sum({picked}, {op.dim})", summed, dtype)

@@ -22,7 +22,7 @@ class Memory:
 
     def load(self, op: Load) -> str:
         if op in self.plan.descriptors:
-            return self.bulk_load(op, self.plan.descriptors[op])
+            return self.tma_load(op, self.plan.descriptors[op])
         address, mask = self.locate(op, len(op.result.shape))
         other = "0.0" if op.result.dtype.kind == "float" else "0"
         return f"tl.load({address}, mask={mask}, other={other})" if mask else f"tl.load({address})"
@@ -31,7 +31,7 @@ class Memory:
         address, mask = self.locate(op, len(op.value.shape))
         return f"tl.store({address}, {self.values.whole(op.value)}{f', mask={mask}' if mask else ''})"
 
-    def bulk_load(self, op: Load, descriptor: Descriptor) -> str:
+    def tma_load(self, op: Load, descriptor: Descriptor) -> str:
         indices = [op.indices[dim] for dim in descriptor.order]
         offsets = ", ".join(self.coordinate(index.offset if isinstance(index, Span) else index) for index in indices)
         text = f"{self.values.names.of(descriptor)}.load([{offsets}])"
@@ -55,20 +55,17 @@ class Memory:
                 start.append(self.scaled(self.values.typed(first), first.dtype == I64, stride))
             if isinstance(index, Span) or index.shape:
                 along = self.values.positions(index.axis) if isinstance(index, Span) else self.values.whole(index)
-                offsets.append(
-                    self.scaled(stretched(along, [position], rank), bool(first.shape) and first.dtype == I64, stride)
-                )
+                is_wide = bool(first.shape) and first.dtype == I64
+                offsets.append(self.scaled(stretched(along, [position], rank), is_wide, stride))
                 tests = [stretched(_all_of(tests), [position], rank)] if tests else []
                 position += 1
             conditions += tests
         # The offsets within a tile are kept apart, so that they are computed once outside a loop.
         address = " + ".join([*start, *([f"({' + '.join(offsets)})"] if len(offsets) > 1 else offsets)])
         mask = _all_of(conditions)
-        return (
-            (self.named(address, f"{op.tensor.name}_at"), mask and self.named(mask, f"{op.tensor.name}_mask"))
-            if rank
-            else (address, mask)
-        )
+        if not rank:
+            return address, mask
+        return self.named(address, f"{op.tensor.name}_at"), mask and self.named(mask, f"{op.tensor.name}_mask")
 
     def named(self, text: str, hint: str) -> str:
         name = self.values.names.fresh(hint)
@@ -86,11 +83,10 @@ class Memory:
         values = self.values
         above, below = self.plan.bounds.inside(index, size)
         if isinstance(index, Span):
-            element, real = (
-                f"{bracketed(values.typed(index.offset))} + {values.positions(index.axis)}",
-                values.real(index.axis),
-            )
+            element = f"{bracketed(values.typed(index.offset))} + {values.positions(index.axis)}"
+            real = values.real(index.axis)
         else:
-            element, real = bracketed(values.whole(index)), values.real(index.shape[0]) if index.shape else None
+            element = bracketed(values.whole(index))
+            real = values.real(index.shape[0]) if index.shape else None
         tests = [real, None if above else f"{element} >= 0", None if below else f"{element} < {values.loose(size)}"]
         return [test for test in tests if test]

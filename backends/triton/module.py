@@ -12,7 +12,7 @@ from tilec.backends.triton.memory import Memory
 from tilec.backends.triton.plan import Descriptor, Plan, plan_launches
 from tilec.backends.triton.prelude import PRELUDE, called_by, words_of
 from tilec.backends.triton.targets import BLACKWELL
-from tilec.backends.triton.values import TYPES, Values, converted
+from tilec.backends.triton.values import TYPES, Values, converted, widened
 from tilec.ir import BF16, BOOL, E4M3, E5M2, F16, F32, I32, I64, DType, Grid, Tensor, Value
 from tilec.schedule import Schedule
 from tilec.variant import ALIGNMENT, Variant
@@ -149,7 +149,7 @@ class _LaunchWriter:
     def host_scalar(self, value: Value) -> None:
         argument = self.host.name(value)
         name = self.names.of(value, argument)
-        passed = F32 if value.dtype.kind == "float" else I32 if value.dtype == BOOL else value.dtype
+        passed = widened(value.dtype)
         if passed != value.dtype:
             given = self.scalar(name, passed, f"int({argument})" if value.dtype == BOOL else argument)
             self.prologue[name] = converted(given, passed, value.dtype)

@@ -178,8 +178,8 @@ class _Iteration:
         return (origin in self.definitions or origin in self.carried) and not self.is_surely_loaded(value)
 
     def is_awaited(self, dot: Dot) -> bool:
-        """Whether Triton is sure to wait for a wgmma at once, because the iteration goes on to read its product."""
-        if dot.accumulator and dot.a.dtype.itemsize == 1:  # it is printed as a product and then a sum
+        """Whether Triton is sure to wait for a dot at once, because the iteration goes on to read its product."""
+        if self.pipeliner.is_hopper and dot.accumulator and dot.a.dtype.itemsize == 1:  # printed as product and sum
             return True
         readers = [op for op, _ in self.readers[dot.result]]
         match readers:

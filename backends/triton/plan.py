@@ -201,7 +201,7 @@ class Plan:
                     raise ScheduleError(message, each.op.location, "use smaller tiles")
 
     def _descriptor(self, op: Load) -> Descriptor | None:
-        """TMA serves an aligned matrix, if its zeros outside the tensor are mask enough."""
+        """TMA can load an aligned matrix, if the tile needs zeros only where it lies outside the tensor."""
         storage = self.variant.storage_of(op.tensor)
         spans = {dim: index for dim, index in enumerate(op.indices) if isinstance(index, Span)}
         padded = set(self._dims_needing_zeros(op.result)) if len(op.result.shape) == 2 else set()
@@ -223,12 +223,10 @@ class Plan:
             return None
         if self.bounds.multiple(spans[unit].offset) * op.result.dtype.itemsize < ALIGNMENT:
             return None
-        if not all(
-            self._pads_outside(span, op.tensor.sizes[dim])
-            for at, (dim, span) in enumerate(spans.items())
-            if at in padded
-        ):
-            return None
+        for tile_dim, (dim, span) in enumerate(spans.items()):
+            if tile_dim in padded and not self._pads_outside(span, op.tensor.sizes[dim]):
+                return None
+        # The descriptor lists the indexed axes first, and the contiguous one last.
         order = tuple(sorted(range(len(op.indices)), key=lambda dim: (dim in spans, dim == unit)))
         return Descriptor(op.tensor, order, tuple(self.size(spans[dim].axis) if dim in spans else 1 for dim in order))
 
@@ -243,6 +241,7 @@ class Plan:
                 yield from (0, 1)
 
     def _pads_outside(self, span: Span, size: Value) -> bool:
+        """Whether all of a span's padding lies beyond the end of the tensor, where TMA gives zeros."""
         each = self.ranges.get(span.axis)
         if self.is_full(span.axis):
             return True

@@ -1,4 +1,4 @@
-"""Loads a loop's vectors one turn ahead. Triton prefetches only what it can copy in runs of four bytes or more.
+"""Loads a loop's vectors an iteration early. Triton prefetches only what it can copy in runs of four bytes or more.
 
     for %t in tiles(0, %L, 64):             %first = load g[0:+64]
       %g = load g[%t:+t]            ->      for %t in tiles(0, %L, 64) with %ahead = %first:
@@ -50,8 +50,9 @@ def _prefetched(loop: For, stored: Collection[Tensor]) -> Iterator[Op]:
     before, inside = Builder(loop.location), Builder(loop.location)
     first = each.start
     if each.reverse:
-        last_turn = before.map("floordiv", before.map("sub", before.map("sub", each.stop, first), 1), step)
-        first = before.map("add", first, before.map("mul", last_turn, step))
+        last_element = before.map("sub", before.map("sub", each.stop, first), 1)
+        last_tile = before.map("floordiv", last_element, step)
+        first = before.map("add", first, before.map("mul", last_tile, step))
     initial = [load_at(before, first, op) for op in loads]
     following = inside.map("add", each.index, -step if each.reverse else step)
     yields = [load_at(inside, following, op) for op in loads]

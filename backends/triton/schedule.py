@@ -55,7 +55,7 @@ def choose_fitting(
 
 
 def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
-    """The cost model's first choice, which may not fit, then the next best choices for each grid in turn."""
+    """The cost model's first choice, which may not fit, then the next best choices for one grid after another."""
     chooser = _Chooser(variant, sizes, Schedule())
     best = chooser.complete(Schedule())
     found = [best]
@@ -105,7 +105,7 @@ def _extents(grid: Grid, host: Mapping[Value, Number]) -> dict[Range, int]:
 
 class _GridChooser:
     def __init__(self, variant: Variant, grid: Grid, host: Mapping[Value, Number]) -> None:
-        self.outline, extents = Workload(grid, host, variant), _extents(grid, host)
+        self.workload, extents = Workload(grid, host, variant), _extents(grid, host)
         self.variant, self.target, self.survey = variant, variant.target, Survey(grid)
         self.runs = all(extents[each] for each in grid.ranges)
         self.extents = {each: max(extent, 1) for each, extent in extents.items()}
@@ -160,23 +160,33 @@ class _GridChooser:
             yield from self.options(self.tiled({**given, **dict(zip(free, sizes, strict=True))}), pinned, room)
 
     def options(self, tiled: Tiled, pinned: GridSchedule, room: float) -> Iterator[_Choice]:
-        looped = any(map(self.survey.is_pipelined, self.survey.steps))
-        # More stages in a loop of chained dots cost registers, and AMD's pipeline is made for two.
-        deepest = 1 if not looped else 2 if lanes_of(self.target) == 64 else 3 if self.survey.chained else 5
-        depths = [stages for stages in (3, 4, 5, 2, 1) if stages <= deepest]
-        turns = tiled.count(self.loop.range) if self.loop else 1
-        few_blocks = tiled.blocks < 2 * self.target.multiprocessors
-        splits = [parts for parts in _PARTS if parts == 1 or (few_blocks and 4 * parts <= turns)]
-        sums = self.loop.results if self.loop else ()
+        depths = self.depths() if pinned.stages is None else [pinned.stages]
+        warp_counts = [pinned.warps] if pinned.warps else [4, 8]
+        splits = [pinned.split] if pinned.split else self.splits(tiled)
+        accumulators = self.loop.results if self.loop else ()
         pinned = replace(pinned, group=pinned.group or self.group())
-        for stages in depths if pinned.stages is None else (pinned.stages,):
+        for stages in depths:
             shared = self.survey.shared_bytes(tiled.size, max(stages, 1), bool(pinned.persistent))
             overrun = max(shared.most * (pinned.blocks or 1) - int(room * self.target.shared_bytes), 0)
-            for warps, parts in itertools.product(
-                (pinned.warps,) if pinned.warps else (4, 8), (pinned.split,) if pinned.split else splits
-            ):
-                cycles = tiled.cycles(warps, max(stages, 1), shared.likely, parts, sums)
+            for warps, parts in itertools.product(warp_counts, splits):
+                cycles = tiled.cycles(warps, max(stages, 1), shared.likely, parts, accumulators)
                 yield _Choice(tiled.tiles, replace(pinned, warps=warps, stages=stages, split=parts), (overrun, cycles))
+
+    def depths(self) -> list[int]:
+        """The numbers of stages to try. Of two that cost the same, the earlier is chosen."""
+        if not any(map(self.survey.is_pipelined, self.survey.steps)):
+            return [1]
+        if lanes_of(self.target) == 64:  # AMD's pipeline is made for two stages
+            return [2, 1]
+        if self.survey.chained:  # more stages would cost registers
+            return [3, 2, 1]
+        return [3, 4, 5, 2, 1]
+
+    def splits(self, tiled: Tiled) -> list[int]:
+        """A loop is split only if the grid is too small to fill the GPU, and into parts of four iterations or more."""
+        iterations = tiled.count(self.loop.range) if self.loop else 1
+        has_few_blocks = tiled.blocks < 2 * self.target.multiprocessors
+        return [parts for parts in _PARTS if parts == 1 or (has_few_blocks and 4 * parts <= iterations)]
 
     def group(self) -> int:
         """Bands help where the last two axes are both tiled, so that neighbours along each share their loads."""
@@ -184,7 +194,7 @@ class _GridChooser:
         return _GROUP if len(last) == 2 and all(each.axis in self.survey.dot_axes for each in last) else 1
 
     def streaming(self, given: Mapping[str, int], pinned: GridSchedule, scale: float = 1) -> _Choice:
-        sizes, options = plain_schedule(self.outline, given, scale=scale)
+        sizes, options = plain_schedule(self.workload, given, scale=scale)
         warps = min(max((options.warps or 4) * 32 // lanes_of(self.target), 1), _MOST_WARPS)
         chosen = {"warps": warps, "stages": 1, "group": 1, "split": options.split or 1}
         unpinned: dict[str, Any] = {key: n for key, n in chosen.items() if getattr(pinned, key) is None}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilec.analysis.grid import GridAnalysis, Step
 from tilec.backends.triton.barriers import Barrier
+from tilec.backends.triton.targets import WARP_GROUP_ROWS
 from tilec.ir import Arrange, Axis, Dot, For, Grid, Load, Map, Mask, Range, Store, Value, Window
 from tilec.ir.walk import blocks, results, uses, walk, written
 
@@ -71,15 +72,14 @@ class Survey(GridAnalysis):
 
     def shared_bytes(self, size: Sizes, stages: int, persistent: bool = False) -> Shared:
         """Triton reuses the memory of one loop for the next, and for what follows them."""
-        slots: Counter[tuple[Range, ...]] = Counter()  # by outermost loop
+        pipelines: Counter[tuple[Range, ...]] = Counter()  # by outermost loop
         operands: dict[tuple[Range, ...], list[int]] = defaultdict(list)
         scratch: Counter[tuple[Range, ...]] = Counter()  # for changes of layout, one at a time
         for each in self.steps:
             op, region = each.op, each.loops[:1]
             if isinstance(op, Load) and self.is_pipelined(each):
-                slots[region] += max(stages - (not self._is_read_in_place(op.result, size)), 1) * byte_size(
-                    op.result, size
-                )
+                buffers = stages if self._is_read_in_place(op.result, size) else max(stages - 1, 1)
+                pipelines[region] += buffers * byte_size(op.result, size)
                 continue
             if isinstance(op, (Load, Store)) and (value := op.value if isinstance(op, Store) else op.result):
                 scratch[region] = max(scratch[region], min(byte_size(value, size), _MOST_SCRATCH))
@@ -88,15 +88,15 @@ class Survey(GridAnalysis):
                     operands[region].append(byte_size(value, size))
         outside = sum(operands.pop((), ()))  # may live through the loops
         after = scratch.pop((), 0) if persistent else 0  # the next iteration's loads are already in flight
-        regions = {(), *slots, *operands, *scratch}
-        most = max(slots[each] + sum(operands[each]) + scratch[each] for each in regions)
-        likely = max(slots[each] + max([scratch[each], *operands[each]]) for each in regions)
+        regions = {(), *pipelines, *operands, *scratch}
+        most = max(pipelines[each] + sum(operands[each]) + scratch[each] for each in regions)
+        likely = max(pipelines[each] + max([scratch[each], *operands[each]]) for each in regions)
         return Shared(outside + after + likely + _BARRIER_BYTES, outside + after + most + _BARRIER_BYTES)
 
     def _is_read_in_place(self, value: Value, size: Sizes) -> bool:
-        """Only a dot of 64 rows can read a slot itself. Any other reader copies it out, which frees it early."""
+        """Only a dot of 64 rows can read a stage itself. Any other reader copies it out, which frees it early."""
         dots = [dot for dot in self.dots if value in (self.source(dot.a), self.source(dot.b))]
-        return any(size(dot.result.shape[0]) >= 64 for dot in dots)
+        return any(size(dot.result.shape[0]) >= WARP_GROUP_ROWS for dot in dots)
 
     def _stays_in_registers(self, value: Value) -> bool:
         """A rounded product that is only ever a dot's first operand."""
@@ -116,7 +116,7 @@ class Survey(GridAnalysis):
 
 
 def reads_its_stores(loop: For) -> bool:
-    """Then prefetching would move a load above the stores of earlier turns."""
+    """Then prefetching would move a load above the stores of earlier iterations."""
     return bool({op.tensor for op in loop.body if isinstance(op, Load)} & set(written(loop.body)))
 
 

@@ -48,6 +48,13 @@ def converted(text: str, source: DType, dtype: DType) -> str:
     return f"{bracketed(text)} != 0" if dtype == BOOL else f"{bracketed(text)}.to({TYPES[dtype]})"
 
 
+def widened(dtype: DType) -> DType:
+    """The dtype in which Triton sums such values, or takes one as an argument."""
+    if dtype.kind == "float":
+        return F32
+    return I32 if dtype == BOOL else dtype
+
+
 class Values:
     """Triton broadcasts by itself, so a stretched tile keeps its axes of length 1 until something needs it whole."""
 

@@ -359,7 +359,7 @@ class Writer(Draft):
         return Variable(result, axes, size=3)
 
     def recurrence(self, axes, depth):
-        """Carries a short float, an integer and a flag, swaps two tiles, and skips turns."""
+        """Carries a short float, an integer and a flag, swaps two tiles, and skips iterations."""
         first, second, steps, flag = (self.fresh(stem) for stem in ("state", "state", "steps", "flag"))
         starts = f"{self.operand(axes, 0)}, {self.filled(axes)}.to(tc.{self.half})" if axes else "0.5, 0.0"
         dtype = self.half if axes else "f32"
@@ -386,7 +386,7 @@ class Writer(Draft):
         return self.define(stored.name, axes, stored.dtype, stored.size)
 
     def loop_header(self, tiled):
-        """The header, its axis and about how many elements or turns it has."""
+        """The header, its axis and about how many elements or iterations it has."""
         if not tiled:
             stop = self.weighted(H=2, count=1, loaded=1, literal=1)
             stop = {"loaded": lambda: self.integer(0, 4), "literal": lambda: "2"}.get(stop, lambda: stop)()
@@ -440,7 +440,7 @@ class Writer(Draft):
         return f"{state} = {state} * {keep} + {term}"
 
     def term(self, axes, depth, axis):
-        """What one turn of a loop over `axis` adds to a tile of `axes`."""
+        """What one iteration of a loop over `axis` adds to a tile of `axes`."""
         if axis.kind == "tile" and len(axes) == 2 and self.with_dots:
             return self.product(axes, depth, axis)
         if axis.kind == "tile" and len(axes) < 2:

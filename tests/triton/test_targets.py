@@ -58,7 +58,7 @@ def test_an_unaligned_product_is_slower_and_says_why():
     assert "not aligned to 16 bytes" in explained and "TMA" not in explained
 
 
-def test_a_loops_vector_is_loaded_a_turn_ahead_and_computed_once():
+def test_a_loops_vector_is_loaded_an_iteration_early_and_computed_once():
     body = PRODUCT.replace("a[m, k] @", "(a[m, k] * tc.tanh(gate[k])).to(a.dtype) @")
     shapes = {**SQUARE, "gate": (4096,)}
     arguments = (body, f"{MATRICES}, gate: tc.Tensor[K]", "m=64 n=64 k=64 warps=4 stages=2")

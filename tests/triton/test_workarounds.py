@@ -62,7 +62,7 @@ def test_hopper_products_are_not_assembled_by_ptxas_12_8():
     assert triton.knobs.nvidia.ptxas == before and version_in_keys(90) == version_in_keys.__wrapped__(90)
 
 
-def test_a_wide_product_waits_once_a_turn():
+def test_a_wide_product_waits_once_an_iteration():
     schedule = "m=128 n=256 k=64 warps=8 stages=4"
     sass = compile_text(PRODUCT, MATRICES, schedule, dtype=torch.bfloat16, **SQUARE)["sass"]
     assert sass.count("HGMMA") == 4 and sass.count("WARPGROUP.DEPBAR") == 2
