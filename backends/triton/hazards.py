@@ -95,7 +95,7 @@ class _Execution:
     def block(self, block: list[_Operation]) -> Iterator[str]:
         for op in block:
             operands = [self.values.get(name) for name in op.operands]
-            memories = [operand for operand in operands if isinstance(operand, _Memory)]
+            memories = self.memories(op.operands)
             if op.name == "scf.for":
                 yield from self.loop(op)
             elif op.name == "scf.if":
@@ -105,7 +105,7 @@ class _Execution:
             elif op.name == "scf.yield":
                 self.yielded = operands
             elif op.name == "ttg.local_dealloc":
-                yield from self.free(memories[0])
+                yield from self.free(memories)
             elif op.name in ("ttg.local_alloc", "ttng.tmem_alloc"):
                 self.values[op.results[0]] = memory = _Memory(op.results[0])
                 yield from self.write([memory] if operands else [])
@@ -117,20 +117,24 @@ class _Execution:
                 self.values.update(dict.fromkeys(op.results))
                 self.values.update(zip(op.results, _evaluate(op, operands)))
 
+    def memories(self, names: list[str]) -> list[_Memory]:
+        return [value for value in map(self.values.get, names) if isinstance(value, _Memory)]
+
     def read(self, memories: list[_Memory]) -> Iterator[str]:
         return _conflicts(memories, [*self.tma_copies, *(memory for group in self.copy_groups for memory in group)])
 
     def write(self, memories: list[_Memory]) -> Iterator[str]:
         return _conflicts(memories, [memory for mma in self.in_flight for memory in mma.reads])
 
-    def free(self, memory: _Memory) -> Iterator[str]:
+    def free(self, memories: list[_Memory]) -> Iterator[str]:
         """Copies and Blackwell's MMAs past the end of a loop have false predicates, so Triton does not await them."""
-        self.tma_copies = {stage: each for stage, each in self.tma_copies.items() if not stage.overlaps(memory)}
+        freed = [memory.allocation for memory in memories]
+        self.tma_copies = {stage: each for stage, each in self.tma_copies.items() if stage.allocation not in freed}
         self.in_flight = [mma for mma in self.in_flight if mma.barriers is None]
-        return self.write([memory])
+        return self.write(memories)
 
     def track_copies(self, op: _Operation, memories: list[_Memory]) -> None:
-        if op.name == _TMA:
+        if op.name == _TMA and len(memories) == 2:
             stage, barrier = memories
             self.tma_copies[stage] = barrier
         elif op.name == "ttng.wait_barrier":
@@ -150,9 +154,8 @@ class _Execution:
             pending = int(re.findall(r"pendings = (\d+)", op.text)[0])
             del self.in_flight[: max(len(self.in_flight) - pending, 0)]
         elif op.name == "ttng.tc_gen5_mma" and "is_async" in op.text:
-            barriers = [self.values.get(name) for name in re.findall(rf"({_VALUE.pattern})\[", op.text)]
-            a, b = (self.values.get(name) for name in op.operands[:2])
-            self.in_flight.append(_InFlight([each for each in (a, b) if isinstance(each, _Memory)], barriers))
+            barriers = re.findall(rf"({_VALUE.pattern})\[", op.text)  # each is followed by its predicate
+            self.in_flight.append(_InFlight(self.memories(op.operands[:2]), self.memories(barriers)))
         elif op.name == "ttng.tc_gen5_commit":
             self.in_flight.append(_InFlight([], memories[:1]))
         elif op.name == "ttng.wait_barrier" and memories:

@@ -69,6 +69,7 @@ class Pipeliner:
 
     constants: Mapping[Value, Number]
     is_asynchronous: Callable[[Dot], bool]  # whether a dot becomes a wgmma, or Blackwell's MMA
+    is_in_vectors: Callable[[Load], bool]  # if not, a load passes through registers and has no stages
     is_hopper: bool
     persistent: bool  # the body of the grid is then a loop too
 
@@ -143,10 +144,11 @@ class _Iteration:
         return self.origin(value) in self.loaded and self.origin(value).dtype == value.dtype
 
     def is_surely_loaded(self, value: Value) -> bool:
+        """On Blackwell, Triton treats a tile that it cannot copy asynchronously as one that is computed."""
         op = self.definitions.get(value)
         if isinstance(op, Arrange) and len(op.dims) == len(value.shape):
             return self.is_surely_loaded(op.operand)
-        return isinstance(op, Load)
+        return isinstance(op, Load) and (self.pipeliner.is_hopper or self.pipeliner.is_in_vectors(op))
 
     def is_read_in_place(self, op: Op, value: Value) -> bool:
         """Whether `op` may take `value` straight from the stage into which it was loaded."""

@@ -147,6 +147,7 @@ class Plan:
             pipeliner = Pipeliner(
                 constants=_constants(program, grid),
                 is_asynchronous=partial(self._is_asynchronous, Survey(grid)),
+                is_in_vectors=self._is_in_vectors,
                 is_hopper=self.capability == HOPPER,
                 persistent=self.resident is not None,
             )
@@ -158,6 +159,14 @@ class Plan:
         rows = dot.a.shape[0]
         is_large = survey.padded(rows, rows.capacity) >= WARP_GROUP_ROWS and self.warps >= WARP_GROUP_WARPS
         return is_large and (dot.a.dtype != F32 or dot.tf32)
+
+    def _is_in_vectors(self, op: Load) -> bool:
+        """Whether the rows of a tile are contiguous, and start at multiples of 16 bytes."""
+        storage = self.variant.storage_of(op.tensor)
+        index = None if storage.unit_dim is None else op.indices[storage.unit_dim]
+        if not storage.aligned or not isinstance(index, Span):
+            return False
+        return self.bounds.multiple(index.offset) * op.result.dtype.itemsize >= ALIGNMENT
 
     def _keeps_wgmmas_in_flight(self, loop: For) -> bool:
         accumulating = any(isinstance(op, Dot) and self.survey.only_accumulates(op) for op in loop.body)
@@ -209,7 +218,7 @@ class Plan:
             self.capability >= HOPPER
             and self.stages > 1
             and not self.variant.wide
-            and storage.aligned
+            and self._is_in_vectors(op)
             and not storage.broadcast
             and op.tensor not in self.written
             and op.result.dtype.is_short_float
@@ -218,16 +227,13 @@ class Plan:
             and all(self.size(axis) <= _TMA_BOX for axis in op.result.shape)
             and byte_size(op.result, self.size) >= _SMALLEST_TMA_BYTES
         )
-        unit = storage.unit_dim
-        if not suits or unit is None or unit not in spans:
-            return None
-        if self.bounds.multiple(spans[unit].offset) * op.result.dtype.itemsize < ALIGNMENT:
+        if not suits:
             return None
         for tile_dim, (dim, span) in enumerate(spans.items()):
             if tile_dim in padded and not self._pads_outside(span, op.tensor.sizes[dim]):
                 return None
         # The descriptor lists the indexed axes first, and the contiguous one last.
-        order = tuple(sorted(range(len(op.indices)), key=lambda dim: (dim in spans, dim == unit)))
+        order = tuple(sorted(range(len(op.indices)), key=lambda dim: (dim in spans, dim == storage.unit_dim)))
         return Descriptor(op.tensor, order, tuple(self.size(spans[dim].axis) if dim in spans else 1 for dim in order))
 
     def _dims_needing_zeros(self, value: Value) -> Iterator[int]:
