@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable
 
 from tilec.analysis.bounds import Bounds, range_of
 from tilec.backends.naming import Names, Writer, literal, tuple_of
-from tilec.ir import I32, Const, Empty, Grid, Load, Map, Program, Range, Require, Store, Tensor, Value
-from tilec.ir.functions import FUNCTIONS, Number
+from tilec.ir import I32, Const, DType, Empty, Grid, Load, Map, Program, Range, Require, Store, Tensor, Value
+from tilec.ir.functions import FUNCTIONS, Number, fit
 from tilec.ir.walk import free_values, uses, walk
 from tilec.variant import ALIGNMENT, NARROW_LIMIT, Variant
 
-RESERVED = ("math", "torch", "launch", "empty", "device", "expect")
+RESERVED = ("math", "torch", "launch", "empty", "device", "expect", "warnings")
 _MAY_OVERFLOW = ("cast", "add", "sub", "mul", "shl", "neg", "abs", "floordiv")
 
 
@@ -106,13 +106,14 @@ class Host:
             out.line('"""Runs the kernel on arguments that are known to fit this variant."""')
             grids = [op for op in body if isinstance(op, Grid)]
             allocations = [op for op in body if isinstance(op, Empty)]
-            roots = [value for op in body if isinstance(op, Require) for value in uses(op)]
+            roots = [value for op in body if isinstance(op, (Require, Empty)) for value in uses(op)]
             roots += free_values(tuple(grids))
             roots += [
                 size for tensor in (*self._arguments, *(op.tensor for op in allocations)) for size in tensor.sizes
             ]
             self._write_scalars(roots)
             self._write_requirements(allocations)
+            self._write_determinism_check()
             first = self.name(self._arguments[0]) if self._arguments else None
             out.line(
                 f"device = {first}.device"
@@ -126,6 +127,8 @@ class Host:
                     shape, dtype = tuple_of(map(self.name, op.tensor.sizes)), op.tensor.dtype.torch_name
                     # By keyword, because torch parses a tuple in that place up to three times as slowly.
                     out.line(f"{self.name(op.tensor)} = empty(size={shape}, dtype=torch.{dtype}, device=device)")
+                    if op.fill:
+                        out.line(f"{self.name(op.tensor)}.{self._filling(op.fill, op.tensor.dtype)}")
                 elif isinstance(op, Grid):
                     self._write_grid(grids.index(op), op, launch_grid)
                     if spent[op] and op is not grids[-1]:
@@ -135,6 +138,28 @@ class Host:
                 out.line(
                     f"return {self.name(returns) if isinstance(returns, Tensor) else tuple_of(map(self.name, returns))}"
                 )
+
+    def _filling(self, fill: Value, dtype: DType) -> str:
+        if fill in self._constants:
+            number = fit(self._constants[fill], dtype)
+            return f"fill_({literal(number)})" if number else "zero_()"
+        return f"fill_({self._converted(self.name(fill), fill.dtype, dtype, rounded=True)})"
+
+    def _write_determinism_check(self) -> None:
+        """As torch's own operations do, a float sum with no fixed order raises or warns if one was asked for."""
+        stores = (op for op in walk(self.program.body) if isinstance(op, Store))
+        unordered = next((op for op in stores if op.atomic == "add" and op.value.dtype.kind == "float"), None)
+        if unordered is None:
+            return
+        message = (
+            f"{self.program.name} does not have a deterministic implementation, because tc.atomic_add on line "
+            f"{unordered.location.line} sums floats in any order, but torch.use_deterministic_algorithms(True) is set"
+        )
+        with self.writer.block("if torch.are_deterministic_algorithms_enabled():"):
+            with self.writer.block("if not torch.is_deterministic_algorithms_warn_only_enabled():"):
+                self.writer.line(f"raise RuntimeError({message!a})")
+            self.writer.line("import warnings")
+            self.writer.line(f"warnings.warn({message!a}, stacklevel=2)")
 
     def _write_scalars(self, roots: Iterable[Value]) -> None:
         """Prints the dimensions and scalars that `roots` depend on."""
@@ -156,7 +181,9 @@ class Host:
 
     def _expression(self, op: Map) -> str:
         operands, dtype = [self.name(operand) for operand in op.operands], op.result.dtype
-        text = self._cast(op) if op.function == "cast" else FUNCTIONS[op.function].python.format(*operands)
+        text = FUNCTIONS[op.function].python.format(*operands)
+        if op.function == "cast":
+            text = self._converted(text, op.operands[0].dtype, dtype)
         if op.function in ("floordiv", "mod", "div") and self._constants.get(op.operands[1]):
             text = text.partition(" if ")[0]
         if op.function in ("shl", "shr") and self._constants.get(op.operands[1]) in range(64):
@@ -169,9 +196,11 @@ class Host:
             return f"(({text}) + 2**{bits - 1}) % 2**{bits} - 2**{bits - 1}"
         return text
 
-    def _cast(self, op: Map) -> str:
-        name, source, dtype = self.name(op.operands[0]), op.operands[0].dtype, op.result.dtype
-        if dtype.is_short_float:
+    def _converted(self, name: str, source: DType, dtype: DType, rounded: bool = False) -> str:
+        """Unless it is to be `rounded`, an f32 stays a Python float and an integer does not wrap."""
+        if rounded and dtype.kind == "int":
+            return f"torch.tensor({name}).to(torch.{dtype.torch_name}).item()"
+        if dtype.is_short_float or (rounded and dtype.kind == "float"):
             clamp = f".clamp(-{dtype.saturation}, {dtype.saturation})" if dtype.saturation else ""
             return f"torch.tensor({name}, dtype=float){clamp}.to(torch.{dtype.torch_name}).item()"
         if (source.kind, dtype.kind) == ("float", "int"):

@@ -18,6 +18,7 @@ from tilec.errors import ArgumentError
 from tilec.ir import (
     F32,
     Arrange,
+    Atomic,
     Axis,
     Block,
     Const,
@@ -49,7 +50,7 @@ from tilec.ir import (
 )
 from tilec.ir.evaluate import evaluate_host, read_arguments
 from tilec.ir.functions import FUNCTIONS, Number, convert, fit, torch_dtype
-from tilec.ir.walk import accessed, indexed_shape, written
+from tilec.ir.walk import accessed, indexed_shape, walk, written
 from tilec.passes.specialise import tile_sizes, tilings
 
 DEFAULT_TILE = 64
@@ -140,6 +141,18 @@ def _rounds_f32_products(device: torch.device) -> bool:
     return backend.matmul.fp32_precision not in ("ieee", "none")
 
 
+def _combine(atomic: Atomic, target: torch.Tensor, scatter: tuple[int, torch.Tensor] | None, tile: Any) -> None:
+    """An atomic store. `scatter` has an axis of `target` and the indices along it, which are taken in order."""
+    function = {"add": torch.add, "max": torch.maximum, "min": torch.minimum}[atomic]
+    tile = torch.as_tensor(tile, dtype=target.dtype, device=target.device)
+    if scatter is None:
+        target.copy_(function(target, tile))
+        return
+    dim, indices = scatter
+    for index, part in zip(indices.tolist(), tile.unbind(dim), strict=True):
+        _combine(atomic, target.select(dim, index), None, part)
+
+
 @dataclass
 class _Place:
     """The part of a tensor that an access reaches, and where that lies in the tile. A gathered axis is whole."""
@@ -222,7 +235,7 @@ class Machine:
             case Store():
                 return self.store(op)
             case Empty():
-                return lambda: self.allocate(op.tensor)
+                return lambda: self.allocate(op)
             case Require():
                 return lambda: None
             case Print():
@@ -252,9 +265,11 @@ class Machine:
                 return (lambda: function(values[slot])) if op.result.shape else lambda: function(values[slot]).item()
         raise TypeError(f"the interpreter cannot run {type(op).__name__}")
 
-    def allocate(self, tensor: Tensor) -> None:
-        shape = tuple(self.reader(tensor.sizes)())
+    def allocate(self, op: Empty) -> None:
+        tensor, shape = op.tensor, tuple(self.reader(op.tensor.sizes)())
         self.tensors[tensor] = self.empty(shape, dtype=self.stored(tensor.dtype), device=self.device)
+        if op.fill:
+            self.tensors[tensor].fill_(self.fitting(tensor.dtype)(self.values[self.slot(op.fill)]))
 
     def stepping(self, each: Range) -> tuple[Callable[[], range], Callable[[int], None]]:
         """A function that gives the range's indices, and one that enters the iteration at an index."""
@@ -282,7 +297,7 @@ class Machine:
         count = math.prod(len(each) for each, _ in indices)
         chosen: Iterable[int] = range(count)
         self.marks = {}
-        if self.sample and count > max(self.sample.iterations, 2) and not self.feeds_later_grid(op):
+        if self.sample and count > max(self.sample.iterations, 2) and self.can_sample(op):
             chosen = self.sample.choose(count)
             self.marks = {
                 t: torch.zeros(self.tensors[t].shape, dtype=torch.bool, device=self.device) for t in written(op.body)
@@ -299,9 +314,12 @@ class Machine:
 
         return run
 
-    def feeds_later_grid(self, op: Grid) -> bool:
+    def can_sample(self, op: Grid) -> bool:
+        """Whether the iterations that are left out could change nothing that the others, or later grids, store."""
+        if any(isinstance(inner, Store) and inner.atomic for inner in walk(op.body)):
+            return False
         later = self.program.body[self.program.body.index(op) + 1 :]
-        return not set(written(op.body)).isdisjoint(accessed(later))
+        return set(written(op.body)).isdisjoint(accessed(later))
 
     def copier(self, targets: tuple[Value, ...], sources: tuple[Value, ...]) -> Step:
         values, slots, read = self.values, [self.slot(target) for target in targets], self.reader(sources)
@@ -491,7 +509,10 @@ class Machine:
                 dim, indices = gather[0], values[gather[1]].long()
                 before, kept = (slice(None),) * dim, (indices >= 0) & (indices < target.shape[dim])
                 key, tile = (*before, indices[kept]), tile[(*before, kept)].to(target.dtype)
-            target[key] = tile
+            if op.atomic:
+                _combine(op.atomic, target, (len(key) - 1, key[-1]) if gather else None, tile)
+            else:
+                target[key] = tile
             if marks is not None:
                 marks[place.inner][key] = True
 

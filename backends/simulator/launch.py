@@ -41,6 +41,8 @@ def simulate(
         if isinstance(op, Empty):
             shape = tuple(host[size] for size in op.tensor.sizes)
             tensors[op.tensor] = empty(shape, dtype=torch_dtype(op.tensor.dtype), device=torch.device("cpu"))
+            if op.fill:
+                tensors[op.tensor].fill_(fit(host[op.fill], op.tensor.dtype))
     chance = random.Random(seed)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for plan in plans:

@@ -31,7 +31,7 @@ def insert_barriers(block: Block) -> Block:
     stored: set[Tensor] = set()
     for op in block:
         loads = {inner.tensor for inner in walk([op]) if isinstance(inner, Load)}
-        stores = {inner.tensor for inner in walk([op]) if isinstance(inner, Store)}
+        stores = {inner.tensor for inner in walk([op]) if isinstance(inner, Store) and not inner.atomic}
         if stored & (loads | stores) or loaded & stores:
             ordered.append(Barrier(location=op.location))
             loaded, stored = set(), set()

@@ -8,6 +8,7 @@ runs loops over Python integers. While it runs, no other thread may have Triton 
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -131,6 +132,19 @@ def _patched_language() -> Iterator[None]:
         wide = _widened(source)
         return _rounded(wide.data, kind.scalar) if kind.scalar in _AS_BITS else cast(wide, kind)
 
+    atomic = builder.create_atomic_rmw
+
+    def exact_atomic(op: Any, pointers: TensorHandle, values: TensorHandle, mask: TensorHandle, *order: Any) -> Any:
+        """The interpreter cannot add bf16, so those elements are loaded, added and stored one at a time."""
+        if values.dtype.scalar != tl.bfloat16:
+            return atomic(op, pointers, values, mask, *order)
+        kept = mask.data.astype(bool)
+        for address, term in zip(pointers.data[kept].tolist(), _widened(values).data[kept], strict=True):
+            cell = ctypes.c_uint16.from_address(address)
+            old = _widened(TensorHandle(np.array([cell.value], np.uint16), tl.bfloat16))
+            cell.value = int(_rounded(old.data + term, tl.bfloat16).data[0])
+        return values
+
     # Triton's own functions, such as `tl.sum`, reach the language through `tl.core`.
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:
@@ -140,6 +154,7 @@ def _patched_language() -> Iterator[None]:
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl, "range", _range)
         scope.set_attr(builder, "create_splat", exact_splat)
+        scope.set_attr(builder, "create_atomic_rmw", exact_atomic)
         scope.set_attr(builder, "cast_impl", exact_cast)
         scope.set_attr(builder, "create_fp_to_fp", lambda source, kind, rounding: exact_cast(source, kind))
         scope.set_attr(builder, "create_dot", lambda a, b, *rest: dot(_widened(a), _widened(b), *rest))

@@ -29,7 +29,12 @@ class Memory:
 
     def store(self, op: Store) -> str:
         address, mask = self.locate(op, len(op.value.shape))
-        return f"tl.store({address}, {self.values.whole(op.value)}{f', mask={mask}' if mask else ''})"
+        value, guard = self.values.whole(op.value), f", mask={mask}" if mask else ""
+        if not op.atomic:
+            return f"tl.store({address}, {value}{guard})"
+        if op.atomic != "add" and op.value.dtype.kind == "float":
+            value = f"winning_nan({value}, {2**31 - 1 if op.atomic == 'max' else -1})"
+        return f'tl.atomic_{op.atomic}({address}, {value}{guard}, sem="relaxed")'
 
     def tma_load(self, op: Load, descriptor: Descriptor) -> str:
         indices = [op.indices[dim] for dim in descriptor.order]

@@ -50,6 +50,26 @@ def log1p(x):
 
 
 @triton.jit
+def expm1(x):
+    """The exponential form cancels near zero, where the series takes over."""
+    rest = 0.5 + x * (0.1666666667 + x * (0.0416666667 + x * (0.0083333333 + x * (0.0013888889 + x * 0.0001984127))))
+    return tl.where(tl.abs(x) < 0.4, x + x * x * rest, tl.exp2(x * 1.4426950408889634) - 1.0)
+
+
+@triton.jit
+def round_to_even(x):
+    """From 2 ** 23 on every f32 is an integer, so adding that much rounds the fraction away."""
+    shift = tl.where(x < 0, -8388608.0, 8388608.0)
+    return tl.where(tl.abs(x) < 8388608.0, (x + shift) - shift, x)
+
+
+@triton.jit
+def winning_nan(x, bits: tl.constexpr):
+    """Triton's float atomics compare bits, so only a NaN of the right sign beats every number."""
+    return tl.where(x != x, bits, x.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def larger(a, b):
     return tl.maximum(a, b, tl.PropagateNan.ALL)
 

@@ -4,6 +4,7 @@ import textwrap
 
 import torch
 
+import tilec
 from tilec.interpreter import interpret
 from tilec.ir import DTYPES
 from tilec.ir.functions import torch_dtype
@@ -21,6 +22,11 @@ def module(body, signature, helpers=""):
 
 def from_tile(text):
     return load_text(text, "test.tile")["kernel"]
+
+
+def kernel(body, signature, helpers=""):
+    """A kernel to call, on whichever backend is selected."""
+    return tilec.Kernel(from_tile(module(body, signature, helpers)))
 
 
 def from_python(text, folder):

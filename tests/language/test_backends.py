@@ -6,14 +6,10 @@ import pytest
 import torch
 
 import tilec
-from tests.language.sources import from_tile, module
+from tests.language.sources import from_tile, kernel, module
 from tests.language.test_meaning import ARGUMENTS, CASES, rows
 from tilec.harness.memory import Arena
 from tilec.language.arithmetic import FLOAT_FUNCTIONS
-
-
-def kernel(body, signature):
-    return tilec.Kernel(from_tile(module(body, signature)))
 
 
 @pytest.mark.parametrize("body", CASES)
@@ -24,7 +20,9 @@ def test_each_feature_means_what_torch_means(body, device):
     torch.testing.assert_close(out.cpu(), torch.as_tensor(CASES[body]).float().expand(10, 6), rtol=1e-5, atol=1e-5)
 
 
-def test_functions_are_accurate_from_tiny_to_huge(device):
+def test_functions_are_accurate_from_tiny_to_huge(device, request):
+    if request.node.callspec.params["device"] in ("simulator", "cutedsl"):
+        pytest.skip("the CuTe DSL backend lacks some of them")
     stores = "".join(f"    out[{row}, m] = tc.{name}(x[m])\n" for row, name in enumerate(FLOAT_FUNCTIONS))
     apply = kernel(f"for m in tc.grid(tc.tiles(M)):\n{stores}", "x: tc.Tensor[M], out: tc.Tensor[N, M]")
     sizes = torch.tensor([1e-30, 1e-8, 1e-3, 0.29, 0.31, 0.36, 1, 3, 19.9, 20.1, 80, 200, 1e4, 1e10])

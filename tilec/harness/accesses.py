@@ -6,6 +6,7 @@ The program is first cut down to what its addresses depend on. Of a matrix produ
         record a store to out[m, n]
 
 so a trace costs little even at real sizes. A tensor that a grid only reads cannot race there, and is not recorded.
+Nor can one that it gives atomics, as the checker then allows no other access to it.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ import torch
 from tilec.harness.memory import Arena, TensorSpec
 from tilec.harness.problems import Problem
 from tilec.interpreter import Machine, Step, check_host
-from tilec.ir import Block, Grid, Index, Load, Op, Print, Program, Range, Span, Store, Tensor
-from tilec.ir.walk import expand, read, results, written
+from tilec.ir import Block, Empty, Grid, Index, Load, Op, Print, Program, Range, Span, Store, Tensor
+from tilec.ir.walk import expand, read, results, walk, written
 from tilec.passes.dead_code import remove_dead_code
 from tilec.passes.specialise import tile_sizes
 
@@ -80,7 +81,7 @@ class AddressProgram:
 
 
 def _with_records(grid: Grid, inputs: frozenset[Tensor]) -> Grid:
-    stored = set(written(grid.body))
+    stored = {op.tensor for op in walk(grid.body) if isinstance(op, Store) and not op.atomic}
 
     def recorded(op: Op) -> Iterator[Op]:
         if isinstance(op, Load | Store) and op.tensor in stored:
@@ -170,11 +171,11 @@ class Tracer(Machine):
 
         return measured, enter
 
-    def allocate(self, tensor: Tensor) -> None:
-        if tensor in self.inputs:
-            super().allocate(tensor)
+    def allocate(self, op: Empty) -> None:
+        if op.tensor in self.inputs:
+            super().allocate(op)
         else:
-            self.tensors[tensor] = _shape_only(self.reader(tensor.sizes)())
+            self.tensors[op.tensor] = _shape_only(self.reader(op.tensor.sizes)())
 
     def prepare(self, op: Op) -> Step:
         if not isinstance(op, Record):

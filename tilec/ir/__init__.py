@@ -2,6 +2,7 @@
 
 from tilec.ir.ops import (
     Arrange,
+    Atomic,
     Block,
     Const,
     Dimension,
@@ -41,6 +42,7 @@ __all__ = [
     "I32",
     "I64",
     "Arrange",
+    "Atomic",
     "Axis",
     "Block",
     "Const",

@@ -93,6 +93,11 @@ def _comparison(name: str, symbol: str, device: str) -> Function:
     return Function(name, 2, kinds, tensor, spelling, spelling, device + "({0}, {1})", True, symmetric)
 
 
+def _rounding(name: str, python: str, triton: str, cutedsl: str) -> Function:
+    scalar = f"float({python}({{0}})) if math.isfinite({{0}}) else {{0}}"
+    return Function(name, 1, FLOAT, getattr(torch, name), scalar, triton + "({0})", cutedsl + "({0})", keeps_zero=True)
+
+
 _DEFINITIONS = (
     # Each user of `cast` spells it for itself, as it needs the result's dtype.
     Function("cast", 1, ANY, torch.clone, python="{0}", triton="{0}", cutedsl="{0}", keeps_zero=True),
@@ -226,6 +231,43 @@ _DEFINITIONS = (
         triton="tl.rsqrt({0})",
         cutedsl="rsqrt({0})",
     ),
+    Function(
+        "log2", 1, FLOAT, torch.log2,
+        python="math.log2({0}) if {0} > 0 else -math.inf if {0} == 0 else math.nan",
+        triton="tl.log2({0})",
+        cutedsl="log2({0})",
+    ),
+    Function(
+        "log1p", 1, FLOAT, torch.log1p,
+        python="math.log1p({0}) if {0} > -1 else -math.inf if {0} == -1 else math.nan",
+        triton="tl.where({0} > 1e30, tl.log({0}), log1p({0}))",
+        cutedsl="log1p({0})",
+        keeps_zero=True,
+    ),
+    Function(
+        "expm1", 1, FLOAT, torch.expm1,
+        python="math.inf if {0} > 709 else math.expm1({0})",
+        triton="expm1({0})",
+        cutedsl="expm1({0})",
+        keeps_zero=True,
+    ),
+    Function(
+        "sin", 1, FLOAT, torch.sin,
+        python="math.sin({0}) if math.isfinite({0}) else math.nan",
+        triton="tl.sin({0})",
+        cutedsl="sin({0})",
+        keeps_zero=True,
+    ),
+    Function(
+        "cos", 1, FLOAT, torch.cos,
+        python="math.cos({0}) if math.isfinite({0}) else math.nan",
+        triton="tl.cos({0})",
+        cutedsl="cos({0})",
+    ),
+    Function("erf", 1, FLOAT, torch.erf, "math.erf({0})", triton="tl.erf({0})", cutedsl="erf({0})", keeps_zero=True),
+    _rounding("floor", python="math.floor", triton="tl.floor", cutedsl="round_down"),
+    _rounding("ceil", python="math.ceil", triton="tl.ceil", cutedsl="round_up"),
+    _rounding("round", python="round", triton="round_to_even", cutedsl="round_to_even"),
     Function("tanh", 1, FLOAT, torch.tanh, python="math.tanh({0})", triton="tanh({0})", cutedsl="tanh({0})"),
     Function(
         "sigmoid", 1, FLOAT, torch.sigmoid,

@@ -160,6 +160,7 @@ class Span:
 
 # One for each axis of a tensor: a span, an integer scalar, or a vector of integers (a gather).
 Index = Span | Value
+Atomic = Literal["add", "max", "min"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,11 +178,20 @@ class Load(Op):
 
 @dataclass(frozen=True, eq=False)
 class Store(Op):
-    """`value` has the tensor's dtype and the shape of the same `Load`. Dropped out of range."""
+    """`value` has the tensor's dtype and the shape of the same `Load`. Dropped out of range.
+
+    An `atomic` store combines `value` with what is there, and any number of them may meet at an element.
+    A grid that has one does nothing else to that tensor. Its "max" and "min" keep NaN.
+    """
 
     tensor: Tensor
     indices: tuple[Index, ...]
     value: Value
+    atomic: Atomic | None = None
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return (self.tensor,) if self.atomic else ()
 
     @property
     def writes(self) -> tuple[Tensor]:
@@ -238,9 +248,10 @@ class If(Op):
 
 @dataclass(frozen=True, eq=False)
 class Empty(Op):
-    """Allocates a contiguous tensor. Host only."""
+    """Allocates a contiguous tensor. Host only. `fill` is an f32, i64 or bool scalar for every element."""
 
     tensor: Tensor
+    fill: Value | None = None
     ordered = True
 
 

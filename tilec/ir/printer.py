@@ -125,9 +125,10 @@ class Printer:
             case Load() if type(op) is Load:
                 yield f"load {op.tensor.name}[{self.list(op.indices)}]"
             case Store() if type(op) is Store:
-                yield f"store {op.tensor.name}[{self.list(op.indices)}], {self.name(op.value)}"
+                verb = f"atomic_{op.atomic}" if op.atomic else "store"
+                yield f"{verb} {op.tensor.name}[{self.list(op.indices)}], {self.name(op.value)}"
             case Empty():
-                yield f"empty {self.declare(op.tensor)}"
+                yield f"empty {self.declare(op.tensor)}" + (f" filled with {self.name(op.fill)}" if op.fill else "")
             case Grid():
                 yield f"grid {self.list(op.ranges)}:"
                 yield from indented(self.block(op.body))

@@ -34,7 +34,7 @@ from tilec.ir.ops import (
     Window,
 )
 from tilec.ir.types import BOOL, F32, Shape, Value
-from tilec.ir.walk import blocks, defines, indexed_shape, ranges, results, uses, walk
+from tilec.ir.walk import blocks, defines, indexed_shape, mixed_atomics, ranges, results, uses, walk
 
 Problem = tuple[str, Location]
 
@@ -63,6 +63,8 @@ def program_problems(program: Program) -> Iterator[Problem]:
         for inner in walk(op.body) if isinstance(op, Grid) else ():
             if isinstance(inner, (Empty, Require, Grid)):
                 yield f"{name_of(inner)} is inside a grid", inner.location
+        for store, other in mixed_atomics(op.body) if isinstance(op, Grid) else ():
+            yield f"{store.tensor.name} has an atomic and another kind of access in one grid", other.location
     for op in walk(program.body):
         yield from ((text, op.location) for text in type_problems(op))
 

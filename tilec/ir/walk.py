@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from tilec.ir.ops import Block, For, Grid, If, Index, Op, Range, Span
+from tilec.ir.ops import Block, For, Grid, If, Index, Load, Op, Range, Span, Store
 from tilec.ir.types import Axis, Shape, Tensor, Value
 
 AnyOp = TypeVar("AnyOp", bound=Op)
@@ -136,6 +136,16 @@ def read(block: Block) -> list[Tensor]:
 
 def written(block: Block) -> list[Tensor]:
     return _tensors(place for op in walk(block) for place in op.writes)
+
+
+def mixed_atomics(body: Block) -> Iterator[tuple[Store, Load | Store]]:
+    """Each access of a grid to a tensor that it also gives a different atomic, after that atomic."""
+    accesses = [op for op in walk(body) if isinstance(op, (Load, Store))]
+    atomics = {op.tensor: op for op in reversed(accesses) if isinstance(op, Store) and op.atomic}
+    for op in accesses:
+        store = atomics.get(op.tensor)
+        if store and (isinstance(op, Load) or op.atomic != store.atomic):
+            yield store, op
 
 
 def _tensors(places: Iterable[Hashable]) -> list[Tensor]:

@@ -38,7 +38,11 @@ from tilec.language.values import (
     kind_of,
 )
 
-FLOAT_FUNCTIONS = ("exp", "exp2", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus")
+_ROUNDINGS = ("floor", "ceil", "round")
+FLOAT_FUNCTIONS = (
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "erf", "tanh"),
+    *("sigmoid", "silu", "gelu", "gelu_tanh", "softplus", *_ROUNDINGS),
+)
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BITWISE = ("and", "or", "xor", "not")
 _SHIFTS = ("shl", "shr")
@@ -73,6 +77,8 @@ def apply(cx: Context, function: str, *operands: Any) -> Any:
         culprit = next(operand for operand in operands if kind_of(operand) == "float")
         hint = "put comparisons in brackets, as in `(a < b) & (c < d)`; a power is `**`"
         raise cx.error(f"bitwise operators take integers and bools, not {describe(culprit)}", hint)
+    if function in _ROUNDINGS and kinds == {"int"} and not may_be_float(operands[0]):
+        return operands[0]
     if function in _FOLDS and all(map(is_number, operands)):
         return _fold(cx, function, operands)
     if function in ("floordiv", "mod") and "float" not in kinds and is_number(operands[1]) and operands[1] == 0:

@@ -9,10 +9,10 @@ from functools import reduce
 from typing import Any
 
 from tilec.errors import ArgumentError, CompileError
-from tilec.ir import DTYPES, F32, I64, Axis, DType, Empty, Iota, Print, Require, Tensor
-from tilec.language import algebra, sizes, surface, tiling
+from tilec.ir import DTYPES, F32, I64, Axis, DType, Empty, Iota, Print, Require, Tensor, Value
+from tilec.language import algebra, indexing, sizes, surface, tiling
 from tilec.language.arithmetic import FLOAT_FUNCTIONS, apply, truth, where
-from tilec.language.coercion import as_tile, cast, fit, need_integer, need_numeric, static, whole_axis
+from tilec.language.coercion import WIDEST, as_tile, cast, fit, need_integer, need_numeric, static, whole_axis
 from tilec.language.context import Context
 from tilec.language.lists import consume, iterate, one_shot, sequence, use
 from tilec.language.sizes import Size
@@ -48,11 +48,15 @@ def _need_shape(cx: Context, shape: Any) -> list[Any]:
 
 def _empty(cx: Context, shape: Any, dtype: Any = F32) -> TensorRef:
     cx.need_host("tc.empty")
+    return _allocate(cx, shape, dtype)
+
+
+def _allocate(cx: Context, shape: Any, dtype: Any, fill: Value | None = None) -> TensorRef:
     extents = tuple(need_integer(cx, size, "the size of a tensor") for size in _need_shape(cx, shape))
     if any(isinstance(size, int) and size < 0 for size in extents):
         raise cx.error("the size of a tensor cannot be negative", "check the shape")
     tensor = Tensor("", need_dtype(cx, dtype), tuple(cast(cx, size, I64).value for size in extents))
-    cx.emit(Empty, tensor)
+    cx.emit(Empty, tensor, fill)
     return TensorRef(tensor, extents)
 
 
@@ -94,9 +98,10 @@ def _axis(cx: Context, size: Any) -> Axis | None:
     return None if size is None else size.axis if isinstance(size, LoopTile) else whole_axis(cx, size)
 
 
-def _full(cx: Context, shape: Any, value: Any, dtype: Any = F32) -> Tile:
+def _full(cx: Context, shape: Any, value: Any, dtype: Any = F32) -> Tile | TensorRef:
     if not cx.in_grid:
-        raise cx.error("tiles exist only inside a grid", "move this into the grid; a tensor comes from tc.empty")
+        filler = convert_to(cx, value, dtype) if need_dtype(cx, dtype).kind == "int" else value
+        return _allocate(cx, shape, dtype, cast(cx, filler, WIDEST[dtype.kind]).value)
     axes = tuple(_axis(cx, size) for size in _need_shape(cx, shape))
     return fit(cx, value, need_dtype(cx, dtype), axes, "the shape")
 
@@ -249,6 +254,9 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     **{kind: _reduction(kind) for kind in ("sum", "max", "min")},
     "maximum": lambda cx, a, b: apply(cx, "maximum", a, b),
     "minimum": lambda cx, a, b: apply(cx, "minimum", a, b),
+    "atomic_add": lambda cx, elements, /, value: indexing.atomic(cx, "add", elements, value),
+    "atomic_max": lambda cx, elements, /, value: indexing.atomic(cx, "max", elements, value),
+    "atomic_min": lambda cx, elements, /, value: indexing.atomic(cx, "min", elements, value),
     "where": where,
     "dot": algebra.dot,
     "cumsum": algebra.cumsum,

@@ -21,6 +21,7 @@ from tilec.language.sizes import Size
 from tilec.language.source import Function, defaults_of
 from tilec.language.surface import Annotation, Builtin
 from tilec.language.values import (
+    Elements,
     Foreign,
     Items,
     LoopTile,
@@ -305,8 +306,20 @@ def keywords_of(cx: Context, node: ast.Call) -> dict[str, Any]:
     return found
 
 
+def _elements(cx: Context, node: ast.expr) -> Any:
+    """Like `evaluate`, but a tensor's elements are named and not loaded."""
+    if not isinstance(node, ast.Subscript):
+        return evaluate(cx, node)
+    with cx.at(node):
+        owner, key = subscripted(cx, node)
+        return Elements(owner, key) if isinstance(owner, TensorRef) else subscript(cx, owner, key)
+
+
 def _call(cx: Context, node: ast.Call) -> Any:
-    callee, arguments = evaluate(cx, node.func), [evaluate(cx, argument) for argument in node.args]
+    callee = evaluate(cx, node.func)
+    is_atomic = isinstance(callee, Builtin) and callee.name.startswith("atomic_")
+    arguments = [_elements(cx, each) for each in node.args[:1]] if is_atomic else []
+    arguments += [evaluate(cx, each) for each in node.args[len(arguments) :]]
     keywords = keywords_of(cx, node)
     if callee == Builtin("require") and len(arguments) == 1:
         keywords.setdefault("message", ast.unparse(node.args[0]))

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from tilec.ir import I64, Axis, Index, Load, Pick, Span, Store, Window
+from tilec.ir import BF16, F16, F32, I32, I64, Atomic, Axis, Index, Load, Pick, Span, Store, Window
 from tilec.language import tiling
 from tilec.language.arithmetic import apply
 from tilec.language.coercion import anonymous_axis, cast, fit, position, replaced, static, whole_axis
 from tilec.language.context import Context
-from tilec.language.values import Axes, LoopTile, TensorRef, Tile, describe, is_integer_scalar, show_axes
+from tilec.language.values import Axes, Elements, LoopTile, TensorRef, Tile, describe, is_integer_scalar, show_axes
 
 _ALL = slice(None)
+_ATOMIC_DTYPES = {"add": (F32, F16, BF16, I32, I64), "max": (F32, I32, I64), "min": (F32, I32, I64)}
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,20 @@ def store(cx: Context, memory: TensorRef, key: Any, item: Any) -> None:
     cx.need_grid("a store")
     indices, axes = _address(cx, memory, key)
     cx.emit(Store, memory.tensor, indices, fit(cx, item, memory.tensor.dtype, axes, "the stored axes").value)
+
+
+def atomic(cx: Context, kind: Atomic, place: Any, item: Any) -> None:
+    name = f"tc.atomic_{kind}"
+    cx.need_grid(name)
+    if not isinstance(place, Elements):
+        hint = f"index the tensor inside the call: `{name}(out[m, n], value)`"
+        raise cx.error(f"{name} changes elements of a tensor, not {describe(place)}", hint)
+    tensor, allowed = place.ref.tensor, _ATOMIC_DTYPES[kind]
+    if tensor.dtype not in allowed:
+        message = f"{name} takes a tensor of {', '.join(map(str, allowed))}, but `{tensor.name}` is {tensor.dtype}"
+        raise cx.error(message, "combine in a wider tensor, and convert it in a later grid")
+    indices, axes = _address(cx, place.ref, place.key)
+    cx.emit(Store, tensor, indices, fit(cx, item, tensor.dtype, axes, "the indexed axes").value, kind)
 
 
 def index_tile(cx: Context, tile: Tile, key: Any) -> Tile:

@@ -2,6 +2,7 @@
 
 That is a store whose address, and whose being run at all, do not depend on one of the grid's axes.
 Overlaps that depend on values, such as `out[i // 2]` or repeated indices in a scatter, are not found.
+It also refuses an atomic on a tensor that the same grid accesses in another way.
 """
 
 from __future__ import annotations
@@ -9,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilec.errors import CompileError
-from tilec.ir import Block, Const, For, Grid, If, Range, Span, Store, Value
-from tilec.ir.walk import defines, uses
+from tilec.ir import Block, Const, For, Grid, If, Load, Range, Span, Store, Value
+from tilec.ir.walk import defines, mixed_atomics, uses
 
 Varying = frozenset[Value]
 
@@ -19,8 +20,20 @@ def check_races(body: Block) -> None:
     constants = {op.result: op.value for op in body if isinstance(op, Const)}
     for op in body:
         if isinstance(op, Grid):
+            _check_atomics(op)
             axes = [each.index for each in op.ranges if not _runs_once(each, constants)]
             _visit(op.body, axes, {index: frozenset([index]) for index in axes}, frozenset())
+
+
+def _check_atomics(grid: Grid) -> None:
+    for store, other in mixed_atomics(grid.body):
+        verb = "loaded" if isinstance(other, Load) else f"given tc.atomic_{other.atomic}" if other.atomic else "stored"
+        raise CompileError(
+            f"`{store.tensor.name}` is {verb} in the grid that gives it tc.atomic_{store.atomic} "
+            f"on line {store.location.line}, and the two have no order",
+            other.location,
+            "do this in an earlier or a later grid; tc.zeros and tc.full outside the grids give a filled tensor",
+        )
 
 
 def _runs_once(over: Range, constants: dict[Value, float]) -> bool:
@@ -37,7 +50,7 @@ def _visit(block: Block, axes: list[Value], varying: dict[Value, Varying], contr
         return frozenset().union(*(varying.get(value, ()) for value in values))
 
     for op in block:
-        if isinstance(op, Store):
+        if isinstance(op, Store) and not op.atomic:
             address = sources(index.offset if isinstance(index, Span) else index for index in op.indices)
             for axis in axes:
                 if axis not in address | control:
@@ -45,7 +58,7 @@ def _visit(block: Block, axes: list[Value], varying: dict[Value, Varying], contr
                         f"every `{axis.name}` of the grid writes the same elements of `{op.tensor.name}`",
                         op.location,
                         f"index the store with `{axis.name}`, let one iteration store under an `if`, "
-                        f"or make `{axis.name}` a loop inside the grid",
+                        f"make `{axis.name}` a loop inside the grid, or sum with tc.atomic_add",
                     )
         elif isinstance(op, If):
             for inner in (op.then, op.otherwise):

@@ -59,6 +59,14 @@ class TensorRef:
     sizes: tuple[Any, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Elements:
+    """`tensor[key]` as the first argument of an atomic, where it names a place and loads nothing."""
+
+    ref: TensorRef
+    key: Any
+
+
 @dataclass(eq=False)
 class SharedTiling:
     """What all uses of one `tc.tiles(...)` share. The tiling is made once a variable has named it."""

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from tilec.analysis.aliasing import written_once
 from tilec.backends.cutedsl.plan import Access, Gather, LoadGlobal, MaskTail, Plan, Slice, StoreGlobal
+from tilec.errors import BackendError
 from tilec.ir import (
     F32,
     I32,
@@ -81,6 +82,10 @@ class _Predicator:
         match op:
             case Load():
                 return LoadGlobal(op.result, self.access(op), location=op.location)
+            case Store(atomic=str()):
+                raise BackendError("the CuTe DSL backend has no atomics", op.location, "use the Triton backend")
+            case Map(function="sin" | "cos" | "expm1" | "floor" | "ceil" | "round"):
+                raise BackendError(f"the CuTe DSL backend has no {op.function}", op.location, "use the Triton backend")
             case Store():
                 return StoreGlobal(
                     self.access(op), op.value, unordered=op.tensor in self.unordered, location=op.location
