@@ -8,12 +8,27 @@ from dataclasses import replace
 
 from tilec.errors import TilecError
 from tilec.harness.bench import Case
-from tilec.kernels.benchmarks import attention, delta_rule, gemm, models, prefill, scaled, scan
+from tilec.kernels.benchmarks import (
+    attention,
+    delta_rule,
+    edits,
+    experts,
+    fused,
+    gemm,
+    models,
+    orders,
+    prefill,
+    scaled,
+    scan,
+    streaming,
+)
 
 WORKLOADS: dict[str, Callable[[], list[Case]]] = {
     "matmul": gemm.gemma_layers,
     "matmul-other": gemm.other_shapes,
     "matmul-unseen": gemm.unseen_layers,
+    "matmul-untuned": gemm.every_height,
+    "matmul-edits": edits.cases,
     "matmul-ladder": gemm.ladder,
     "dual_gemm": gemm.gated_decode,
     "dual_gemm-prefill": gemm.gated_prefill,
@@ -22,12 +37,19 @@ WORKLOADS: dict[str, Callable[[], list[Case]]] = {
     "mamba2": scan.models,
     "mamba2-options": scan.options,
     "mamba2-length": scan.lengths,
+    "mamba2-orders": orders.cases,
     "mamba2-training": scan.training,
     "gdn_decode": delta_rule.batches,
     "gdn_decode-options": delta_rule.options,
     "gdn_prefill": prefill.lengths,
     "gdn_prefill-options": prefill.options,
     "attention": attention.causal,
+    "attention-one-loop": attention.one_loop,
+    "experts": experts.cases,
+    "streaming": streaming.cases,
+    "linear_scan": streaming.recurrences,
+    "fused": fused.cases,
+    "fused-other": fused.others,
     "models": models.cases,
     "overhead": gemm.overhead,
 }

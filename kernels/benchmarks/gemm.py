@@ -30,6 +30,8 @@ _UNSEEN = (
     *((10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600)),
     *((5120, 3072), (3072, 3072), (16384, 3072), (3072, 8192)),
 )
+_WITHOUT_SCHEDULES = ((7168, 2048), (2560, 9728))  # N and K of layers that no stored schedule serves
+_ROWS = (1, 8, 16, 48, 96, 160, 320, 512, 777, 1024, 1500, 2048, 3000, 4096, 8192)
 GATED = ((2048, 7168), (4096, 3584), (4096, 7168), (4096, 14336), (4096, 18944), (8192, 14336))  # K, I
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
@@ -56,6 +58,10 @@ def other_shapes() -> list[Case]:
 
 def unseen_layers() -> list[Case]:
     return [_matmul_case(m, n, k) for n, k in _UNSEEN for m in (32, 200, 384, 777, 2048)]
+
+
+def every_height() -> list[Case]:
+    return [_matmul_case(m, n, k) for n, k in _WITHOUT_SCHEDULES for m in _ROWS]
 
 
 def ladder() -> list[Case]:
@@ -121,7 +127,7 @@ def _gated_case(m: int, k: int, i: int, dtype: str) -> Case:
         f"M={m} K={k} I={i} {dtype}",
         partial(_gated_inputs, m, k, i, _DTYPES[dtype]),
         partial(_call, kernels.dual_gemm),
-        (Peer("cuBLAS + activation", _cublas_then_activation, 1),),
+        (Peer("cuBLAS + activation", _cublas_then_activation, 1), Peer("QuACK, untuned", _quack_gated, 1)),
         _gated_expected,
         moved=(m * k + 2 * i * k + m * i) * 2,
         operations=4 * m * i * k,
@@ -143,3 +149,12 @@ def _cublas_then_activation(inputs: Inputs) -> Callable[[], Any]:
 
     x, weight = inputs["x"], inputs["weight"].T
     return lambda: silu_and_multiply(x @ weight)
+
+
+def _quack_gated(inputs: Inputs) -> Callable[[], Any]:
+    """With `concat_layout` it takes the gate's rows first, as they are here."""
+    from quack.gemm_interface import gemm_act
+
+    options = {"activation": "swiglu", "store_preact": False, "tuned": False, "concat_layout": ("B",)}
+    x, weight = inputs["x"], inputs["weight"].T
+    return lambda: gemm_act(x, weight, **options)[1]

@@ -1,4 +1,4 @@
-"""Gated delta-rule prefill at Qwen3-Next's heads, beside fla-core's."""
+"""Gated delta-rule prefill at Qwen3-Next's heads, beside FlashInfer's and fla-core's."""
 
 from __future__ import annotations
 
@@ -21,17 +21,23 @@ def lengths() -> list[Case]:
 
 
 def options() -> list[Case]:
-    return [case(8, 2048), case(8, 2000, packed=True), case(1, 8192, heads=8), case(1, 8192, heads=4)]
+    few_heads = [case(1, 8192, heads=8), case(1, 8192, heads=4), case(1, 32768, heads=8)]
+    return [case(8, 2048), case(8, 2000, packed=True), *few_heads]
 
 
 def case(sequences: int, length: int, heads: int = 16, packed: bool = False) -> Case:
     """There are twice as many value heads as key heads."""
     tokens = sequences * length
+    peers = (
+        Peer("FlashInfer", partial(_flashinfer, False)),
+        Peer("FlashInfer, in segments", partial(_flashinfer, True)),
+        Peer("fla-core", _fla, compile_parts=4),
+    )
     return Case(
         f"b={sequences} L={length} H={heads} HV={2 * heads}{' packed' * packed}",
         partial(_inputs, sequences, length, heads, packed),
         _ours,
-        (Peer("fla-core", _fla, compile_parts=4),),
+        peers,
         _expected,
         moved=heads * WIDTH * (12 * tokens + 16 * sequences * WIDTH),
         operations=12 * tokens * heads * WIDTH * WIDTH,
@@ -89,3 +95,32 @@ def _fla(inputs: Inputs) -> Callable[[], Any]:
     if inputs["cu_seqlens"] is None:
         return partial(chunk_gated_delta_rule, **inputs | options)
     return partial(chunk_gated_delta_rule, **inputs | options, use_graph=True)
+
+
+def _flashinfer(segments: bool, inputs: Inputs) -> Callable[[], Any]:
+    """It takes dense packed tokens, the decay itself and transposed states, which are made outside the timing.
+
+    With `segments` it cuts each sequence into parts that run side by side. Its L2 norm is timed, as ours is.
+    """
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+    operands = (inputs["q"], inputs["k"], inputs["v"], inputs["g"].exp(), inputs["beta"].float())
+    q, k, v, decay, beta = (each.flatten(0, 1).contiguous() for each in operands)
+    initial = inputs["initial_state"].mT.contiguous()
+    out, final = torch.empty_like(v), torch.empty_like(initial)
+    length = len(v) // len(initial)
+    options = {
+        "initial_state": initial,
+        "output_final_state": True,
+        "cu_seqlens": torch.arange(len(initial) + 1, device=v.device) * length,
+        "max_seqlen": length,
+        "use_qk_l2norm_in_kernel": True,
+        "use_cp": segments,
+        "backend": "flashinfer",
+    }
+
+    def call() -> tuple[torch.Tensor, torch.Tensor]:
+        chunk_gated_delta_rule(q, k, v, decay, beta, output=out, output_state=final, **options)
+        return out, final.mT
+
+    return call

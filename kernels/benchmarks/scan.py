@@ -28,11 +28,11 @@ class Shape:
     option: str = ""  # "z", "packed", "states" or "token-major"
 
 
-_MODELS = (Shape(4, 16384, 8), Shape(8, 4096, 80), Shape(1, 8192, 80), Shape(2, 4096, 128, groups=8))
+MODELS = (Shape(4, 16384, 8), Shape(8, 4096, 80), Shape(1, 8192, 80), Shape(2, 4096, 128, groups=8))
 
 
 def models() -> list[Case]:
-    return [case(shape, Peer("vLLM", _vllm, _PARTS)) for shape in _MODELS]
+    return [case(shape, Peer("vLLM", _vllm, _PARTS)) for shape in MODELS]
 
 
 def options() -> list[Case]:
@@ -47,7 +47,7 @@ def lengths() -> list[Case]:
 
 
 def training() -> list[Case]:
-    return [training_case(shape) for shape in _MODELS]
+    return [training_case(shape) for shape in MODELS]
 
 
 def training_case(shape: Shape) -> Case:

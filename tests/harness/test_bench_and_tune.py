@@ -66,6 +66,38 @@ def test_a_failing_contender_never_stops_the_rest(no_clock, tmp_path):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_short_calls_are_also_timed_with_a_kernel_between_them(no_clock, monkeypatch, tmp_path):
+    spaced = []
+    monkeypatch.setattr(timing, "spacer", lambda device: lambda: spaced.append(device))
+    monkeypatch.setattr(bench, "_SPACERS", 1)
+    times = iter([[8, 10, 12], [12, 14, 14, 2], [80, 100, 120]])  # a short case, the same apart, and a long case
+    monkeypatch.setattr(timing, "device_microseconds", lambda *_: next(times))
+    case = gemm._matmul_case(40, 24, 72)
+    result = bench.bench([case, replace(case, name="long")], ["interpreter", "triton"], peers=["cublas"], jobs=0)
+    short, long = result.results
+    assert len(spaced) == 3 * 2 + 1  # after each contender's call on each set of buffers, and alone
+    assert [entry.apart for entry in short.entries] == [10, 12, 12]
+    assert (short.speedup(short.entries[0]), short.speedup_apart(short.entries[0])) == (1.5, 1.2)
+    assert [entry.apart for entry in long.entries] == [None] * 3
+    text = io.StringIO()
+    report.print_report(result, Console(file=text, width=200))
+    assert re.search(r"interpreter +8.00 +12.00 +1.50 +\d+% +10.00 +1.20", text.getvalue())
+    report.write_json(result, tmp_path / "out.json")
+    assert report.read_json([tmp_path / "out.json"]).results == result.results
+
+
+def test_the_backends_are_compared_with_each_other():
+    def result(cutedsl, triton):
+        return bench.Result(
+            "w", "c", None, (bench.Entry("cutedsl", True, cutedsl), bench.Entry("triton", True, triton))
+        )
+
+    text = io.StringIO()
+    found = bench.Report(timing.Roofline("a card", 1, 1), (result(10, 80), result(20, 10)), {})
+    report.print_report(found, Console(file=text, width=200))
+    assert "cutedsl beside triton, 2 of 2 cases: geometric mean 2.00×, worst 0.50×" in text.getvalue()
+
+
 def test_a_files_examples_are_cases(no_clock, tmp_path):
     source = (ROOT / "examples/rms_norm.tile").read_text().replace("Rows=8192, Width=4096", "Rows=3, Width=40")
     (tmp_path / "small.tile").write_text(source)

@@ -7,16 +7,48 @@ import torch
 
 from tests.library.calls import assert_close
 from tilec.harness import bench
+from tilec.harness.jobs import case_jobs
 from tilec.kernels import benchmarks, reference
-from tilec.kernels.benchmarks import attention, delta_rule, gemm, prefill, scaled, scan
+from tilec.kernels.benchmarks import (
+    attention,
+    delta_rule,
+    edits,
+    experts,
+    fused,
+    gemm,
+    orders,
+    prefill,
+    scaled,
+    scan,
+    streaming,
+)
+from tilec.runtime.devices import default_device
 
 CPU = torch.device("cpu")
 SCANS = [scan.case(scan.Shape(2, 300, 4, 2, 32, 16, each)) for each in ("", "z", "states", "token-major", "packed")]
+WRITTEN = [
+    *edits.cases(256),
+    experts.projection(16, 3, 32, 64),
+    experts.swiglu(8, 3, 32, 64),
+    streaming.convolution(70, 24),
+    streaming.rope(5, 3),
+    streaming.linear_scan(2, 20, 24),
+    streaming.paged_decode(2, 8),
+    streaming.mla_decode(2, 4, 3),
+    fused.block_scaled(48, 256, 256),
+    fused.cross_entropy(24, 64, 300),
+    fused.four_bits(8, 48, 256),
+    fused.eight_bits(32, 48, 64),
+    fused.kda(150, 1),
+]
 SMALL = [
+    *WRITTEN,
+    attention.case(1, 3, 150, 32, attention.ONE_LOOP),
     gemm._matmul_case(40, 24, 72, "tn"),
     gemm._gated_case(8, 64, 40, "f16"),
     attention.case(1, 2, 150, 32),
     *SCANS,
+    *(orders.case(scan.Shape(1, 150, 2, 1, 32, 16), order) for order in ("last first", "shuffled")),
     scan.training_case(scan.Shape(1, 300, 4, 2, 32, 16)),
     prefill.case(2, 150, heads=1),
     prefill.case(3, 70, heads=1, packed=True),
@@ -32,6 +64,30 @@ def test_our_call_gives_what_is_expected(case):
     (ours,) = bench.contenders(case, ["interpreter"], peers=[])
     entry = bench.check(case, ours, bench.expected_outputs(case, CPU), CPU)
     assert not entry.problem and 0 < entry.error < 0.01
+
+
+@pytest.mark.parametrize("case", [case for case in WRITTEN if case.peers], ids=lambda case: case.name)
+def test_torchs_calls_give_what_is_expected(case):
+    (peer,) = bench.contenders(case, [])
+    if case.name.startswith(("moe_swiglu", "fp8_block_gemm", "kda_chunk")) and not torch.cuda.is_available():
+        pytest.skip("the peer runs only on a GPU")
+    if peer.name == "fla-core":
+        pytest.importorskip("fla")
+    with torch.compiler.set_stance("force_eager"):
+        entry = bench.check(case, peer, bench.expected_outputs(case, default_device()), default_device())
+    assert not entry.problem and entry.error < 0.01
+
+
+def test_statements_are_reordered_only_where_the_meaning_stays():
+    source = "for i in r:\n a = x[i]\n b = y[i]\n x[i] = b\n c = a\n a += 1"
+    lines = orders.reordered(source, "last first").split("\n    ")[1:]
+    assert lines == ["b = y[i]", "a = x[i]", "c = a", "a += 1", "x[i] = b\n"]
+
+
+def test_no_stored_schedule_serves_the_untuned_matmuls():
+    for case in benchmarks.select("matmul-untuned"):
+        for backend in ("cutedsl", "triton"):
+            assert [job.stored for job in case_jobs(case, backend, torch.device("meta"))] == [None]
 
 
 @pytest.mark.parametrize("case", SCANS, ids=lambda case: case.name)

@@ -33,6 +33,8 @@ Setup = Callable[[Inputs], Callable[[], Any]]
 
 TOLERANCE = 0.02  # of a relative error by norm. It catches a wrong call; `verify` is the strict check.
 WORST_TOLERANCE = 0.1  # of the largest error, over the largest element
+SHORT = 50  # microseconds. A call that is quicker gains much from overlapping the next, so it is also timed apart.
+_SPACERS = 200  # in the graph that times the spacer alone
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ class Entry:
     error: float | None = None
     schedule: str = ""
     problem: str = ""
+    apart: float | None = None  # the microseconds with a torch kernel between calls, less that kernel's own
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,11 @@ class Result:
     def speedup(self, entry: Entry) -> float | None:
         peer = self.fastest_peer
         return peer.microseconds / entry.microseconds if peer and peer.microseconds and entry.microseconds else None
+
+    def speedup_apart(self, entry: Entry) -> float | None:
+        """The same with a torch kernel between calls, where another peer may be the fastest."""
+        peers = [each.apart for each in self.entries if each.apart and not each.ours]
+        return min(peers) / entry.apart if peers and entry.apart else None
 
 
 @dataclass(frozen=True)
@@ -240,20 +248,33 @@ def _time(case: Case, lineup: list[Contender], seconds: float) -> list[Entry]:
         sets += [case.make(device) for _ in range(timing.sets_past_cache(sets[0].values()) - 1)]
     entries: dict[str, Entry] = {}
     ready: dict[str, Any] = {}
+    calls: dict[str, list[timing.Thunk]] = {}
     for each in lineup:
         try:
             entries[each.name] = check(case, each, expected, device)
             if not entries[each.name].problem:
                 with each.selected():
-                    thunks = [each.setup(inputs) for inputs in sets]
+                    thunks = calls[each.name] = [each.setup(inputs) for inputs in sets]
                     ready[each.name] = timing.Replay(thunks) if replayed else timing.Burst(thunks[0], waits=case.eager)
         except Exception as error:
             torch.cuda.synchronize()  # raises if the context is spoilt, and then nothing more can run here
             entries[each.name] = Entry(each.name, bool(each.backend), problem=_problem(Failure.of(error)))
     measure: Any = timing.device_microseconds if replayed else timing.host_microseconds
-    for name, microseconds in zip(ready, measure(list(ready.values()), seconds * max(1, len(ready) / 4))):
-        entries[name] = replace(entries[name], microseconds=microseconds)
-    return list(entries.values())
+    seconds *= max(1, len(ready) / 4)
+    times = dict(zip(ready, measure(list(ready.values()), seconds)))
+    apart = {}
+    if replayed and min(times.values(), default=SHORT) < SHORT:
+        apart = _time_apart([each for each in lineup if each.name in ready], calls, seconds / 2)
+    return [replace(entry, microseconds=times.get(name), apart=apart.get(name)) for name, entry in entries.items()]
+
+
+def _time_apart(lineup: list[Contender], calls: Mapping[str, list[timing.Thunk]], seconds: float) -> dict[str, float]:
+    spacer, replays = timing.spacer(default_device()), []
+    for each in lineup:
+        with each.selected():
+            replays.append(timing.Replay([timing.followed_by(spacer, thunk) for thunk in calls[each.name]]))
+    *times, alone = timing.device_microseconds([*replays, timing.Replay([spacer] * _SPACERS)], seconds)
+    return {each.name: time - alone for each, time in zip(lineup, times) if time > alone}
 
 
 def _versions() -> dict[str, str]:

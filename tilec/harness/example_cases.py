@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -25,20 +25,22 @@ def example_cases(path: Path) -> list[Case]:
         name = kernel.definition.name
         for position, example in enumerate(examples_of(kernel.definition)):
             call, problem = example_call(kernel.definition, example, {})
-            ours = partial(_ours, path.absolute(), name, call.written)
-            make = partial(_inputs, path.absolute(), name, position)
+            ours = partial(example_setup, path.absolute(), name, call.written)
+            make = partial(example_inputs, path.absolute(), name, position, {})
             cases.append(Case(f"{name} {problem.label}", make, ours, (), partial(_expected, ours), workload=path.name))
     return cases
 
 
-def _inputs(path: Path, name: str, position: int, device: torch.device) -> Inputs:
+def example_inputs(path: Path, name: str, position: int, sizes: Mapping[str, int], device: torch.device) -> Inputs:
+    """The arguments of one of a kernel's examples, by name, with some of its sizes changed."""
     definition = _load(path)[name].definition
-    call, problem = example_call(definition, definition.examples[position], {})
+    call, problem = example_call(definition, definition.examples[position], sizes)
     names = [parameter.name for parameter in call.program.parameters]
     return {**call.named, **dict(zip(names, problem.arguments(Arena(device))))}
 
 
-def _ours(path: Path, name: str, written: list[str], inputs: Inputs) -> Callable[[], Any]:
+def example_setup(path: Path, name: str, written: list[str], inputs: Inputs) -> Callable[[], Any]:
+    """A call that gives the kernel's results, and then the arguments that it has written."""
     kernel = _load(path)[name]
     return lambda: (*as_tuple(kernel(**inputs)), *(inputs[each] for each in written))
 

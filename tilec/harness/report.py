@@ -26,6 +26,9 @@ from tilec.schedule import format_schedule
 
 FORMAT = 1
 
+_ENTRY_FIELDS = {field.name for field in fields(Entry)}
+_APART = "apart: with a small torch kernel between calls, whose own time is taken off"
+
 
 def progress_line(result: Result) -> str:
     times = [f"{e.name} {e.microseconds:.2f}" if e.microseconds else f"{e.name} FAILED" for e in result.entries]
@@ -45,7 +48,7 @@ def print_report(report: Report, console: Console) -> None:
 
 def write_json(report: Report, path: Path) -> None:
     def entry(result: Result, each: Entry) -> dict[str, object]:
-        found = asdict(each) | {"speedup": result.speedup(each)}
+        found = asdict(each) | {"speedup": result.speedup(each), "speedup_apart": result.speedup_apart(each)}
         return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in found.items()}
 
     results = [asdict(result) | {"entries": [entry(result, e) for e in result.entries]} for result in report.results]
@@ -65,10 +68,10 @@ def read_json(paths: Sequence[Path]) -> Report:
             roofline, versions = Roofline(**content["roofline"]), content["versions"]
             startups |= {(each["name"], each["backend"]): Startup(**each) for each in content.get("startups", ())}
             for each in content["results"]:
-                entries = [{field.name: entry[field.name] for field in fields(Entry)} for entry in each["entries"]]
+                entries = [{name: entry[name] for name in entry.keys() & _ENTRY_FIELDS} for entry in each["entries"]]
                 result = Result(**each | {"entries": tuple(Entry(**entry) for entry in entries)})
                 results[result.workload, result.case] = result
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise TilecError(f"{path} is not what `tilec bench --json` writes: {error!r}") from None
     return Report(roofline, tuple(results.values()), versions, tuple(startups.values()))
 
@@ -142,16 +145,18 @@ def _by_workload(report: Report) -> dict[str, list[Result]]:
 def _table(workload: str, results: list[Result]) -> Table:
     peers = list(dict.fromkeys(e.name for result in results for e in result.entries if e.microseconds and not e.ours))
     table = Table("case", "tilec", title=f"{workload}, in µs", title_justify="left", box=box.SIMPLE_HEAD)
-    for heading in ("time", *peers, "× fastest peer", "of roofline"):
+    short = any(entry.apart for result in results for entry in result.entries)
+    if short:
+        table.caption, table.caption_justify = _APART, "left"
+    for heading in ("time", *peers, "× fastest peer", "of roofline", *(("time apart", "× apart") if short else ())):
         table.add_column(heading, justify="right")
     for result in results:
         times = {entry.name: entry.microseconds for entry in result.entries}
         for entry in (entry for entry in result.entries if entry.ours):
-            speedup = result.speedup(entry)
-            ratio = Text("-") if speedup is None else Text(f"{speedup:.2f}", style="red" if speedup < 1 else "")
             share = f"{result.floor / entry.microseconds:.0%}" if result.floor and entry.microseconds else "-"
             shown = [_time(times.get(name)) for name in (entry.name, *peers)]
-            table.add_row(Text(result.case), Text(entry.name), *shown, ratio, share)
+            apart = (_time(entry.apart), _ratio(result.speedup_apart(entry))) if short else ()
+            table.add_row(Text(result.case), Text(entry.name), *shown, _ratio(result.speedup(entry)), share, *apart)
     return table
 
 
@@ -171,12 +176,22 @@ def _time(microseconds: float | None) -> str:
     return f"{microseconds:.2f}" if microseconds < 20 else f"{microseconds:.1f}"
 
 
+def _ratio(speedup: float | None) -> Text:
+    return Text("-") if speedup is None else Text(f"{speedup:.2f}", style="red" if speedup < 1 else "")
+
+
 def _summaries(results: list[Result]) -> list[str]:
+    """For each contender of ours: beside the fastest peer, the same apart, and CuTe DSL beside Triton."""
     speedups: dict[str, list[float]] = {}
     for result in results:
-        for entry in result.entries:
-            if entry.ours and (speedup := result.speedup(entry)):
-                speedups.setdefault(entry.name, []).append(speedup)
+        times = {entry.name: entry.microseconds for entry in result.entries if entry.microseconds}
+        for entry in (entry for entry in result.entries if entry.ours and entry.microseconds):
+            found = {entry.name: result.speedup(entry), f"{entry.name} apart": result.speedup_apart(entry)}
+            if entry.name == "cutedsl" and "triton" in times:
+                found["cutedsl beside triton"] = times["triton"] / times["cutedsl"]
+            for name, speedup in found.items():
+                if speedup:
+                    speedups.setdefault(name, []).append(speedup)
     return [
         f"{name}, {len(found)} of {len(results)} cases: geometric mean {statistics.geometric_mean(found):.2f}×,"
         f" worst {min(found):.2f}×, best {max(found):.2f}×, slower in {sum(each < 1 for each in found)}"

@@ -9,7 +9,7 @@ import timeit
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -19,6 +19,7 @@ _MOST_SETS = 256
 _REPLAY_MICROSECONDS = 400  # long enough to hide the launch of the graph itself
 _LEAST_ROUNDS = 5
 _MOST_ROUNDS = 1000
+_SPACER_ELEMENTS = 1024
 _BURST = 100  # eager calls in one timing of the host
 _WAITED_BURST = 4  # the same, where the timing waits for the GPU
 
@@ -105,6 +106,20 @@ def device_microseconds(replays: Sequence[Replay], seconds: float, least_rounds:
         for position in _order(len(replays), round_number):
             events[position].append(replays[position].run())
     return [statistics.median(_elapsed(pairs)) / replay.calls for replay, pairs in zip(replays, events)]
+
+
+def followed_by(spacer: Thunk, thunk: Thunk) -> Thunk:
+    def both() -> object:
+        outputs = thunk()
+        spacer()
+        return outputs
+
+    return both
+
+
+def spacer(device: torch.device) -> Thunk:
+    """A small torch kernel. Like most of a model's kernels, it starts only when the one before it has ended."""
+    return partial(torch.zeros(_SPACER_ELEMENTS, device=device).add_, 1)
 
 
 def host_microseconds(bursts: Sequence[Burst], seconds: float) -> list[float]:
