@@ -76,19 +76,21 @@ class Writer:
         self.lines: list[str] = []
         self._depth = 0
         self._statements = 0
-        self._comment = ""
+        self._comment = ""  # the last one that was printed
+        self._pending = ""
 
     def line(self, text: str = "") -> None:
         """Adds one or more lines."""
+        if text.strip() and self._pending:
+            self._comment, self._pending = self._pending, ""
+            self.lines.append("    " * self._depth + self._comment)
         self.lines += ["    " * self._depth + part if part else "" for part in text.split("\n")]
         self._statements += bool(text) and not text.startswith("#")
 
     def source(self, location: Location) -> None:
-        """Comments what follows with its source line, unless the last such comment says the same."""
-        comment = source_comment(location)
-        if comment and comment != self._comment:
-            self._comment = comment
-            self.line(comment)
+        """Comments the next line with its source line, unless the last such comment says the same."""
+        if comment := source_comment(location):
+            self._pending = comment if comment != self._comment else ""
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
@@ -97,9 +99,12 @@ class Writer:
         before = self._statements
         self._depth += 1
         yield
+        self._pending = ""
         if self._statements == before:
             self.line("pass")
         self._depth -= 1
+        if not self._depth:  # the next function names its source afresh
+            self._comment = ""
 
     def text(self) -> str:
         return "\n".join(self.lines) + "\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.cutedsl.emit.statements import cute_class
+from tilec.backends.cutedsl.emit.operations.pipelines import cute_class
 from tilec.backends.cutedsl.plan.registers import register_pressure, registers_for
 from tilec.ir import Op, Reduce, Scan, Value
 from tilec.ir.walk import defines, walk

@@ -14,9 +14,10 @@ from cutlass import BFloat16, Float32, cute  # noqa: E402
 from cutlass.utils import blackwell_helpers  # noqa: E402
 
 from tilec.backends.cutedsl.emit.device import blackwell as device  # noqa: E402
-from tilec.backends.cutedsl.emit.device.hopper import mma_operand, swizzle_of  # noqa: E402
+from tilec.backends.cutedsl.emit.device.hopper import mma_operand  # noqa: E402
 from tilec.backends.cutedsl.emit.device.shared import Shared  # noqa: E402
 from tilec.backends.cutedsl.emit.device.tiles import fragment_shape, register_indices, thread_index  # noqa: E402
+from tilec.backends.cutedsl.emit.device.tma import swizzle_of  # noqa: E402
 
 DEPTH = 64
 ROW_MAJOR = Shared(BFloat16, 0, (128, DEPTH), panel=64, dims=(0, 1))
@@ -55,12 +56,12 @@ def as_matrix(layout, rows):
 
 
 def copied_words(loads, size, words):
-    """For each thread of a warpgroup, where in a strip CuTe's copy takes or puts each of its registers."""
-    copier, strip = device.strip_copy(device.strip_operation(loads, size, words), 0, words)
-    places, identity = as_matrix(strip.layout, 64), cute.make_identity_tensor(strip.shape)
+    """For each thread of a warpgroup, where in a region CuTe's copy takes or puts each of its registers."""
+    tiled_copy, region = device.tmem_copy(device.tmem_operation(loads, size, words), 0, words)
+    places, identity = as_matrix(region.layout, 64), cute.make_identity_tensor(region.shape)
 
     def part(thread):
-        mine = copier.get_slice(thread)
+        mine = tiled_copy.get_slice(thread)
         return (mine.partition_D if loads else mine.partition_S)(identity)
 
     def place(coordinate):
@@ -78,7 +79,7 @@ def check_strips(tile, layout, threads, loads, expected):
     for thread in range(threads):
         indices = [thread_index(axis, thread) + np.array(register_indices(axis)) for axis in layout]
         registers = []
-        for address, words in device.tmem_strips(tile, layout, thread, ()):
+        for address, words in device.tmem_accesses(tile, layout, thread, ()):
             if len(words) not in copies:
                 copies[len(words)] = copied_words(loads, size, len(words))
             for word, positions in zip(address + copies[len(words)][thread % 128], words, strict=True):
@@ -101,7 +102,7 @@ def test_fragments_of_accumulators_are_where_the_tensor_cores_put_them(rows, col
 
     def check():
         for paired in (False, True)[: 1 + (shape.height == 128)]:
-            tiled = device.tensor_instruction(ROW_MAJOR, ROW_MAJOR, shape.height, shape.width, paired)
+            tiled = device.tiled_umma(ROW_MAJOR, ROW_MAJOR, shape.height, shape.width, paired)
             fragment = tiled.make_fragment_C(tiled.partition_shape_C((shape.height * (1 + paired), columns)))
             block = as_matrix(fragment.layout, shape.height)
             expected = np.concatenate([block + m * columns for m in range(rows // shape.height)])
@@ -119,7 +120,7 @@ def test_a_stored_operand_is_where_the_tensor_cores_read_it(rows, warpgroups):
     tile = device.TmemTile(BFloat16, 0, (rows, DEPTH), shape.height)
 
     def check():
-        tiled = device.tensor_instruction(tile, ROW_MAJOR, shape.height, shape.width, False)
+        tiled = device.tiled_umma(tile, ROW_MAJOR, shape.height, shape.width, False)
         block = as_matrix(tiled.make_fragment_A(tiled.partition_shape_A((shape.height, DEPTH))).layout, shape.height)
         expected = np.concatenate([block + m * DEPTH for m in range(rows // shape.height)])
         check_strips(tile, shape.register_operand(DEPTH).axes, warpgroups * 128, False, expected)
@@ -133,7 +134,7 @@ def test_operands_in_shared_memory_are_laid_out_as_cute_would():
             held = 256 // (1 + paired)
             a = Shared(BFloat16, 0, tuple((128, DEPTH)[dim] for dim in a_dims), panel=64, dims=a_dims)
             b = Shared(BFloat16, 0, tuple((DEPTH, held)[dim] for dim in b_dims), panel=64, dims=b_dims)
-            tiled, tile = device.tensor_instruction(a, b, 128, 256, paired), (128 * (1 + paired), 256, DEPTH)
+            tiled, tile = device.tiled_umma(a, b, 128, 256, paired), (128 * (1 + paired), 256, DEPTH)
             for ours, helper, rows in (
                 (mma_operand(a, 0, 0, 128), blackwell_helpers.make_smem_layout_a, 128),
                 (mma_operand(b, 1, 0, held), blackwell_helpers.make_smem_layout_b, held),

@@ -8,16 +8,15 @@ from tests.cutedsl.compiled import scheduled
 from tests.simulator.plans import planned
 from tilec.backends import cutedsl
 from tilec.backends.cutedsl.build import compile_launches
-from tilec.backends.cutedsl.emit.statements import cute_class
+from tilec.backends.cutedsl.emit.operations.pipelines import cute_class
 
 cutlass = pytest.importorskip("cutlass")
 
 from cutlass import Int32, cute  # noqa: E402
 from cutlass._mlir.dialects import llvm  # noqa: E402
 
-from tilec.backends.cutedsl.emit.device.hopper import Pipeline  # noqa: E402
 from tilec.backends.cutedsl.emit.device.launching import shared_memory  # noqa: E402
-from tilec.backends.cutedsl.emit.device.pipelines import check_arrivals, make_pipeline  # noqa: E402
+from tilec.backends.cutedsl.emit.device.pipelines import make_pipeline  # noqa: E402
 
 ARCH = "sm_100a"
 TWO_LOOPS = """\
@@ -54,16 +53,14 @@ def product(rows, cluster):
     ],
 )
 def test_only_the_tmem_address_is_handed_over_without_a_pipeline(file, name, kinds):
-    kernels = cutedsl.emit(*scheduled(file, name, ARCH)).partition("# The kernel")[2]
-    assert set(re.findall(r"make_pipeline\(pipelines.Pipeline(\w+)", kernels)) >= kinds
-    assert set(re.findall(r"\b(?:initialise|acquire|wait|arrive|barrier_of)\((\w+)", kernels)) == {
-        "tmem_address_pipeline"
-    }
+    kernels = cutedsl.emit(*scheduled(file, name, ARCH)).partition("# Device library")[0]
+    assert set(re.findall(r"make_pipeline\(\s*pipelines.Pipeline(\w+)", kernels)) >= kinds
+    assert set(re.findall(r"(\w+) = MbarrierPipeline", kernels)) == {"tmem_address_pipeline"}
 
 
 def test_tracing_fails_if_the_plan_counts_other_arrivals():
     source = cutedsl.emit(*product(128, 4))
-    wrong = source.replace("check_arrivals(a_b_protocol, 1, 2)", "check_arrivals(a_b_protocol, 1, 4)")
+    wrong = re.sub(r"(PipelineTmaUmma, [^=]*arrivals)=\(1, 2\)", r"\1=(1, 4)", source)
     with pytest.raises(Exception, match=r"a pipeline counts \(1, 2\) arrivals, and the plan \(1, 4\)"):
         compile_launches(wrong)
 
@@ -73,7 +70,7 @@ def test_loops_that_share_a_pipeline_each_expect_their_own_bytes(tmp_path):
     options = "n=32 k=64 j=64 warps=4 cluster=1 split=1"
     planned("kernel", options, ARCH, str(file)).check()
     source = cutedsl.emit(*scheduled(str(file), "kernel", ARCH, options))
-    assert source.count("make_pipeline(pipelines.PipelineTmaUmma") == 1
+    assert len(re.findall(r"make_pipeline\(\s*pipelines.PipelineTmaUmma", source)) == 1
     ptx = compile_launches(source)[0].assembly
     counts = re.findall(r"mov.b32\s+(%r\d+), (\d+);\s+mbarrier.arrive.expect_tx.* \1;", ptx)
     assert [int(count) for _, count in counts] == [(rows + 32) * 64 * 2 for rows in (104, 120)]
@@ -104,8 +101,8 @@ def test_each_block_signals_those_that_the_plan_says(rows, cluster, monkeypatch,
             if not (kind := cute_class(each, plan)):
                 continue
             how = (each.consumer_warps, each.cluster, each.paired, each.commit_reach, each.release_reach)
-            made = make_pipeline(getattr(cutlass.pipeline, kind), Pipeline(1, shared_memory()), *how)
-            check_arrivals(made, each.full_arrivals, each.empty_arrivals)
+            arrivals = (each.full_arrivals, each.empty_arrivals)
+            made = make_pipeline(getattr(cutlass.pipeline, kind), 1, shared_memory(), arrivals, *how)
             if each.producer == "umma":
                 mask = made.producer_mask
                 probe(1 << rank if mask is None else mask, signalled(each, each.commit_reach, rank))

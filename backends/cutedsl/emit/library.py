@@ -14,6 +14,7 @@ MODULES = (
     "collectives",
     "memory",
     "shared",
+    "tma",
     "hopper",
     "blackwell",
     "pipelines",
@@ -73,7 +74,7 @@ def reserved_names() -> frozenset[str]:
     return frozenset((*imported, *_definitions()))
 
 
-def prelude_for(code: str) -> str:
+def library_for(code: str) -> str:
     """The definitions that `code` uses, directly or not, in their order."""
     definitions = _definitions()
     needed: set[str] = set()

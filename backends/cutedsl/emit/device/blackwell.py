@@ -12,9 +12,9 @@ from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync
 
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
-from tilec.backends.cutedsl.emit.device.hopper import boxes, mma_operand, shared_pointer
+from tilec.backends.cutedsl.emit.device.hopper import mma_operand
 from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose, itemsize, ptx, reinterpret, to_words
-from tilec.backends.cutedsl.emit.device.shared import Shared
+from tilec.backends.cutedsl.emit.device.shared import Shared, load_shared
 from tilec.backends.cutedsl.emit.device.tiles import (
     Layout,
     Tile,
@@ -24,6 +24,7 @@ from tilec.backends.cutedsl.emit.device.tiles import (
     thread_index,
     when,
 )
+from tilec.backends.cutedsl.emit.device.tma import boxes, shared_pointer
 
 tcgen05 = cute.nvgpu.tcgen05
 LANE_STEP = 1 << 16  # an address in tensor memory is a lane and a column, 16 bits each
@@ -40,7 +41,7 @@ class TmemTile:
     transposed: bool = False  # the tile's axes are the other way round
 
 
-def tensor_pointer(dtype: Any, address: Scalar) -> Any:
+def tmem_pointer(dtype: Any, address: Scalar) -> Any:
     return cute.make_ptr(dtype, Int32(address), cutlass.AddressSpace.tmem, assumed_align=16)
 
 
@@ -54,23 +55,27 @@ def in_first_warp(warp_group: WarpGroup) -> Iterator[None]:
         yield
 
 
-def allocate_tmem(columns: int, answer: Shared, warp_group: WarpGroup, paired: bool = False) -> None:
+def allocate_tmem(columns: int, holder: Shared, warp_group: WarpGroup, paired: bool = False) -> None:
     with in_first_warp(warp_group):
-        cute.arch.alloc_tmem(columns, shared_pointer(Int32, answer.address, 4), is_two_cta=paired)
+        cute.arch.alloc_tmem(columns, shared_pointer(Int32, holder.address, 4), is_two_cta=paired)
         cute.arch.relinquish_tmem_alloc_permit(is_two_cta=paired)
+
+
+def retrieve_tmem(holder: Shared, warp_group: WarpGroup) -> Scalar:
+    return load_shared(holder, (), warp_group)
 
 
 def free_tmem(columns: int, address: Scalar, warp_group: WarpGroup, paired: bool = False) -> None:
     with in_first_warp(warp_group):
-        cute.arch.dealloc_tmem(tensor_pointer(Float32, address), columns, is_two_cta=paired)
+        cute.arch.dealloc_tmem(tmem_pointer(Float32, address), columns, is_two_cta=paired)
 
 
 def tmem_fence(side: str) -> None:
     ptx(f"tcgen05.fence::{side}_thread_sync;", [])
 
 
-def tmem_strips(tile: TmemTile, layout: Layout, thread: Any, shift: Sequence[int]) -> Iterator[tuple[Any, Any]]:
-    """Divides a fragment into strips of 16 lanes a warp. For each: its address, and each word's registers."""
+def tmem_accesses(tile: TmemTile, layout: Layout, thread: Any, shift: Sequence[int]) -> Iterator[tuple[Any, Any]]:
+    """The address and each word's registers for each `tcgen05.ld` or `st` of a fragment. One takes 16 lanes a warp."""
     order = -1 if tile.transposed else 1
     (rows, columns), (down, across) = layout[::order], (shift or (0, 0))[::order]
     size, group = itemsize(tile.dtype), thread & -128
@@ -89,14 +94,14 @@ def tmem_strips(tile: TmemTile, layout: Layout, thread: Any, shift: Sequence[int
             j += 2 * repeats
 
 
-def strip_copy(operation: Any, address: Scalar, words: int) -> tuple[Any, Any]:
-    """A warpgroup's copy of a strip of which each thread holds `words` words, and the strip."""
+def tmem_copy(operation: Any, address: Scalar, words: int) -> tuple[Any, Any]:
+    """A warpgroup's tiled copy of `words` words for each thread, and the region of TMEM that it covers."""
     layout = cute.make_layout(((16, 4), 2 * words), stride=((LANE_STEP, 32 * LANE_STEP), 1))
-    strip = cute.make_tensor(tensor_pointer(Int32, address), layout)
-    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation, Int32), strip), strip
+    region = cute.make_tensor(tmem_pointer(Int32, address), layout)
+    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation, Int32), region), region
 
 
-def strip_operation(loads: bool, size: int, words: int) -> Any:
+def tmem_operation(loads: bool, size: int, words: int) -> Any:
     """Eight columns of 32-bit elements are 256 bits wide, and of 16-bit ones 128."""
     if size == 2:
         return tcgen05.St16x128bOp(tcgen05.Repetition(words // 2))
@@ -105,11 +110,11 @@ def strip_operation(loads: bool, size: int, words: int) -> Any:
 
 def load_tmem(tile: TmemTile, layout: Layout, warp_group: WarpGroup, shift: Sequence[int] = ()) -> Any:
     loaded, result = [], np.empty(fragment_shape(layout), object)
-    for address, words in tmem_strips(tile, layout, warp_group.thread, shift):
-        copier, strip = strip_copy(strip_operation(True, 4, len(words)), address, len(words))
-        mine = copier.get_slice(warp_group.thread & 127)
-        registers = cute.make_rmem_tensor(mine.partition_D(cute.make_identity_tensor(strip.shape)).shape, Int32)
-        cute.copy(copier, mine.partition_S(strip), registers)
+    for address, words in tmem_accesses(tile, layout, warp_group.thread, shift):
+        tiled_copy, region = tmem_copy(tmem_operation(True, 4, len(words)), address, len(words))
+        mine = tiled_copy.get_slice(warp_group.thread & 127)
+        registers = cute.make_rmem_tensor(mine.partition_D(cute.make_identity_tensor(region.shape)).shape, Int32)
+        cute.copy(tiled_copy, mine.partition_S(region), registers)
         loaded.append((words, registers))
     cute.arch.fence_view_async_tmem_load()
     for words, registers in loaded:
@@ -119,21 +124,17 @@ def load_tmem(tile: TmemTile, layout: Layout, warp_group: WarpGroup, shift: Sequ
 
 
 def store_tmem(tile: TmemTile, x: Tile, layout: Layout, warp_group: WarpGroup) -> None:
-    for address, words in tmem_strips(tile, layout, warp_group.thread, ()):
-        copier, strip = strip_copy(strip_operation(False, itemsize(tile.dtype), len(words)), address, len(words))
-        mine = copier.get_slice(warp_group.thread & 127)
-        registers = cute.make_rmem_tensor(mine.partition_S(cute.make_identity_tensor(strip.shape)).shape, Int32)
+    for address, words in tmem_accesses(tile, layout, warp_group.thread, ()):
+        tiled_copy, region = tmem_copy(tmem_operation(False, itemsize(tile.dtype), len(words)), address, len(words))
+        mine = tiled_copy.get_slice(warp_group.thread & 127)
+        registers = cute.make_rmem_tensor(mine.partition_S(cute.make_identity_tensor(region.shape)).shape, Int32)
         for i, positions in enumerate(words):
             registers[i] = to_words([x.registers[position] for position in positions])[0]
-        cute.copy(copier, registers, mine.partition_D(strip))
+        cute.copy(tiled_copy, registers, mine.partition_D(region))
     cute.arch.fence_view_async_tmem_store()
 
 
-def some_registers(x: Tile, dim: int, first: int, count: int) -> Any:
-    return from_array(x.registers.take(range(first, first + count), dim))
-
-
-def tensor_instruction(a: Shared | TmemTile, b: Shared, height: int, width: int, paired: bool) -> Any:
+def tiled_umma(a: Shared | TmemTile, b: Shared, height: int, width: int, paired: bool) -> Any:
     from cutlass.utils.blackwell_helpers import make_trivial_tiled_mma
 
     held = isinstance(a, TmemTile)
@@ -149,31 +150,36 @@ def by_instruction(operand: Any, depth: int) -> Any:
 
 
 def umma(
-    sums: TmemTile,
+    accumulator: TmemTile,
     a: Shared | TmemTile,
     b: Shared,
     warp_group: WarpGroup,
     width: int,
-    adds: Scalar = False,
+    accumulates: Scalar = False,
     paired: bool = False,
 ) -> None:
-    """Starts `sums = a @ b`, or `+=` if it `adds`. In a pair, `b` is this block's half of the columns."""
-    (rows, columns), height, depth = sums.extents, sums.height, b.extents[b.dims[0]]
+    """Starts `accumulator = a @ b`, or `+=` if it `accumulates`. In a pair, `b` is this block's half of the columns."""
+    rows, columns = accumulator.extents
+    height, depth = accumulator.height, b.extents[b.dims[0]]
     step = 32 // itemsize(b.dtype)
     with in_first_warp(warp_group):
-        tiled = tensor_instruction(a, b, height, width, paired)
-        accumulator = tiled.make_fragment_C(tiled.partition_shape_C((height * (1 + paired), width))).layout
+        tiled = tiled_umma(a, b, height, width, paired)
+        c_layout = tiled.make_fragment_C(tiled.partition_shape_C((height * (1 + paired), width))).layout
         for m, n in np.ndindex(rows // height, columns // width):
             if isinstance(a, Shared):
-                left = tiled.make_fragment_A(by_instruction(mma_operand(a, 0, m * height, height), step))
+                a_fragment = tiled.make_fragment_A(by_instruction(mma_operand(a, 0, m * height, height), step))
             else:
                 fragment = tiled.make_fragment_A(tiled.partition_shape_A((height, depth))).layout
-                left = cute.make_tensor(tensor_pointer(a.dtype, a.address + m * depth * 8 // step), fragment)
-            right = tiled.make_fragment_B(by_instruction(mma_operand(b, 1, n * width, width // (1 + paired)), step))
-            total = cute.make_tensor(tensor_pointer(Float32, sums.address + m * columns + n * width), accumulator)
+                a_fragment = cute.make_tensor(tmem_pointer(a.dtype, a.address + m * depth * 8 // step), fragment)
+            b_fragment = tiled.make_fragment_B(
+                by_instruction(mma_operand(b, 1, n * width, width // (1 + paired)), step)
+            )
+            c_fragment = cute.make_tensor(
+                tmem_pointer(Float32, accumulator.address + m * columns + n * width), c_layout
+            )
             for k in range(depth // step):
-                tiled.set(tcgen05.Field.ACCUMULATE, Boolean(k > 0 or adds))
-                cute.gemm(tiled, total, left[None, None, k], right[None, None, k], total)
+                tiled.set(tcgen05.Field.ACCUMULATE, Boolean(k > 0 or accumulates))
+                cute.gemm(tiled, c_fragment, a_fragment[None, None, k], b_fragment[None, None, k], c_fragment)
 
 
 def cluster_layout(cluster: int, paired: bool) -> Any:
@@ -182,7 +188,7 @@ def cluster_layout(cluster: int, paired: bool) -> Any:
 
 
 def pair_tma_load(
-    buffer: Shared, copier: Any, rows: int, origin: tuple[Scalar, ...], barrier: Any, pairs: int = 1, skipped: int = 0
+    buffer: Shared, tma: Any, rows: int, origin: tuple[Scalar, ...], barrier: Any, pairs: int = 1, skipped: int = 0
 ) -> None:
     """The copy atom itself sends the bytes to the barrier of the pair's even block."""
     share, first, multicast = (buffer.extents[0] - skipped) // pairs, 0, {}
@@ -190,16 +196,16 @@ def pair_tma_load(
         blocks = cluster_layout(2 * pairs, True)
         mine = blocks.get_flat_coord(cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster()))
         first, multicast = mine[1] * share, {"mcast_mask": cpasync.create_tma_multicast_mask(blocks, mine, 1)}
-    for place, box in boxes(buffer, copier, rows, origin, first, share):
-        cute.copy(copier[0], box, place, tma_bar_ptr=barrier, **multicast)
+    for place, box in boxes(buffer, tma, rows, origin, first, share):
+        cute.copy(tma[0], box, place, tma_bar_ptr=barrier, **multicast)
 
 
-def try_cancel(answer: Shared, barrier: Any, cluster: int) -> None:
+def try_cancel(response: Shared, barrier: Any, cluster: int) -> None:
     cute.arch.sync_warp()
     with cute.arch.elect_one():
-        cute.arch.issue_clc_query(barrier, shared_pointer(Int32, answer.address, 16), multicast=cluster > 1)
+        cute.arch.issue_clc_query(barrier, shared_pointer(Int32, response.address, 16), multicast=cluster > 1)
 
 
-def query_cancel(answer: Shared, otherwise: Scalar, cluster: int) -> Scalar:
-    block, _, _, cancelled = cute.arch.clc_response(shared_pointer(Int32, answer.address, 16))
+def query_cancel(response: Shared, otherwise: Scalar, cluster: int) -> Scalar:
+    block, _, _, cancelled = cute.arch.clc_response(shared_pointer(Int32, response.address, 16))
     return cute.arch.make_warp_uniform(choose(cancelled != 0, block >> cluster.bit_length() - 1, otherwise))

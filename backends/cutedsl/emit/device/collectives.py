@@ -36,7 +36,7 @@ class WarpGroup:
 
     @property
     def thread(self) -> Scalar:
-        """LoadGlobal afresh for each use, or every address would be hoisted out of every loop, and spilled."""
+        """Read afresh for each use, or every address would be hoisted out of every loop, and spilled."""
         return ptx("mov.u32 $0, %tid.x;", [Int32])[0] - self.first
 
 
@@ -80,7 +80,7 @@ def exchange(totals: Any, digit: tuple[int, int], layout: Layout, scratch: Scala
 
 
 def tree(function: Callable[[Scalar, Scalar], Scalar], parts: list[Any]) -> Any:
-    """Combines arrays in four chains, to keep the pipeline busy and still fuse products into sums."""
+    """Combines arrays in four chains, to keep the pipeline busy and still fuse products into additions."""
     chains = parts[:4] if len(parts) > 8 else parts[:1]
     for i, part in enumerate(parts[len(chains) :]):
         chains[i % len(chains)] = each(function, chains[i % len(chains)], part)
@@ -130,24 +130,24 @@ def scan_lanes(total: Scalar, size: int, stride: int, reverse: bool, thread: Sca
 
 
 def scan(x: Tile, dim: int, reverse: bool, layout: Layout, warp_group: WarpGroup, scratch: Scalar = None) -> Tile:
-    """Before each digit, `sums` is scanned within the blocks that the lesser digits span, whose sums are `totals`."""
+    """Before each digit, `scanned` is scanned within the blocks that the lesser digits span, which add to `totals`."""
     add = np.frompyfunc(lambda a, b: typed(a) + b, 2, 1)
     ordered = np.moveaxis(x.registers, dim, -1)
     rows = math.prod(ordered.shape[:-1])
-    sums: Any = ordered.reshape(rows, -1, 1).copy()
+    scanned: Any = ordered.reshape(rows, -1, 1).copy()
     totals = ordered.reshape(rows, -1, 1)
-    zero = type(typed(sums.flat[0]))(0)
+    zero = type(typed(scanned.flat[0]))(0)
     for position, (size, stride) in enumerate(layout[dim]):
         order = list(range(size))[:: -1 if reverse else 1]
         if not stride:
-            sums, parts = sums.reshape(rows, -1, size, sums.shape[-1]), totals.reshape(rows, -1, size, 1)
+            scanned, parts = scanned.reshape(rows, -1, size, scanned.shape[-1]), totals.reshape(rows, -1, size, 1)
             totals = parts[:, :, order[0]]
             for i in order[1:]:
-                sums[:, :, i], totals = add(sums[:, :, i], totals), add(totals, parts[:, :, i])
-            sums = sums.reshape(rows, totals.shape[1], -1)
+                scanned[:, :, i], totals = add(scanned[:, :, i], totals), add(totals, parts[:, :, i])
+            scanned = scanned.reshape(rows, totals.shape[1], -1)
         elif stride < 32:
             pairs = each(lambda t, n=size, s=stride: scan_lanes(typed(t), n, s, reverse, warp_group.thread), totals)
-            sums, totals = add(sums, each(lambda pair: pair[0], pairs)), each(lambda pair: pair[1], pairs)
+            scanned, totals = add(scanned, each(lambda pair: pair[0], pairs)), each(lambda pair: pair[1], pairs)
         else:
             varying = (*layout[:dim], layout[dim][position + 1 :], *layout[dim + 1 :])
             theirs = exchange(totals, (size, stride), varying, scratch, warp_group)
@@ -156,5 +156,5 @@ def scan(x: Tile, dim: int, reverse: bool, layout: Layout, warp_group: WarpGroup
             for i in order:
                 before = each(lambda t, b, here=mine == i: choose(here, t, b), totals, before)
                 totals = add(totals, theirs[i])
-            sums = add(sums, before)
-    return from_array(np.moveaxis(sums.reshape(ordered.shape), -1, dim))  # type: ignore[no-any-return]
+            scanned = add(scanned, before)
+    return from_array(np.moveaxis(scanned.reshape(ordered.shape), -1, dim))  # type: ignore[no-any-return]

@@ -53,7 +53,7 @@ def packed_index() -> Scalar:
     return cute.arch.make_warp_uniform(cute.arch.thread_idx()[1])
 
 
-def join(warp: Scalar, first: int, warps: int, copies: int = 1, barrier: Scalar = 0) -> tuple[WarpGroup, Scalar]:
+def join_role(warp: Scalar, first: int, warps: int, copies: int = 1, barrier: Scalar = 0) -> tuple[WarpGroup, Scalar]:
     """This thread's warp group among the role's, whose warps begin at `first`, and the warp group's number."""
     copy = (warp - first) // warps if copies > 1 else Int32(0)
     first = first + copy * warps

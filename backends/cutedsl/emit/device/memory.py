@@ -104,7 +104,7 @@ def addresses(
         yield registers, sum((offset for offset, _ in parts), base), all_of(*(guard for _, guard in parts))
 
 
-def read(
+def load_global(
     tensor: Global,
     indices: tuple[Any, ...],
     layout: Layout,
@@ -139,7 +139,7 @@ def read(
     return from_array(result)
 
 
-def pin() -> None:
+def scheduling_barrier() -> None:
     """Ends a basic block with an exit that is never taken, as a launch has one axis. The barrier holds the loads."""
     cute.arch.sync_warp()
     ptx("@$0 exit;", [], cute.arch.grid_dim()[2] > 1)
@@ -153,7 +153,7 @@ def first_holder(layout: Layout, warp_group: WarpGroup) -> Scalar:
     return warp_group.thread == sum(digit_of(warp_group.thread, size, stride) * stride for size, stride in digits)
 
 
-def write(
+def store_global(
     tensor: Global,
     indices: tuple[Any, ...],
     x: Any,

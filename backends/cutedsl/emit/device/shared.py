@@ -126,13 +126,13 @@ def vectors(
 
     dim = buffer.dims.index(len(layout) - 1) if layout else None
     beyond = [register_indices(axis) for axis in layout]
-    pieces = [
+    accesses = [
         (registers, [indices[i] + s for indices, i, s in zip(beyond, position, shift, strict=True)])
         for position, registers in runs(fragment_shape(layout), dim, vector)
     ]
-    pieces = [piece for piece in pieces if not clip or holds(buffer, piece[1])]
-    found = locate(buffer, first, [step for _, step in pieces], warp_group)
-    return zip((registers for registers, _ in pieces), found, strict=True)
+    accesses = [(registers, step) for registers, step in accesses if not clip or holds(buffer, step)]
+    found = locate(buffer, first, [step for _, step in accesses], warp_group)
+    return zip((registers for registers, _ in accesses), found, strict=True)
 
 
 def holds(buffer: Shared, index: Sequence[int]) -> bool:
@@ -250,10 +250,11 @@ def fma_dot(a: Shared, b: Shared, accumulator: Tile | None, layout: Layout, warp
             result[registers] = Tile(load_vector("shared", address, Float32, vector), result[registers].shape).registers
         return result
 
-    total = Variable(Float32, layout, accumulator or arrange(0.0, (), layout))
+    variable = Variable(Float32, layout, accumulator or arrange(0.0, (), layout))
     with loop(0, a.extents[a.dims[1]], 4) as k:
-        rows, columns, sums = lines(a, 0, k), lines(b, 1, k), value(total).registers
+        rows, columns = lines(a, 0, k), lines(b, 1, k)
+        updated = value(variable).registers
         for j, step, i in np.ndindex(len(columns), 4, len(rows)):
-            sums[i, j] = instruction("fma.rn.f32", rows[i, step], columns[j, step], sums[i, j])
-        assign(total, from_array(sums))
-    return value(total)
+            updated[i, j] = instruction("fma.rn.f32", rows[i, step], columns[j, step], updated[i, j])
+        assign(variable, from_array(updated))
+    return value(variable)

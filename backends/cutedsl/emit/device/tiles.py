@@ -114,6 +114,11 @@ def runs(shape: tuple[int, ...], dim: int | None, vector: int) -> Iterator[tuple
         yield first, (*(slice(i, i + (vector if d == dim else 1)) for d, i in enumerate(first)), ...)
 
 
+def subtile(x: Tile, dim: int, first: int, count: int) -> Any:
+    """`count` of the thread's registers along `dim`."""
+    return from_array(x.registers.take(range(first, first + count), dim))
+
+
 def iota(layout: Layout, thread: Scalar) -> Tile:
     first = thread_index(layout[0], thread)
     return Tile((first + index for index in register_indices(layout[0])), fragment_shape(layout))
@@ -166,17 +171,17 @@ def value(variable: Variable) -> Any:
     return from_array(Tile(elements, variable.shape).registers)
 
 
-def fill(x: Tile, dim: int, count: Scalar, filler: Scalar, layout: Layout, thread: Scalar) -> Tile:
+def mask_tail(x: Tile, dim: int, count: Scalar, fill: Scalar, layout: Layout, thread: Scalar) -> Tile:
     """Overwrites the padding of `dim`. Full tiles branch past the selects."""
     sample = typed(x.registers.flat[0])
     dtype = sample.dtype if isinstance(sample, Half) else type(sample)
     if dtype.width == 16:  # a Variable would round them one at a time
         wide = elementwise(lambda half: widen(half) if half.unrounded is None else half.unrounded)(x)
-        return cast(fill(wide, dim, count, filler, layout, thread), dtype)  # type: ignore[no-any-return]
+        return cast(mask_tail(wide, dim, count, fill, layout, thread), dtype)  # type: ignore[no-any-return]
     result = Variable(dtype, layout, x)
     with when(typed(count) < math.prod(size for size, _ in layout[dim])):
         real = less(iota((layout[dim],), thread), count)
-        assign(result, where(arrange(real, (dim,), layout), x, convert(filler, dtype)))
+        assign(result, where(arrange(real, (dim,), layout), x, convert(fill, dtype)))
     return value(result)  # type: ignore[no-any-return]
 
 

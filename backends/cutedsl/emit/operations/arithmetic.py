@@ -1,0 +1,104 @@
+"""Arithmetic on scalars and on tiles in registers, Hopper's dots included."""
+
+from __future__ import annotations
+
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.emit.printer import Printer, spell
+from tilec.backends.cutedsl.emit.syntax import TYPES, call, constant
+from tilec.backends.naming import tuple_of
+from tilec.ir import I64, Arrange, Iota, Map, Reduce, Scan
+from tilec.ir.functions import FUNCTIONS
+
+_BUILT_IN_IDENTITIES = {"block": "cute.arch.block_idx()[0]", "blocks": "cute.arch.grid_dim()[0]"}
+
+
+@spell.register
+def elementwise(op: Map, printer: Printer) -> str:
+    operands = [printer.text(operand) for operand in op.operands]
+    if op.function == "cast" and op.operands[0].dtype != op.result.dtype:
+        return call("cast", operands[0], TYPES[op.result.dtype.name])
+    return FUNCTIONS[op.function].cutedsl.format(*operands)
+
+
+@spell.register
+def identity(op: p.Identity, printer: Printer) -> str:
+    """The others are locals of the kernel."""
+    return _BUILT_IN_IDENTITIES.get(op.of, op.of)
+
+
+@spell.register
+def fast_divide(op: p.FastDivide, printer: Printer) -> str:
+    function = "fast_remainder" if op.remainder else "fast_divide"
+    return call(function, printer.text(op.dividend), printer.divisor(op.divisor))
+
+
+@spell.register
+def tile_order(op: p.TileOrder, printer: Printer) -> str:
+    bands = None
+    if op.bands:
+        bands = tuple_of((printer.text(op.bands.rows), str(op.bands.height), printer.divisor(op.bands.size)))
+    return call("tile_order", printer.text(op.item), *map(printer.divisor, op.counts), bands=bands)
+
+
+@spell.register
+def subtile(op: p.Subtile, printer: Printer) -> str:
+    whole, part = p.layout_of(op.operand), p.layout_of(op.result)
+    first_register = op.first * whole.fragment[op.dim] // whole.extents[op.dim]
+    return call("subtile", printer.text(op.operand), op.dim, first_register, part.fragment[op.dim])
+
+
+@spell.register
+def iota(op: Iota, printer: Printer) -> str:
+    indices = call("iota", printer.layout(op.result), "warp_group.thread")
+    return call("cast", indices, "Int64") if op.result.dtype == I64 else indices
+
+
+@spell.register
+def arrange(op: Arrange, printer: Printer) -> str:
+    return call("arrange", printer.text(op.operand), op.dims, printer.layout(op.result))
+
+
+@spell.register
+def mask_tail(op: p.MaskTail, printer: Printer) -> str:
+    operand, count, fill = printer.text(op.operand), printer.text(op.count), constant(op.fill, op.result.dtype)
+    return call("mask_tail", operand, op.dim, count, fill, printer.layout(op.result), "warp_group.thread")
+
+
+@spell.register
+def reduce(op: Reduce, printer: Printer) -> str:
+    operand, layout = printer.text(op.operand), printer.layout(op.operand)
+    return call("reduce", repr(op.kind), operand, op.dim, layout, "warp_group", scratch=_scratch(op, printer))
+
+
+@spell.register
+def scan(op: Scan, printer: Printer) -> str:
+    operand, layout = printer.text(op.operand), printer.layout(op.operand)
+    return call("scan", operand, op.dim, op.reverse, layout, "warp_group", scratch=_scratch(op, printer))
+
+
+def _scratch(op: Reduce | Scan, printer: Printer) -> str | None:
+    return next((f"{printer.buffer(buffer)}.address" for buffer in p.buffers_of(op)), None)
+
+
+@spell.register
+def mma(op: p.Mma, printer: Printer) -> str:
+    tiled = op.tiled
+    return call(
+        "mma_transposed" if tiled.swapped else "mma",
+        *map(printer.text, (op.a, op.b, op.accumulator)),
+        "warp_group",
+        rows=tiled.rows,
+        groups=(tiled.row_groups, tiled.column_groups),
+        width=tiled.width,
+        copied=op.copied,
+    )
+
+
+@spell.register
+def mma_wait(op: p.MmaWait, printer: Printer) -> str:
+    return call("mma_wait", op.pending, *map(printer.text, op.ready))
+
+
+@spell.register
+def fma_dot(op: p.FmaDot, printer: Printer) -> str:
+    return call("fma_dot", *map(printer.text, (op.a, op.b, op.accumulator)), printer.layout(op.result), "warp_group")

@@ -1,0 +1,29 @@
+"""Barriers, fences and waits that belong to no pipeline."""
+
+from __future__ import annotations
+
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.emit.printer import Printer, spell
+from tilec.ir import Op
+
+_WITHOUT_OPERANDS: dict[type[Op], str] = {
+    p.Sync: "sync(warp_group)",
+    p.SchedulingBarrier: "scheduling_barrier()",
+    p.ProxyFence: "proxy_fence()",
+    p.TmaStoreWait: "tma_store_wait()",
+    p.GridDependencyWait: "cute.arch.griddepcontrol_wait()",
+    p.LaunchDependents: "cute.arch.griddepcontrol_launch_dependents()",
+}
+
+
+def without_operands(op: Op, printer: Printer) -> str:
+    return _WITHOUT_OPERANDS[type(op)]
+
+
+for _kind in _WITHOUT_OPERANDS:
+    spell.register(_kind, without_operands)
+
+
+@spell.register
+def block_sync(op: p.BlockSync, printer: Printer) -> str:
+    return "sync_cluster()" if op.cluster else "cute.arch.sync_threads()"

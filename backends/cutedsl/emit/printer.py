@@ -1,0 +1,126 @@
+"""Prints blocks of operations. `operations/` says how each one is spelled."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Mapping
+from functools import singledispatch
+
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.emit.names import ValueNames
+from tilec.backends.cutedsl.emit.syntax import TYPES, call, constant
+from tilec.backends.cutedsl.plan.layout import Layout
+from tilec.backends.naming import Names, Writer
+from tilec.ir import Arrange, Block, Const, Iota, Map, Op, Value
+from tilec.ir.functions import FUNCTIONS
+from tilec.ir.walk import results, users
+
+LONGEST_INLINED = 60
+
+
+@singledispatch
+def spell(op: Op, printer: Printer) -> str | None:
+    """The expression that performs an operation and gives its results, or None if it has printed its own lines."""
+    raise NotImplementedError(f"no spelling is registered for {type(op).__name__}")
+
+
+class Printer:
+    """The locals `warp_group` and `copy` say which thread and copy of the role this is. `tmem` is TMEM's address."""
+
+    def __init__(self, plan: p.Plan, names: Names, constants: Mapping[Value, str]) -> None:
+        self.plan, self.names, self.out = plan, names, Writer()
+        self.values = ValueNames(plan)
+        self.layouts: dict[Layout, str] = {}
+        self._texts = dict(constants)  # of the values that have no variable of their own
+        self._readers: dict[Value, list[Op]] = {}
+
+    def write(self, body: Block, used_later: Iterable[Value] = ()) -> None:
+        self._readers = users(body)
+        for value in used_later:
+            self._readers.pop(value, None)
+        self.block(body)
+
+    def block(self, block: Block) -> None:
+        here = set(block)
+        for op in block:
+            if isinstance(op, Const):
+                self._texts[op.result] = constant(op.value, op.result.dtype)
+                continue
+            self.out.source(op.location)
+            expression = spell(op, self)
+            if expression is None:
+                continue
+            if self._is_inlined(op, expression, here):
+                self._texts[results(op)[0]] = expression if expression.isidentifier() else f"({expression})"
+                continue
+            for value in results(op):
+                self._texts.pop(value, None)  # another role may have inlined it
+            targets = ", ".join(map(self.text, results(op)))
+            self.statement(f"{targets} = {expression}" if targets else expression)
+
+    def statement(self, text: str) -> None:
+        """Prints a simple statement, without the brackets that it does not need."""
+        self.out.line(ast.unparse(ast.parse(text)))
+
+    def _is_inlined(self, op: Op, expression: str, block: set[Op]) -> bool:
+        """Another name for a value is not printed, and a nameless step of an expression goes inside the next one."""
+        if expression.isidentifier():
+            return True
+        if not isinstance(op, (Map, Arrange, Iota)) or len(expression) > LONGEST_INLINED:
+            return False
+        match self._readers.get(op.result, []):
+            case [Map() as reader] if reader in block and (not op.result.name or isinstance(op, Arrange)):
+                placeholder = f"{{{reader.operands.index(op.result)}}}"
+                return FUNCTIONS[reader.function].cutedsl.count(placeholder) == 1
+        return False
+
+    # Operands
+
+    def text(self, item: Value | p.View | None) -> str:
+        if item is None:
+            return "None"
+        if isinstance(item, p.View):
+            return self._tmem_view(item) if item.in_tmem else self._shared_view(item)
+        return self._texts.get(item) or self.names.of(item, self.values.hint(item))
+
+    def optional(self, item: Value | None) -> str | None:
+        return self.text(item) if item else None
+
+    def layout(self, value: Value) -> str:
+        """The name of the module's constant that holds a value's layout."""
+        layout = p.layout_of(value)
+        if layout.axes and layout not in self.layouts:
+            self.layouts[layout] = self.names.fresh("_".join([*(axis.name for axis in value.shape), "layout"]))
+        return self.layouts.get(layout, "()")
+
+    def divisor(self, divisor: p.Divisor) -> str:
+        """The kernel makes those that have a reciprocal once, at its start."""
+        if divisor.reciprocal:
+            return self.names.of(divisor, f"{self.values.hint(divisor.value)}_divisor")
+        return call("Divisor", self.text(divisor.value))
+
+    def pipeline(self, pipeline: p.Pipeline) -> str:
+        return self.names.of(pipeline, f"{pipeline.name}_pipeline")
+
+    def state(self, pipeline: p.Pipeline) -> str:
+        return self.names.of((pipeline, "state"), f"{pipeline.name}_state")
+
+    def full_barrier(self, buffer: p.Buffer, stage: Value | None) -> str:
+        assert buffer.pipeline
+        return call("full_barrier", self.pipeline(buffer.pipeline), self.text(stage))
+
+    def buffer(self, buffer: p.Buffer) -> str:
+        return self.names.of(buffer, f"{self.values.buffer_hint(buffer)}_shared")
+
+    def _shared_view(self, view: p.View) -> str:
+        stage = [self.text(view.stage)] if view.stage else []
+        return call("view", self.buffer(view.buffer), view.dims, *stage)
+
+    def _tmem_view(self, view: p.View) -> str:
+        buffer, address = view.tmem, "tmem"
+        if buffer.offset:
+            address += f" + {buffer.offset}"
+        if view.stage:
+            address += f" + {self.text(view.stage)} * {buffer.columns}"
+        dtype = TYPES[buffer.dtype.name]
+        return call("TmemTile", dtype, address, buffer.extents, buffer.height, transposed=view.dims != (0, 1))
