@@ -1,6 +1,7 @@
-"""The planner's layouts against CuTe's own, element by element."""
+"""Blackwell's fragments and operands against CuTe's own, element by element."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ cutlass = pytest.importorskip("cutlass")
 from cutlass import BFloat16, Float32, cute  # noqa: E402
 from cutlass.utils import blackwell_helpers  # noqa: E402
 
+from tests.device.layouts import as_matrix, traced  # noqa: E402
 from tilec.backends.cutedsl.emit.device import blackwell as device  # noqa: E402
 from tilec.backends.cutedsl.emit.device.hopper import mma_operand  # noqa: E402
 from tilec.backends.cutedsl.emit.device.shared import Shared  # noqa: E402
@@ -21,38 +23,6 @@ from tilec.backends.cutedsl.emit.device.tma import swizzle_of  # noqa: E402
 
 DEPTH = 64
 ROW_MAJOR = Shared(BFloat16, 0, (128, DEPTH), panel=64, dims=(0, 1))
-
-
-def traced(function):
-    """CuTe's layouts exist only while it traces."""
-    found = []
-
-    def record():
-        found.append(function())
-
-    @cute.jit
-    def trace():
-        record()
-
-    cute.compile(trace, options="--gpu-arch sm_100a")
-    return found[0]
-
-
-def leaves(nested):
-    return [leaf for part in nested for leaf in leaves(part)] if isinstance(nested, tuple) else [nested]
-
-
-def offsets(layout):
-    """What the layout gives for each of its indices, in order."""
-    found = np.zeros(1, np.int64)
-    for size, stride in zip(leaves(layout.shape), leaves(layout.stride), strict=True):
-        found = (np.arange(size)[:, None] * stride + found).ravel()
-    return found
-
-
-def as_matrix(layout, rows):
-    """Of a layout ((rows, columns), 1, further columns)."""
-    return offsets(layout).reshape(-1, rows).T
 
 
 def copied_words(loads, size, words):
@@ -126,6 +96,16 @@ def test_a_stored_operand_is_where_the_tensor_cores_read_it(rows, warpgroups):
         check_strips(tile, shape.register_operand(DEPTH).axes, warpgroups * 128, False, expected)
 
     traced(check)
+
+
+def test_a_fragment_in_the_wrong_lanes_is_noticed():
+    shape = TiledMma.divide(TCGEN05, 128, 16, 1)
+    tile = device.TmemTile(Float32, 0, (128, 16), 128)
+    expected = np.add.outer(np.arange(128) << 16, np.arange(16))
+    traced(lambda: check_strips(tile, shape.accumulator().axes, 128, True, expected))
+    as_on_hopper = replace(shape, height=64).accumulator()
+    with pytest.raises(AssertionError):
+        traced(lambda: check_strips(tile, as_on_hopper.axes, 128, True, expected))
 
 
 def test_operands_in_shared_memory_are_laid_out_as_cute_would():
