@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--after", metavar="PASS", help="with --emit plan, show the plan as this pass leaves it")
     add("-o", dest="output", type=Path, metavar="PATH", help="a file; for ptx and cubin, a folder")
 
-    add = command("explain", "show every choice that a backend makes for a kernel; needs no GPU", *building)
+    add = command("explain", "summarise how a backend will run a kernel; needs no GPU", *building)
     add("--backend", choices=_COMPILERS, help="default: the fastest for the architecture")
 
     add = command("export", "build a package of compiled kernels; needs no GPU", "--arch", "--kernel", "--set")

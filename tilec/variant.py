@@ -138,7 +138,7 @@ class Backend(Protocol):
         """A Python module that runs without tilec, or a `ScheduleError`."""
 
     def explain(self, variant: Variant, schedule: Schedule) -> str:
-        """Every decision that was taken, for a person to read."""
+        """The main decisions, and why a fast path was lost, for a person to read."""
 
     def binaries(self, variant: Variant, schedule: Schedule) -> list[Binary]:
         """Compiles for the variant's target, with no GPU."""

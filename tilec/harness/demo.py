@@ -24,7 +24,7 @@ BACKENDS = ("cutedsl", "triton")
 _GPU_SECONDS = 600  # for one case. Only a GPU can hang, so on a CPU there is no limit for a busy machine to pass.
 _NEXT = {
     "less {build}/cutedsl/{name}.py": "the generated code",
-    "./dev tilec explain {file}": "every choice that the compiler made",
+    "./dev tilec explain {file}": "tile sizes, roles, layouts and memory",
     "./dev tilec verify {file}": "all examples, and empty sizes too",
     "less docs/tutorial.md": "write a kernel of your own",
 }
