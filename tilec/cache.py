@@ -21,6 +21,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from filelock import FileLock
 from platformdirs import user_cache_path
@@ -32,6 +33,17 @@ FORMAT = "v1"
 _UNWRITABLE = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST}
 _STARTED = time.time()
 _importing = threading.RLock()
+_making: dict[object, threading.Lock] = {}
+
+Item = TypeVar("Item")
+
+
+def once(table: dict[object, Item], key: object, make: Callable[[], Item]) -> Item:
+    """`table[key]`, which one thread makes if it is missing. Only the threads that want the same entry wait."""
+    with _making.setdefault(key, threading.Lock()):
+        if key not in table:
+            table[key] = make()
+        return table[key]
 
 
 def cache_root() -> Path:

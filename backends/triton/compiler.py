@@ -50,10 +50,10 @@ def _check_when_compiled(function: Any, launch: Launch) -> None:
     """A launch compiles the kernel again for each new specialisation, and each of those must be checked."""
     if not isinstance(function, triton.JITFunction) or hasattr(function, "unchecked_compile"):
         return
-    function.unchecked_compile = function._do_compile
+    function.unchecked_compile = unchecked = function._do_compile
 
     def checked_compile(*arguments: Any, **keywords: Any) -> Any:
-        kernel = function.unchecked_compile(*arguments, **keywords)
+        kernel = unchecked(*arguments, **keywords)
         try:
             _refuse_hazard(kernel, launch)
         except BackendError:

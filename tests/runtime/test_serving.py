@@ -1,5 +1,6 @@
 """The library as a server calls it: compiled, captured, on side streams and from several threads."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from contextvars import copy_context
@@ -7,9 +8,12 @@ from contextvars import copy_context
 import pytest
 import torch
 
+import tilec
 from tests.runtime.samples import affine
+from tilec.backends import simulator
 from tilec.harness import bench
 from tilec.kernels.benchmarks import delta_rule, gemm, scan
+from tilec.runtime import compile_cache
 from tilec.runtime.devices import default_device
 from tilec.runtime.guards import as_tuple
 from tilec.runtime.kernel import KERNELS, substituting
@@ -63,6 +67,36 @@ def test_threads_share_a_first_call(device):
         futures = {rows: threads.submit(copy_context().run, work, rows) for rows in range(9, 15)}
     for rows, future in futures.items():
         assert future.result() == [rows * 24 * (2 + turn) for turn in range(5)]
+
+
+def test_planning_one_call_holds_up_only_the_threads_that_make_the_same_call(monkeypatch, tmp_path):
+    entered, released, planned = threading.Event(), threading.Event(), []
+    choose = simulator.choose_schedule
+
+    def slow_for_nine_rows(variant, sizes, pinned):
+        planned.append(sizes["M"])
+        if sizes["M"] == 9:
+            entered.set()
+            released.wait(60)
+        return choose(variant, sizes, pinned)
+
+    def work(rows):
+        with tilec.use_backend("simulator"):
+            return kernel(torch.ones(rows, 24)).sum().item()
+
+    monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compile_cache, "_chosen", {})
+    monkeypatch.setattr(simulator, "choose_schedule", slow_for_nine_rows)
+    kernel = affine.with_schedule(None)
+    with ThreadPoolExecutor(3) as threads:
+        held = [threads.submit(work, 9) for _ in range(2)]
+        try:
+            assert entered.wait(30)
+            assert threads.submit(work, 5).result(30) == 5 * 48
+            assert not any(future.done() for future in held)
+        finally:
+            released.set()
+    assert [future.result() for future in held] == [9 * 48] * 2 and planned == [9, 5]
 
 
 @pytest.mark.gpu

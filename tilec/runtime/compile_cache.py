@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tilec.cache import cached_file, compiler_digest, digest, find_file
+from tilec.cache import cached_file, compiler_digest, digest, find_file, once
 from tilec.ir import Grid, Program
 from tilec.runtime.devices import backend_module
 from tilec.runtime.stored import loop_sizes, rounded_up
@@ -36,17 +36,18 @@ def choose_schedule(backend: str, variant: Variant, sizes: Mapping[str, int], pi
     # A backend may compile a candidate to see whether it fits, so its choice depends on that compiler's version.
     tool = _tool_version(backend)
     key = ("schedule", backend, tool, fingerprint(variant), tuple(bounding.items()), format_schedule(pinned))
-    if key in _chosen:
-        return _chosen[key]
-    if path := find_file(key, ".schedule"):
-        grids = sum(isinstance(op, Grid) for op in variant.program.body)
-        schedule = parse_schedule(path.read_text(encoding="utf-8"), grids)
-    else:
+
+    def choose() -> Schedule:
+        if path := find_file(key, ".schedule"):
+            grids = sum(isinstance(op, Grid) for op in variant.program.body)
+            return parse_schedule(path.read_text(encoding="utf-8"), grids)
         start = time.process_time()
         schedule = module.choose_schedule(variant, {**sizes, **bounding}, pinned)
         if time.process_time() - start > _WORTH_KEEPING:
             cached_file(key, ".schedule", lambda draft: draft.write_bytes(format_schedule(schedule).encode()))
-    return _chosen.setdefault(key, schedule)
+        return schedule
+
+    return once(_chosen, key, choose)
 
 
 def source(backend: str, variant: Variant, schedule: Schedule) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import logging
-import threading
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tilec.cache import once
 from tilec.errors import BackendError, ScheduleError
 from tilec.interpreter import check_host, interpret
 from tilec.ir import Grid, Program
@@ -28,7 +28,6 @@ INTERPRETER_TILE = 128
 log = logging.getLogger("tilec")
 
 _loaded: dict[object, Callable[..., Any]] = {}
-_compiling = threading.RLock()  # so that threads that start together do the work once
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,11 @@ def launcher(call: Call, backend: str, pinned: Schedule | str | None = None) -> 
         raise BackendError(f"the {backend} backend cannot run {call.definition.name}: {reason}")
     if backend == "interpreter":
         return _interpreted(call, read_schedule(call.program, pinned))
-    with _compiling, on_device(call.device):
+    with on_device(call.device):
         variant, schedule = plan(call, backend, target_of(call.device), pinned)
         log.debug("%s on %s: %s", call.definition.name, backend, format_schedule(schedule))
         key = (backend, call.device, call.program, frozenset(variant.storage.items()), variant.wide, schedule)
-        if key not in _loaded:
-            _loaded[key] = compile_cache.load(backend, variant, schedule)
-    run = _loaded[key]
+        run = once(_loaded, key, lambda: compile_cache.load(backend, variant, schedule))
     if call.device.type == "cuda" and torch.cuda.device_count() > 1:
         run = _switching_to(call.device, run)
     return Launcher(run, schedule)
