@@ -120,10 +120,22 @@ def _draw(spec: TensorSpec, draw: Any, shape: torch.Size, generator: torch.Gener
         values = torch.rand(shape, **random).mul_(high - low).add_(low)
     else:
         high = low + count if draw.distinct and draw.high is None else high
-        if high - low < (count if draw.distinct else 1):
-            raise ArgumentError(f"the example cannot draw {count} values for `{spec.name}` from {low} to {high}")
-        if draw.distinct:
-            values = torch.randperm(int(high - low), **random)[:count].view(shape) + int(low)
-        else:
-            values = torch.randint(int(low), int(high), shape, **random)
+        values = _integers(spec, range(math.ceil(low), math.ceil(high)), draw.distinct, count, random).view(shape)
     return values.sort().values if draw.sorted else values
+
+
+def _integers(spec: TensorSpec, choices: range, distinct: bool, count: int, random: dict[str, Any]) -> torch.Tensor:
+    low, high = choices.start, choices.stop
+    refusal = f"the example cannot draw {count}{' distinct' * distinct} values for `{spec.name}` from {low} to {high}"
+    if high - low < (count if distinct else 1):
+        raise ArgumentError(refusal)
+    if low < -(2**63) or high >= 2**63:
+        raise ArgumentError(f"{refusal}: the bounds must fit in 64 bits")
+    if not distinct:
+        return torch.randint(low, high, [count], **random)
+    if high - low > (2 if spec.dtype == torch.bool else 256**spec.dtype.itemsize):
+        raise ArgumentError(f"{refusal}: {spec.dtype} cannot tell that many apart")
+    # Adding its rank to each of a sorted sample makes them distinct, in memory that does not grow with the range.
+    ascending = torch.randint(low, high - count + 1, [count], **random).sort().values
+    ascending += torch.arange(count, device=ascending.device)
+    return ascending[torch.randperm(count, **random)]

@@ -2,7 +2,8 @@
 
 from tilec.language.binding import bind_sizes
 from tilec.language.checker import check
-from tilec.language.definition import Definition, Draw, Example, Parameter
+from tilec.language.definition import Definition, Example, Parameter
+from tilec.language.draw import Draw
 from tilec.language.files import load_file, load_text
 from tilec.language.signature import from_function
 from tilec.language.sizes import Dim, Size, evaluate

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from tilec.errors import CompileError, Location
 from tilec.ir import F32, I32, DType
 from tilec.language.context import suggestion
-from tilec.language.definition import Draw, Example, Parameter
+from tilec.language.definition import Example, Parameter
+from tilec.language.draw import Draw
 from tilec.language.python import convert
 from tilec.language.sizes import Size, evaluate, names_in
 
@@ -110,6 +112,7 @@ def _fault(draw: Draw, rank: int) -> str | None:
         "an integer must fit in 64 bits": any(
             isinstance(each, int) and not -(2**63) <= each < 2**63 for each in (*bounds, draw.scale, draw.offsets)
         ),
+        "`low` and `high` must be finite": any(type(each) is float and not math.isfinite(each) for each in bounds),
         "`low` and `high` go together": len(bounds) == 1,
         "`low` must be below `high`": [type(b) in (int, float) for b in bounds] == [True, True]
         and bounds[0] >= bounds[1],  # type: ignore[operator]

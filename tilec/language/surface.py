@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tilec.errors import CompileError
 from tilec.ir import BF16, E4M3, E5M2, F16, F32, I32, I64, DType
-from tilec.language.definition import Draw
+from tilec.language.draw import Draw
 from tilec.language.sizes import Size
 
 AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
