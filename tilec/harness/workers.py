@@ -25,7 +25,6 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-import tilec
 from tilec.errors import TilecError
 
 Result = TypeVar("Result")
@@ -162,7 +161,7 @@ class _Child:
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
-        paths = [str(Path(tilec.__file__).parent.parent), *map(os.path.abspath, sys.path)]
+        paths = [str(Path(__file__).parents[2]), *map(os.path.abspath, sys.path)]
         environment = {**self._defaults, **os.environ, "PYTHONPATH": os.pathsep.join(paths)}
         command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
         with theirs:  # what a task prints goes to standard error, and leaves the report alone

@@ -16,7 +16,7 @@ from torch._guards import Guard, TracingContext
 from tilec.ir import DTYPES, DType
 from tilec.language.surface import Builtin
 from tilec.runtime.arguments import Call
-from tilec.runtime.kernel import KERNELS, bound
+from tilec.runtime.registry import KERNELS
 
 _PLAIN = (torch.Tensor, bool, int, float, str, torch.dtype)
 _BUILTIN, _DTYPE, _OBJECT = "\0builtin ", "\0dtype ", "\0object "
@@ -61,7 +61,7 @@ def _call(token: str, keywords: list[str], *values: Any) -> Any:
     arguments, named = given[:positional], dict(zip(keywords, given[positional:]))
     kernel = KERNELS[token]
     if TracingContext.try_get():
-        _guard_outer_values(bound(kernel, arguments, named))
+        _guard_outer_values(kernel._bind(arguments, named))
     return kernel(*arguments, **named)
 
 

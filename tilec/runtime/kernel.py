@@ -10,11 +10,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
-from weakref import WeakValueDictionary
 
 import torch
 from torch.autograd import forward_ad
@@ -31,12 +29,11 @@ from tilec.runtime.gradients import Backward, Gradients, refuse_tangents, tracke
 from tilec.runtime.guards import Run, explaining_requirements, guarded
 from tilec.runtime.launchers import launcher
 from tilec.runtime.operators import Operator, allocate_results
+from tilec.runtime.pickling import SCRIPT_KERNELS, Script, reduce
+from tilec.runtime.registry import KERNELS
 from tilec.runtime.selection import chosen_schedule, known_schedule, named_backend
 from tilec.runtime.tensors import is_wrapper, lacks_memory
 from tilec.schedule import Schedule
-
-KERNELS: WeakValueDictionary[str, Kernel] = WeakValueDictionary()  # by token
-SCRIPT_KERNELS = "__tilec_script__"  # the global that holds a `Script`, in a file that `load` ran
 
 _tokens = itertools.count()
 _registering = threading.Lock()
@@ -108,12 +105,15 @@ class Kernel:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from tilec.runtime.pickling import reduce
-
-        return reduce(self)
+        return reduce(self, load)
 
     def __repr__(self) -> str:
         return f"<kernel {self.definition.name} at {self.definition.location}>"
+
+    def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
+        given = inspect.signature(self._call).bind(*arguments, **keywords)
+        given.apply_defaults()
+        return bind(self.definition, given.arguments)
 
     def _call_operator(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         with _untraced():
@@ -172,9 +172,7 @@ class Kernel:
 
 def bound(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
     """The call `kernel(*arguments, **keywords)`, checked and not run."""
-    given = inspect.signature(kernel._call).bind(*arguments, **keywords)
-    given.apply_defaults()
-    return bind(kernel.definition, given.arguments)
+    return kernel._bind(arguments, keywords)
 
 
 @contextmanager
@@ -186,14 +184,6 @@ def _untraced() -> Iterator[None]:
         yield
     finally:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
-
-
-@dataclass(frozen=True)
-class Script:
-    """A Python file that `load` ran. It is no module, so pickle needs this to find its kernels again."""
-
-    path: Path
-    kernels: dict[str, Kernel] = field(default_factory=dict)
 
 
 class KernelFile:
