@@ -143,7 +143,7 @@ def _rounds_f32_products(device: torch.device) -> bool:
 
 def _combine(atomic: Atomic, target: torch.Tensor, scatter: tuple[int, torch.Tensor] | None, tile: Any) -> None:
     """An atomic store. `scatter` has an axis of `target` and the indices along it, which are taken in order."""
-    function = {"add": torch.add, "max": torch.maximum, "min": torch.minimum}[atomic]
+    function: Any = {"add": torch.add, "max": torch.maximum, "min": torch.minimum}[atomic]
     tile = torch.as_tensor(tile, dtype=target.dtype, device=target.device)
     if scatter is None:
         target.copy_(function(target, tile))
