@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilec.analysis.grid import Workload
+from tilec.analysis.grid import Workload, lengths_at
 from tilec.backends.plain import VARIATIONS, plain_schedule
 from tilec.backends.triton.cost import Tiled
 from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, next_power_of_two
 from tilec.backends.triton.targets import lanes_of
-from tilec.ir import For, Grid, If, Map, Range, Value
+from tilec.ir import For, Grid, If, Range, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
-from tilec.ir.functions import FUNCTIONS, Number
-from tilec.ir.walk import ranges, walk
-from tilec.passes.simplify import simplify
-from tilec.passes.specialise import specialise, tile_sizes, tilings
+from tilec.ir.functions import Number
+from tilec.passes import canonical
+from tilec.passes.specialise import tile_sizes, tilings
 from tilec.passes.split import reduction_loop
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Variant
@@ -72,7 +71,7 @@ class _Chooser:
     def __init__(self, variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> None:
         self.usual = {tiling.name: _USUAL_TILE for tiling in tilings(variant.program) if tiling.fixed is None}
         tile_sizes(variant.program, {**self.usual, **pinned.tiles})
-        program = simplify(specialise(variant.program, self.usual))
+        program = canonical(variant, self.usual)
         known = evaluate_host(program, read_sizes(program, sizes), lambda _: _USUAL_TILE)
         self.grids = [_GridChooser(variant, op, known) for op in program.body if isinstance(op, Grid)]
 
@@ -87,20 +86,7 @@ class _Chooser:
 
 def _extents(grid: Grid, host: Mapping[Value, Number]) -> dict[Range, int]:
     """The length of each range in the middle iteration of those around it."""
-    values, extents = dict(host), {}
-    for op in walk([grid]):
-        if (
-            isinstance(op, Map)
-            and all(operand in values for operand in op.operands)
-            and op.result.dtype.kind != "float"
-        ):
-            values[op.result] = FUNCTIONS[op.function].scalar(*(values[operand] for operand in op.operands))
-        for each in ranges(op):
-            extents[each] = _UNKNOWN_TILED_LENGTH if each.axis else _UNKNOWN_LENGTH
-            if each.start in values and each.stop in values:
-                extents[each] = max(int(values[each.stop] - values[each.start]), 0)
-                values[each.index] = values[each.start] + max(extents[each] - 1, 0) // 2
-    return extents
+    return lengths_at(grid, host, 0.5, unknown=(_UNKNOWN_TILED_LENGTH, _UNKNOWN_LENGTH))
 
 
 class _GridChooser:

@@ -22,6 +22,7 @@ BINARY = (
     "{} + {}", "{} * {}", "tc.maximum({}, {})", "tc.minimum({}, {})", "{} / (2.0 + tc.abs({}))",
     "{} - 0.5 * {}",  # with fused multiply-adds, a product less itself is not quite zero
 )  # fmt: skip
+SUMS = ("{0} += {1}", "{0} -= {1}", "{0} += {1}", "{0} = gain * ({1}) + {0}", "{0} += {1}", "{0} -= ({1}) / 3.0")
 LARGEST_RANK_3 = 2**15  # elements, if a loop's tiles hold 32
 
 
@@ -435,9 +436,13 @@ class Writer(Draft):
         if self.chance(0.1):
             return f"{state} = tc.maximum({state}, {term})"
         if sums:
-            return f"{state} += {term}"
+            return self.sum_into(state, term)
         keep = "0.5" if self.chance(0.5) else f"tc.sigmoid({self.smaller(state.axes, 1)})"
         return f"{state} = {state} * {keep} + {term}"
+
+    def sum_into(self, state, term):
+        """The spelling follows from the text so far, and takes nothing from the random stream."""
+        return SUMS[len(self.lines) % len(SUMS)].format(state, term)
 
     def term(self, axes, depth, axis):
         """What one iteration of a loop over `axis` adds to a tile of `axes`."""

@@ -106,6 +106,11 @@ _INTERVALS: dict[str, Callable[..., Interval | None]] = {
 }
 
 
+def interval_of(function: str, *operands: Interval) -> Interval | None:
+    """Of an elementwise function's result, before it wraps around."""
+    return _INTERVALS[function](*operands) if function in _INTERVALS else None
+
+
 def _power_of_two_in(number: int) -> int:
     return min(number & -number, _LARGEST_MULTIPLE) or _LARGEST_MULTIPLE
 
@@ -146,6 +151,8 @@ class Bounds:
 
     def is_full(self, each: Range) -> bool:
         """Whether every tile of the range holds as many elements as it can."""
+        if each.full:
+            return True
         size = each.axis.capacity if each.axis else 1
         start, stop = self.constant(each.start), self.constant(each.stop)
         if start is not None and stop is not None:
@@ -265,8 +272,8 @@ class Bounds:
                 return Interval(int(op.value), int(op.value))
             case Iota():
                 return Interval(0, op.result.shape[0].capacity - 1)
-            case Map() if op.function in _INTERVALS and op.operands[-1].dtype.kind != "float":
-                return _INTERVALS[op.function](*map(self.interval, op.operands))
+            case Map() if op.operands[-1].dtype.kind != "float":
+                return interval_of(op.function, *map(self.interval, op.operands))
             case Arrange() | Window() | Mask() | Reduce(kind="max" | "min"):
                 return self.interval(op.operand)
             case Pick():

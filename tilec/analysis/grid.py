@@ -7,7 +7,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -109,8 +108,8 @@ class Workload(GridAnalysis):
     def __init__(self, grid: Grid, host: Mapping[Value, Number], variant: Variant) -> None:
         super().__init__(grid)
         self.variant = variant
-        self.lengths = _lengths(grid, host, progress=0.5)
-        first, last = (sum(_lengths(grid, host, progress).values()) for progress in (0, 1))
+        self.lengths = lengths_at(grid, host, progress=0.5)
+        first, last = (sum(lengths_at(grid, host, progress).values()) for progress in (0, 1))
         self.is_even = abs(first - last) <= min(first, last) / 8  # its iterations take about equally long
 
     def count(self, each: Range, tiles: Mapping[str, int]) -> int:
@@ -147,16 +146,30 @@ def _steps(block: Block, loops: tuple[Range, ...]) -> Iterator[Step]:
             yield from _steps(inner, (*loops, *ranges(op)))
 
 
-def _lengths(grid: Grid, host: Mapping[Value, Number], progress: float) -> dict[Range, int]:
-    """How long each range is when those around it have gone the share `progress` of their way."""
-    values, lengths = dict(host), {}
+def lengths_at(
+    grid: Grid, host: Mapping[Value, Number], progress: float, unknown: tuple[int, int] = (UNKNOWN_LENGTH, 1)
+) -> dict[Range, int]:
+    """How long each range is when those around it have gone the share `progress` of their way.
+
+    `unknown` has the lengths to assume where the bounds are loaded: of a range of tiles, and of one of integers.
+    """
+    values, lengths, defined = dict(host), {}, definitions(grid.body)
+
+    def outermost(bound: Value, function: str) -> Number | None:
+        """A range that something loaded may shorten, by adding to its start or capping its stop, is taken whole."""
+        op = defined.get(bound)
+        choices = (bound, *(op.operands if isinstance(op, Map) and op.function == function else ()))
+        return next((values[choice] for choice in choices if choice in values), None)
+
     for op in walk([grid]):
         for each in ranges(op):
-            lengths[each] = UNKNOWN_LENGTH if each.axis else 1
-            if each.start in values and each.stop in values:
-                lengths[each] = max(0, int(values[each.stop] - values[each.start]))
-                values[each.index] = values[each.start] + int(max(0, lengths[each] - 1) * progress)
+            lengths[each] = unknown[0] if each.axis else unknown[1]
+            start, stop = outermost(each.start, "add"), outermost(each.stop, "minimum")
+            if start is not None and stop is not None:
+                lengths[each] = max(0, int(stop - start))
+                values[each.index] = start + int(max(0, lengths[each] - 1) * progress)
         if isinstance(op, Map) and op.result.dtype.kind != "float":
-            with suppress(KeyError):
-                values[op.result] = FUNCTIONS[op.function].scalar(*(values[operand] for operand in op.operands))
+            known = [values[operand] for operand in op.operands if operand in values]
+            if len(known) == len(op.operands):
+                values[op.result] = FUNCTIONS[op.function].scalar(*known)
     return lengths

@@ -212,7 +212,8 @@ class Range:
 
     With no axis, `index` takes every integer. With one, it is the first index of each tile, so it
     steps by the axis's size, and the axis holds `min(size, stop - index)` real elements.
-    `reverse` visits the same values from the last to the first.
+    `reverse` visits the same values from the last to the first. A pass sets `full` if it has chosen the bounds so
+    that no tile is short.
     """
 
     index: Value
@@ -220,6 +221,11 @@ class Range:
     stop: Value
     axis: Axis | None = None
     reverse: bool = False
+    full: bool = False
+
+    @property
+    def step(self) -> int:
+        return self.axis.capacity if self.axis else 1
 
 
 @dataclass(frozen=True, eq=False)

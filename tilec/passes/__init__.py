@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tilec.ir import Grid, Program
 from tilec.ir.verify import Checks, program_problems, refuse
+from tilec.passes.algebra import algebra
+from tilec.passes.loops import split_masked_loops, unswitch
 from tilec.passes.mask import mask
 from tilec.passes.narrow import narrow
 from tilec.passes.simplify import simplify
@@ -14,7 +16,21 @@ from tilec.passes.split import split
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Variant
 
-__all__ = ["lower", "options_of", "tilings"]
+__all__ = ["canonical", "lower", "options_of", "tilings"]
+
+_Pass = tuple[str, Callable[[Program], Program]]
+
+
+def canonical(variant: Variant, tiles: Mapping[str, int]) -> Program:
+    """The variant's program with sized tiles and its loops in their plainest form. The cost models read this."""
+    return _run(
+        variant.program,
+        ("check", lambda program: program),
+        ("specialise", lambda program: specialise(program, tiles)),
+        ("simplify", simplify),
+        ("unswitch", lambda program: unswitch(program, variant.wide)),
+        ("algebra", algebra),
+    )
 
 
 def lower(variant: Variant, schedule: Schedule) -> Program:
@@ -22,16 +38,17 @@ def lower(variant: Variant, schedule: Schedule) -> Program:
 
     Every `Const` of the result is in the host program, and is meant to be printed where it is used.
     """
-    passes: tuple[tuple[str, Callable[[Program], Program]], ...] = (
-        ("check", lambda program: program),
-        ("specialise", lambda program: specialise(program, schedule.tiles)),
-        ("simplify", simplify),
+    return _run(
+        canonical(variant, schedule.tiles),
         ("split", lambda program: split(program, schedule)),
+        ("split_masked_loops", lambda program: split_masked_loops(program, variant.wide)),
         ("mask", mask),
         ("narrow", lambda program: narrow(program, variant.wide)),
         ("simplify", simplify),  # `mask` and `narrow` leave behind what they replaced, and a cast at each use
     )
-    program = variant.program
+
+
+def _run(program: Program, *passes: _Pass) -> Program:
     for name, run in passes:
         program = run(program)
         if Checks.after_every_pass:

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from tilec.ir import Axis, Dimension, Op, Program, Range, Span, Tensor, Value
-from tilec.ir.walk import Operand
+from tilec.ir.walk import AnyOp, Operand, definitions
 
 Item = TypeVar("Item")
 
@@ -28,6 +28,18 @@ def rebuild(item: Item, rule: Callable[[Any], Any]) -> Item:
         return part
 
     return visit(item)  # type: ignore[no-any-return]
+
+
+def copied(op: AnyOp, axes: Mapping[Axis, Axis]) -> AnyOp:
+    """`op` with new values for all that it defines, and with these axes in place of its own."""
+    own = definitions((op,))
+
+    def rule(item: Any) -> Any:
+        if isinstance(item, Value) and item in own:
+            return replace(item, shape=tuple(axes.get(axis, axis) for axis in item.shape))
+        return axes.get(item, item)
+
+    return rebuild(op, rule)
 
 
 def resize_tensors(program: Program, mapping: Mapping[Value, Value]) -> Program:

@@ -34,6 +34,7 @@ from tilec.ir import (
     Map,
     Op,
     Program,
+    Reduce,
     Tensor,
     Value,
 )
@@ -162,6 +163,9 @@ class Simplifier:
                 return self.arrange(op)
             case Dot() if op.accumulator and self.number(op.accumulator) == 0:
                 return self.share(replace(op, accumulator=None))
+            case Reduce() if (number := self.number(op.operand)) is not None and (number == 0 or op.kind != "sum"):
+                constant = self.constant(number, op.result.dtype)
+                return self.arrange(Arrange(op.result, constant, (), location=op.location))
             case Load() if op.tensor in self.written:
                 self.append(op)
                 return op.result

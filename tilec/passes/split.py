@@ -16,7 +16,6 @@ The second launch takes smaller tiles where nothing in it can tell, so that it t
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from tilec.analysis.reductions import reduction_loop
 from tilec.errors import ScheduleError
@@ -46,9 +45,9 @@ from tilec.ir import (
     Value,
 )
 from tilec.ir.builder import Builder
-from tilec.ir.walk import definitions, uses, walk
+from tilec.ir.walk import uses, walk
 from tilec.passes.dead_code import remove_dead_code
-from tilec.passes.rebuild import rebuild
+from tilec.passes.rebuild import copied
 from tilec.passes.simplify import simplify
 from tilec.schedule import Schedule
 from tilec.variant import ALIGNMENT
@@ -118,7 +117,7 @@ class _Splitter:
                 sizes.append(build.const(axis.capacity if axis else 1, I64))
                 continue
             length = build.map("maximum", build.map("sub", each.stop, each.start), 0)
-            sizes.append(length if axis else _ceil_div(build, length, _step(each)))
+            sizes.append(length if axis else _ceil_div(build, length, each.step))
         sizes[-1] = build.map("mul", _ceil_div(build, sizes[-1], _ROW), _ROW)
         name = f"{value.name or 'sum'}_parts"
         while name in self.names:
@@ -132,13 +131,13 @@ class _Splitter:
         indices: list[Index] = [part]
         for each, axis in self.layout(value):
             offset = build.map("sub", each.index, each.start) if each else build.const(0, I64)
-            indices.append(Span(offset, axis) if axis else build.map("floordiv", offset, _step(each) if each else 1))
+            indices.append(Span(offset, axis) if axis else build.map("floordiv", offset, each.step if each else 1))
         return tuple(indices)
 
     def partial_sums(self, part: Value, workspaces: list[Tensor]) -> Block:
         build, each = Builder(self.loop.location), self.loop.range
         length = build.map("maximum", build.map("sub", each.stop, each.start), 0)
-        share = build.map("mul", _ceil_div(build, length, _step(each) * self.parts), _step(each), name="share")
+        share = build.map("mul", _ceil_div(build, length, each.step * self.parts), each.step, name="share")
         start = build.map("add", each.start, build.map("mul", part, share), name="start")
         stop = build.map("minimum", build.map("add", start, share), each.stop, name="stop")
         zeros = tuple(build.arrange(build.const(0, F32), value.shape) for value in self.loop.results)
@@ -158,10 +157,6 @@ class _Splitter:
         return (*self.before, *build.finish(), *self.after)
 
 
-def _step(each: Range) -> int:
-    return each.axis.capacity if each.axis else 1
-
-
 def _ceil_div(build: Builder, value: Value, divisor: int) -> Value:
     return build.map("floordiv", build.map("add", value, divisor - 1), divisor)
 
@@ -172,16 +167,8 @@ def _renamed(axis: Axis) -> Axis:
 
 def _copy(grid: Grid, axes: dict[Axis, Axis]) -> Grid:
     """`grid` with values of its own, and with these axes. The axes of its loops are renamed."""
-    own = definitions((grid,))
     inner = [op.range.axis for op in walk(grid.body) if isinstance(op, For) and op.range.axis]
-    axes = {**{axis: _renamed(axis) for axis in inner}, **axes}
-
-    def rule(item: Any) -> Any:
-        if isinstance(item, Value) and item in own:
-            return replace(item, shape=tuple(axes.get(axis, axis) for axis in item.shape))
-        return axes.get(item, item)
-
-    return rebuild(grid, rule)
+    return copied(grid, {**{axis: _renamed(axis) for axis in inner}, **axes})
 
 
 def _with_small_tiles(grid: Grid) -> Grid:

@@ -21,9 +21,7 @@ from tilec.backends.plain import VARIATIONS, plain_schedule
 from tilec.errors import ScheduleError
 from tilec.ir import F32, Grid, Program
 from tilec.ir.evaluate import evaluate_host, read_sizes
-from tilec.passes import lower, options_of, tilings
-from tilec.passes.simplify import simplify
-from tilec.passes.specialise import specialise
+from tilec.passes import canonical, lower, options_of, tilings
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Storage, Target, Variant
 
@@ -95,7 +93,7 @@ def _choose(
 
 
 def _workloads(variant: Variant, sizes: Mapping[str, int]) -> list[DotWorkload]:
-    probe = simplify(specialise(variant.program, _filled(variant.program, {}, PROBE_TILE)))
+    probe = canonical(variant, _filled(variant.program, {}, PROBE_TILE))
     host = evaluate_host(probe, read_sizes(probe, sizes), lambda _: PROBE_TILE)
     return [DotWorkload(op, host, variant) for op in probe.body if isinstance(op, Grid)]
 

@@ -1,0 +1,263 @@
+"""Cuts a loop's range where a condition changes, so that the condition is a constant in the parts.
+
+`unswitch` turns a branch into bounds, if its condition is the same in every iteration or is monotone in the index:
+
+    for %k in tiles(0, %K):
+      if %k < %live:               ->     for %k in tiles(0, the end of the last tile that starts below %live):
+        %acc = dot ...                      %acc = dot ...
+
+`split_masked_loops` gives the iterations in which a mask hides nothing a loop of their own:
+
+    for %n in tiles(0, %stop):            for %n in tiles(0, %diagonal):      %p = exp %s
+      %p = exp where(causal, %s)   ->     for %n in tiles(%diagonal, %stop):  %p = exp where(causal, %s)
+
+Every tile keeps its place and its order. Iterations are dropped only if they fold away to nothing. That is not so of
+attention's masked ones, as their weights of zero would still pass on a NaN among the values.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from tilec.analysis.bounds import Bounds
+from tilec.analysis.dataflow import Dataflow, read_after_write
+from tilec.analysis.grid import axes_of
+from tilec.analysis.regions import EVERYWHERE, Region, Regions
+from tilec.ir import BOOL, Arrange, Axis, Block, Const, Dot, For, Grid, If, Map, Op, Program, Range, Value
+from tilec.ir.builder import Builder
+from tilec.ir.walk import definitions, expand, map_blocks, substitute, walk
+from tilec.passes.rebuild import copied
+from tilec.passes.simplify import Simplifier, simplify
+
+_MOST_CONDITIONS = 3  # of one loop, each of which may double it
+_MOST_TRIED = 16  # conditions of one loop, as each try folds its whole body
+_FEWEST_ITERATIONS = 4  # a loop that is no longer than this is not worth a second copy
+
+_Facts = Mapping[Value, bool]
+
+
+def unswitch(program: Program, wide: bool) -> Program:
+    tried: set[tuple[Value, Value]] = set()  # a loop's index and a condition that has given it bounds
+    for _ in range(_MOST_CONDITIONS):
+        before, program = program, _rewritten(program, wide, lambda cutter, loop: cutter.unswitched(loop, tried))
+        if program is before:
+            break
+    return program
+
+
+def split_masked_loops(program: Program, wide: bool) -> Program:
+    return _rewritten(program, wide, _Cutter.unmasked)
+
+
+def _rewritten(program: Program, wide: bool, rule: Callable[[_Cutter, For], Block | None]) -> Program:
+    cutter, changed = _Cutter(program, wide), set[Value]()
+
+    def visit(op: Op) -> Block:
+        # A loop round one that has changed waits for the next round, when the analyses know the new values.
+        if not isinstance(op, For) or (changed and any(each.range.index in changed for each in _loops(op.body))):
+            return (op,)
+        new = rule(cutter, op)
+        changed.update([op.range.index] if new else ())
+        return (op,) if new is None else new
+
+    body = expand(program.body, visit)
+    return simplify(replace(program, body=body)) if changed else program
+
+
+def _loops(block: Block) -> Iterator[For]:
+    return (op for op in walk(block) if isinstance(op, For))
+
+
+def _has(block: Block, kind: type[Op]) -> bool:
+    return any(isinstance(op, kind) for op in walk(block))
+
+
+def _can_be_copied(loop: For) -> bool:
+    """A second store to a tensor would have to be ordered with the first."""
+    return _has(loop.body, Dot) and not _has(loop.body, For) and not any(op.has_effect for op in walk(loop.body))
+
+
+class _Cutter:
+    def __init__(self, program: Program, wide: bool) -> None:
+        self.program, self.wide = program, wide
+
+    @cached_property
+    def definitions(self) -> dict[Value, Op]:
+        return definitions(self.program.body)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return Bounds(self.program, self.wide)
+
+    @cached_property
+    def grids(self) -> list[Grid]:
+        return [op for op in self.program.body if isinstance(op, Grid)]
+
+    @cached_property
+    def axis_names(self) -> set[str]:
+        return {axis.name for grid in self.grids for axis in axes_of(grid)}
+
+    @cached_property
+    def computed(self) -> set[Value]:
+        """What comes from a tile or from a store. A producer warp could not follow bounds that depend on it."""
+        found: set[Value] = set()
+        for grid in self.grids:
+            dataflow = Dataflow(grid.body)
+            tiles = [value for value in dataflow.inputs if value.shape]
+            found |= dataflow.dependents([*tiles, *read_after_write(grid.body)])
+        return found
+
+    def regions(self, loop: For) -> Regions | None:
+        regions = Regions(loop, self.definitions, self.bounds, self.computed)
+        return regions if regions.is_solvable() else None
+
+    def unswitched(self, loop: For, tried: set[tuple[Value, Value]]) -> Block | None:
+        branches = {op.condition: op for op in walk(loop.body) if isinstance(op, If)}
+        conditions = [each for each in {**branches, **self.masks(loop)} if (loop.range.index, each) not in tried]
+        regions = self.regions(loop) if conditions else None
+        if regions is None:
+            return None
+        for condition in conditions[:_MOST_TRIED]:
+            for truth in (True, False):
+                outer = regions.possibly(condition, truth)
+                if outer is None or outer == EVERYWHERE:
+                    continue
+                is_exact = regions.surely(condition, truth) == outer
+                facts = {condition: truth} if is_exact else {}
+                if self.is_idle(loop, {condition: not truth}):
+                    tried.add((loop.range.index, condition))
+                    return self.trimmed(loop, regions, outer, facts)
+                holds_dot = condition in branches and _has((branches[condition],), Dot)
+                if is_exact and holds_dot and _can_be_copied(loop) and not self.is_idle(loop, facts):
+                    return self.cut(loop, regions, outer, facts, {condition: not truth})
+        return None
+
+    def unmasked(self, loop: For) -> Block | None:
+        masks = {mask: truth for mask, truth in self.masks(loop).items() if len(mask.shape) > 1}
+        regions = self.regions(loop) if masks and _can_be_copied(loop) and not self.is_short(loop.range) else None
+        if regions is None:
+            return None
+        common: Region | None = EVERYWHERE
+        facts = {}
+        for mask, truth in masks.items():
+            for part in self.conjuncts(mask, truth):
+                if (region := regions.surely(part, truth)) is not None:
+                    common, facts[part] = regions.intersection(common, region), truth
+        if common is None or regions.varying.isdisjoint(facts):
+            return None
+        return self.cut(loop, regions, common, facts, {})
+
+    def masks(self, loop: For) -> dict[Value, bool]:
+        """The conditions that put a constant in place of some elements, with the truth at which they do not."""
+        found = {}
+        for op in walk(loop.body):
+            match op:
+                case Map(function="where", operands=(condition, first, second)) if op.result.shape:
+                    if bool(first.shape) != bool(second.shape):
+                        found[condition] = bool(first.shape)
+                    elif not first.shape and self.bounds.is_zero(first) != self.bounds.is_zero(second):
+                        found[condition] = self.bounds.is_zero(first)  # a bias that is added
+                case Map(function="cast", operands=(condition,)) if condition.dtype == BOOL and op.result.shape:
+                    found[condition] = True
+        return found
+
+    def conjuncts(self, condition: Value, truth: bool) -> Iterator[Value]:
+        """Conditions that must all be `truth` for this one to be."""
+        pending, seen = [condition], {condition}
+        while pending:
+            op = self.definitions.get(value := pending.pop())
+            if isinstance(op, Map) and op.function == ("and" if truth else "or"):
+                pending += [operand for operand in op.operands if operand not in seen]
+                seen.update(op.operands)
+            else:
+                yield value
+
+    def is_short(self, each: Range) -> bool:
+        """Whether a range surely has few iterations, as one over the elements of another loop's tile has."""
+        lengths = [self.bounds.interval(each.stop).high - self.bounds.interval(each.start).low]
+        for stop, above in self.offsets(each.stop, "minimum"):
+            lengths += [above - below for start, below in self.offsets(each.start, "maximum") if start is stop]
+        return min(lengths) <= _FEWEST_ITERATIONS * each.step
+
+    def offsets(self, value: Value, through: str, depth: int = 4) -> Iterator[tuple[Value, int]]:
+        """Scalars with a constant to add, of which `value` is the minimum or the maximum."""
+        yield value, 0
+        op = self.definitions.get(value)
+        if not depth or not isinstance(op, Map):
+            return
+        if op.function == through:
+            yield from (found for operand in op.operands for found in self.offsets(operand, through, depth - 1))
+        elif op.function in ("add", "sub") and (number := self.bounds.constant(op.operands[1])) is not None:
+            shift = number if op.function == "add" else -number
+            yield from ((base, offset + shift) for base, offset in self.offsets(op.operands[0], through, depth - 1))
+
+    def is_idle(self, loop: For, facts: _Facts) -> bool:
+        """Whether an iteration changes nothing if the facts hold."""
+        assumed, simplifier = _assuming(loop, facts), Simplifier()
+        simplifier.visit((*(op for op in self.program.body if isinstance(op, Const)), *assumed.body))
+        has_effect = any(op.has_effect for op in walk(simplifier.scopes[0].ops))
+        return not has_effect and simplifier.resolve(assumed.yields) == loop.carried
+
+    def trimmed(self, loop: For, regions: Regions, region: Region, facts: _Facts) -> Block:
+        build, each = regions.builder, loop.range
+        first, last = (end and _index_at(build, each, regions.position(end)) for end in region)
+        stop = build.map("minimum", last, each.stop, name="stop") if last else each.stop
+        narrowed = replace(loop, range=replace(each, start=first or each.start, stop=stop))
+        return (*build.finish(), _assuming(narrowed, facts))
+
+    def cut(self, loop: For, regions: Regions, region: Region, inside: _Facts, outside: _Facts) -> Block:
+        """Up to three loops: over the iterations before the region, in it and after it."""
+        build, each = regions.builder, loop.range
+        first, last = (end and regions.position(end) for end in region)
+        if first and last:
+            last = build.map("maximum", first, last)
+        # A short last tile needs a mask, so it is left to the last loop if that one may take any iteration.
+        keeps_tail = last is not None and not outside
+        if keeps_tail:
+            length = build.map("maximum", build.map("sub", each.stop, each.start), 0)
+            full_tiles = build.map("floordiv", length, each.step)
+            first, last = (end and build.map("minimum", end, full_tiles) for end in (first, last))
+        parts, start = [], each.start
+        for end, facts in ((first, outside), (last, inside)):
+            if end:
+                following = _index_at(build, each, end)
+                stop = build.map("minimum", following, each.stop, name="stop")
+                parts.append((replace(each, start=start, stop=stop, full=each.full or keeps_tail), facts))
+                start = following
+        parts.append((replace(each, start=start), outside if last else inside))
+
+        *earlier, (final, final_facts) = parts[::-1] if each.reverse else parts
+        state = loop.initial
+        for part, facts in earlier:
+            axes = {each.axis: self.renamed(each.axis)} if each.axis else {}
+            copy = copied(_assuming(replace(loop, range=part, initial=state), facts), axes)
+            build.emit(copy)
+            state = copy.results
+        return (*build.finish(), _assuming(replace(loop, range=final, initial=state), final_facts))
+
+    def renamed(self, axis: Axis) -> Axis:
+        names = (f"{axis.name}_{number}" for number in itertools.count(2))
+        name = next(name for name in names if name not in self.axis_names)
+        self.axis_names.add(name)
+        return replace(axis, name=name)
+
+
+def _index_at(build: Builder, each: Range, position: Value) -> Value:
+    return build.map("add", each.start, build.map("mul", position, each.step), name="cut")
+
+
+def _assuming(loop: For, facts: _Facts) -> For:
+    """The loop with constants in place of these conditions."""
+    build = Builder(loop.location)
+    constants = {condition: build.const(truth, BOOL) for condition, truth in facts.items()}
+    for condition, constant in constants.items():
+        if condition.shape:
+            constants[condition] = build.define(Arrange(replace(condition), constant, (), location=loop.location))
+
+    def replaced(block: Block) -> Block:
+        return tuple(map_blocks(substitute(op, constants), replaced) for op in block)
+
+    return replace(loop, body=(*build.finish(), *replaced(loop.body)))
