@@ -50,6 +50,8 @@ def simulate(
                 raise Fault(f"{ILLEGAL}: {text}", location)
             if all(host[each.start] < host[each.stop] for each in plan.grid.ranges):
                 scalars = _evaluated(Program("", (), (), (), plan.host, None), host)
+                reciprocals = [op for op in plan.host if isinstance(op, p.Reciprocal)]
+                scalars |= {op.result: 2**62 // max(scalars[op.value], 1) + 1 for op in reciprocals}
                 memory = GlobalMemory(tensors, set(written(plan.grid.body)))
                 _launch(plan, {value: fit(number, value.dtype) for value, number in scalars.items()}, memory, chance)
     if isinstance(program.returns, tuple):

@@ -84,6 +84,7 @@ def issued(monkeypatch):
     stand_ins = {"cute": recorder, "warpgroup": mock.Mock(), "mma_operand": in_shared_memory, "typed": same}
     for name, stand_in in {**stand_ins, "pack": lambda low, high: [low, high]}.items():
         monkeypatch.setattr(hopper, name, stand_in)
+    monkeypatch.setattr(hopper, "source_location", mock.MagicMock())
     return instructions
 
 

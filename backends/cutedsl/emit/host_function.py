@@ -26,6 +26,9 @@ def write_host_function(printer: Printer, name: str, kernel: str, signature: Sig
                 cta_group=each.paired and "tcgen05.CtaGroup.TWO",
             )
             out.line(f"{printer.names.of(each)} = {made}")
+        # Without this, a profiler shows a name that spells out the type of every argument. The word "cutlass"
+        # stays in it, because ptxas makes other machine code for a kernel whose name lacks that.
+        out.line(f"{kernel}.set_name_prefix({kernel!r}, keep_mangled_name=False)")
         out.line(f"kernel = {call(kernel, *signature.kernel_arguments(printer))}")
         out.line(_launch(printer))
 

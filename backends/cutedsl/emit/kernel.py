@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.emit.printer import Printer
 from tilec.backends.cutedsl.emit.signature import Signature
-from tilec.backends.cutedsl.emit.syntax import TYPES, call
+from tilec.backends.cutedsl.emit.syntax import TYPES, call, scaled
 from tilec.ir.walk import free_values, walk
 
 LOCALS = ("warp_group", "copy", "packed", "warp", "shared", "private", "tmem")
@@ -101,9 +101,10 @@ def _first_warp(plan: p.Plan, role: p.Role) -> int:
 
 def _write_role(printer: Printer, role: p.Role) -> None:
     plan, out = printer.plan, printer.out
+    out.source(plan.grid.location)
     barrier: int | str | None = role.barrier
     if role.barrier and plan.packing.count > 1:
-        barrier = f"{role.barrier} + packed * {plan.packing.barriers}"
+        barrier = f"{role.barrier} + {scaled('packed', plan.packing.barriers)}"
     first, copies = _first_warp(plan, role), role.copies > 1 and role.copies
     joined = call("join_role", "warp", f"first={first}", warps=role.warps, copies=copies, barrier=barrier)
     out.line(f"warp_group, copy = {joined}")

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 MODULES = (
+    "source_lines",
     "scalars",
     "tiles",
     "tile_order",
@@ -22,11 +23,16 @@ MODULES = (
 )
 IMPORTS = """\
 import itertools
+import linecache
 import math
 import operator
+import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
+from types import FrameType
 from typing import Any
 
 import cutlass
@@ -36,6 +42,7 @@ import torch
 from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float16, Float32, Int8, Int16, Int32, Int64
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm, scf
+from cutlass._mlir_helpers.op import loc_transform
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 """
 

@@ -60,7 +60,8 @@ def emit_module(variant: Variant, schedule: Schedule, program: Program, plans: l
 
 def _print_launch(plan: p.Plan, program: Program, names: Names, kernel: str, host: str, launch: str) -> _Launch:
     numbers = constants(program) | {op.result: op.value for op in plan.host if isinstance(op, Const)}
-    printer = Printer(plan, names, {value: constant(number, value.dtype) for value, number in numbers.items()})
+    texts = {value: constant(number, value.dtype) for value, number in numbers.items()}
+    printer = Printer(program, plan, names, texts)
     signature = Signature(plan, numbers)
     signature.reserve_names(printer)
     write_kernel(printer, kernel, signature)

@@ -7,7 +7,7 @@ out[m, :] = tc.exp(x[m, :] - peak)      ->      x_tile = load_global(x, ...)
 from __future__ import annotations
 
 from tilec.backends.cutedsl import plan as p
-from tilec.ir import Arrange, For, If, Iota, Map, Op, Reduce, Scan, Value
+from tilec.ir import Arrange, Const, For, If, Iota, Map, Op, Program, Reduce, Scan, Value
 from tilec.ir.walk import definitions, uses
 
 # What follows the operand's name. A function that is not listed is its own word, as in `x_exp`.
@@ -28,8 +28,9 @@ _OPERATION_WORDS: dict[type[Op], str] = {Scan: "cumsum", p.MaskTail: "masked", p
 class ValueNames:
     """A value's `subject` is the nearest name in what it is computed from. Its `hint` adds what was done to that."""
 
-    def __init__(self, plan: p.Plan) -> None:
-        self._defined = definitions((*plan.host, *plan.prologue, *(op for role in plan.roles for op in role.body)))
+    def __init__(self, program: Program, plan: p.Plan) -> None:
+        on_host = (*(op for op in program.body if isinstance(op, (Const, Map))), *plan.host)
+        self._defined = definitions((*on_host, *plan.prologue, *(op for role in plan.roles for op in role.body)))
         self._stored = {op.view.buffer: op.value for op in plan.ops if isinstance(op, (p.StoreShared, p.StoreTmem))}
         self._subjects: dict[Value, str] = {}
         for value in self._defined:  # in program order, so that no search goes deep
@@ -38,7 +39,9 @@ class ValueNames:
     def hint(self, value: Value) -> str:
         op = self._defined.get(value)
         if op is None:
-            return value.name or "host_scalar"
+            return value.name
+        if isinstance(op, p.Reciprocal):
+            return f"{self.hint(op.value)}_reciprocal"
         copied = isinstance(op, Arrange) or (isinstance(op, Map) and op.function == "cast")
         if value.name and not (copied and value.name == uses(op)[0].name):
             return value.name
@@ -51,6 +54,8 @@ class ValueNames:
         return self.hint(self._stored[buffer]) if buffer in self._stored else "scratch"
 
     def _subject(self, value: Value) -> str:
+        if isinstance(self._defined.get(value), Const):  # equal constants are one value, so its name may mislead
+            return ""
         if value not in self._subjects:
             self._subjects[value] = ""  # a loop's values depend on themselves
             self._subjects[value] = value.name or self._origin(value)
@@ -96,6 +101,8 @@ class ValueNames:
                 return _FUNCTION_WORDS.get(op.function, op.function)
             case p.FastDivide():
                 return "remainder" if op.remainder else "quotient"
+            case Arrange() if isinstance(source := self._defined.get(op.operand), Const):
+                return "filled" if source.value else "zeros"
             case Arrange():
                 return "transposed" if len(op.dims) == len(value.shape) else "broadcast"
             case Reduce():

@@ -11,7 +11,7 @@ from tilec.backends.cutedsl.emit.names import ValueNames
 from tilec.backends.cutedsl.emit.syntax import TYPES, call, constant
 from tilec.backends.cutedsl.plan.layout import Layout
 from tilec.backends.naming import Names, Writer
-from tilec.ir import Arrange, Block, Const, Iota, Map, Op, Value
+from tilec.ir import Arrange, Block, Const, Iota, Map, Op, Program, Value
 from tilec.ir.functions import FUNCTIONS
 from tilec.ir.walk import results, users
 
@@ -27,9 +27,9 @@ def spell(op: Op, printer: Printer) -> str | None:
 class Printer:
     """The locals `warp_group` and `copy` say which thread and copy of the role this is. `tmem` is TMEM's address."""
 
-    def __init__(self, plan: p.Plan, names: Names, constants: Mapping[Value, str]) -> None:
+    def __init__(self, program: Program, plan: p.Plan, names: Names, constants: Mapping[Value, str]) -> None:
         self.plan, self.names, self.out = plan, names, Writer()
-        self.values = ValueNames(plan)
+        self.values = ValueNames(program, plan)
         self.layouts: dict[Layout, str] = {}
         self._texts = dict(constants)  # of the values that have no variable of their own
         self._readers: dict[Value, list[Op]] = {}

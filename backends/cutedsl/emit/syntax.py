@@ -28,3 +28,7 @@ def call(function: str, *arguments: object, **keywords: object) -> str:
 def unless_one(count: int) -> int | None:
     """For a keyword of `call` whose default is 1."""
     return count if count > 1 else None
+
+
+def scaled(operand: str, factor: int) -> str:
+    return operand if factor == 1 else f"{operand} * {factor}"

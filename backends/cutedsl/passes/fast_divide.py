@@ -9,12 +9,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import Divisor, FastDivide, Plan, TileOrder
+from tilec.backends.cutedsl.plan import Divisor, FastDivide, Plan, Reciprocal, TileOrder
 from tilec.ir import I32, I64, Block, Const, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand
-
-RECIPROCAL_SCALE = 2**62
 
 
 def fast_divide(plan: Plan) -> Plan:
@@ -26,10 +24,8 @@ def fast_divide(plan: Plan) -> Plan:
         if value in on_device or value in constants or plan.bounds.constant(value) is not None:
             return Divisor(value)
         if value not in divisors:
-            rounded_down = host.map("udiv", RECIPROCAL_SCALE, host.cast(value, I64))
-            divisors[value] = Divisor(
-                value, host.map("add", rounded_down, 1, name=f"{value.name or 'divisor'}_reciprocal")
-            )
+            reciprocal = Value(I64, name=f"{value.name}_reciprocal" if value.name else "")
+            divisors[value] = Divisor(value, host.define(Reciprocal(reciprocal, value)))
         return divisors[value]
 
     def multiply(op: Op) -> Block:

@@ -35,7 +35,7 @@ def pack_ctas(plan: Plan) -> Plan:
     earlier = Map(Value(I32), "mul", (packed.result, blocks.result))
     host = Builder(plan.grid.location)
     assert plan.blocks
-    launched = host.map("udiv", host.map("add", plan.blocks, count - 1), count, name="blocks")
+    launched = host.map("udiv", host.map("add", plan.blocks, count - 1), count, name="packed_blocks")
     shared_bytes = -(-plan.memory.bytes // CTA_ALIGNMENT) * CTA_ALIGNMENT
     barriers = sum(role.copies for role in plan.roles if role.barrier)
     return replace(

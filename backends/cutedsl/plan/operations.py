@@ -161,6 +161,14 @@ class Divisor(Operand):
 
 
 @dataclass(frozen=True, eq=False)
+class Reciprocal(Op):
+    """On the host: the i64 `reciprocal` of a `Divisor` with this value."""
+
+    result: Value
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
 class FastDivide(Op):
     """The quotient or the `remainder` of an i32 of at least 0, by multiplying with the divisor's reciprocal."""
 

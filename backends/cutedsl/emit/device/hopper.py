@@ -11,6 +11,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.scalars import Scalar, itemsize, pack, ptx, typed
 from tilec.backends.cutedsl.emit.device.shared import Shared
+from tilec.backends.cutedsl.emit.device.source_lines import ptx_block, source_location
 from tilec.backends.cutedsl.emit.device.tiles import Tile, from_array
 from tilec.backends.cutedsl.emit.device.tma import swizzled
 
@@ -80,11 +81,13 @@ def mma(
         starts = [accumulator.registers[at] for at in positions(*corner)] if accumulator else []
         for i, start in enumerate(starts or ptx("", [Float32] * (width // 2))):
             fragment[i] = typed(start)
-    warpgroup.fence()
+    with source_location():  # CuTe's fence takes no location of its own
+        warpgroup.fence()
     for k in range(depth // step):
         tiled.set(warpgroup.Field.ACCUMULATE, k > 0 or accumulator is not None)
         for (m, n), fragment in accumulators.items():
-            cute.gemm(tiled, fragment, a_fragments[m][None, None, k], b_fragments[n][None, None, k], fragment)
+            operands = a_fragments[m][None, None, k], b_fragments[n][None, None, k]
+            ptx_block(cute.gemm, tiled, fragment, *operands, fragment)
     warpgroup.commit_group()
     result = np.empty((2 * len(a_fragments), share // 4), object)
     for corner, fragment in accumulators.items():

@@ -5,10 +5,12 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int8, Int32, Int64
+from cutlass._mlir_helpers.op import loc_transform
 
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.memory import Global
 from tilec.backends.cutedsl.emit.device.scalars import Scalar
+from tilec.backends.cutedsl.emit.device.source_lines import source_location
 
 
 class Launch:
@@ -29,8 +31,9 @@ class Launch:
         stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
         if not cutlass.__version__.startswith("4.8."):  # later releases warn unless told how `%` is to round
             options += " --divmod-semantics=legacy"
-        options = f"--enable-tvm-ffi --gpu-arch {self.arch} {options}"
-        return cute.compile(self.function, *arguments, stream, options=options)
+        options = f"--enable-tvm-ffi --generate-line-info --gpu-arch {self.arch} {options}"
+        with loc_transform(source_location):
+            return cute.compile(self.function, *arguments, stream, options=options)
 
     def run(self, *arguments: Any) -> None:
         self.run = self.compile()  # type: ignore[method-assign]

@@ -10,6 +10,7 @@ from cutlass import Int32, Int64
 from tilec.backends.cutedsl.emit.device.blackwell import cluster_layout, in_first_warp
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose
+from tilec.backends.cutedsl.emit.device.source_lines import ptx_block
 from tilec.backends.cutedsl.emit.device.tiles import Variable, assign, loop, value, when
 from tilec.backends.cutedsl.emit.device.tma import shared_pointer
 
@@ -140,7 +141,7 @@ def full_barrier(pipeline: Any, stage: Scalar) -> Any:
 def producer_acquire(pipeline: Any, stage: Scalar, phase: Scalar, tx_count: int = 0) -> None:
     """Waits for the stage's release in the phase before, and has its full barrier expect `tx_count` bytes."""
     if isinstance(pipeline, MbarrierPipeline):
-        cute.arch.mbarrier_wait(pipeline.empty(stage), phase ^ 1)
+        ptx_block(cute.arch.mbarrier_wait, pipeline.empty(stage), phase ^ 1)
         if tx_count:
             barrier = pipeline.full(stage)
             with cute.arch.elect_one():
@@ -148,7 +149,7 @@ def producer_acquire(pipeline: Any, stage: Scalar, phase: Scalar, tx_count: int 
         return
     if pipeline.sync_object_full.tx_count != tx_count:
         pipeline = with_tx_count(pipeline, tx_count)
-    pipeline.producer_acquire(cute_state(pipeline, stage, phase ^ 1))
+    ptx_block(pipeline.producer_acquire, cute_state(pipeline, stage, phase ^ 1))
 
 
 def producer_commit(pipeline: Any, stage: Scalar, warp_group: WarpGroup) -> None:
@@ -172,9 +173,9 @@ def producer_tail(pipeline: Any, state: PipelineState) -> None:
 
 def consumer_wait(pipeline: Any, stage: Scalar, phase: Scalar) -> None:
     if isinstance(pipeline, MbarrierPipeline):
-        cute.arch.mbarrier_wait(pipeline.full(stage), phase)
+        ptx_block(cute.arch.mbarrier_wait, pipeline.full(stage), phase)
     else:
-        pipeline.consumer_wait(cute_state(pipeline, stage, phase))
+        ptx_block(pipeline.consumer_wait, cute_state(pipeline, stage, phase))
 
 
 def consumer_release(pipeline: Any, stage: Scalar, warp_group: WarpGroup) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 from cutlass import BFloat16, Boolean, Float8E5M2, Float16, Float32, Int32, Int64
 from cutlass._mlir.dialects import arith, llvm
 
+from tilec.backends.cutedsl.emit.device.source_lines import source_location
+
 Scalar = Any  # a CuTe DSL number, a Half, or a Python literal
 
 CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l", Boolean: "b"}
@@ -39,10 +41,12 @@ def ptx(text: str, outputs: list[Any], *inputs: Scalar, pure: bool = False, tied
     constraints = ",".join([f"={CONSTRAINTS[kind]}" for kind in outputs] + kinds + ([] if pure else ["~{memory}"]))
     types = [kind.mlir_type for kind in outputs]
     result_type = llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None
-    result = llvm.inline_asm(result_type, [x.ir_value() for x in values], text, constraints, has_side_effects=not pure)
-    if len(outputs) == 1:
-        return [outputs[0](result)]
-    return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(outputs)]
+    operands = [x.ir_value() for x in values]
+    with source_location():
+        result = llvm.inline_asm(result_type, operands, text, constraints, has_side_effects=not pure)
+        if len(outputs) == 1:
+            return [outputs[0](result)]
+        return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(outputs)]
 
 
 def instruction(name: str, *operands: Scalar) -> Scalar:
@@ -60,11 +64,11 @@ def anchored(x: Scalar) -> Scalar:
 def operation(build: Any, *operands: Scalar) -> Scalar:
     """One MLIR operation whose result has the type of its last operand."""
     values = [typed(x) for x in operands]
-    return type(values[-1])(build(*(x.ir_value() for x in values)))
+    return type(values[-1])(build(*(x.ir_value() for x in values), loc=source_location()))
 
 
 def reinterpret(x: Scalar, dtype: Any) -> Scalar:
-    return dtype(arith.bitcast(dtype.mlir_type, typed(x).ir_value()))
+    return dtype(arith.bitcast(dtype.mlir_type, typed(x).ir_value(), loc=source_location()))
 
 
 def pack(low: Half, high: Half) -> Scalar:

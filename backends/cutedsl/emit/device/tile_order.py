@@ -10,10 +10,15 @@ from tilec.backends.cutedsl.emit.device.tiles import cast, minimum, shr, udiv, u
 
 @dataclass(frozen=True)
 class Divisor:
-    """An Int32 of at least 0. The host may have computed its reciprocal, `2**62 // value + 1`."""
+    """An Int32 of at least 0. The host may have computed its `divisor_reciprocal`."""
 
     value: Scalar
     reciprocal: Scalar = None
+
+
+def divisor_reciprocal(divisor: Scalar) -> Scalar:
+    """On the host. A divisor of 0 acts as 1."""
+    return udiv(Int64(2**62), cast(divisor, Int64)) + Int64(1)
 
 
 def fast_divide(x: Scalar, divisor: Divisor) -> Scalar:

@@ -29,6 +29,7 @@ from tilec.backends.cutedsl.emit.device.scalars import (
     unsigned,
     widen,
 )
+from tilec.backends.cutedsl.emit.device.source_lines import source_location
 
 # For each axis, the digits of its index, the least significant first. A digit is (size, stride):
 # it counts threads that are `stride` apart, or registers if the stride is 0.
@@ -134,19 +135,20 @@ def arrange(x: Any, dims: tuple[int, ...], layout: Layout) -> Tile:
 @contextmanager
 def when(condition: Scalar) -> Iterator[None]:
     """An `if` for device functions, which CuTe DSL does not rewrite."""
-    with ir.InsertionPoint(scf.IfOp(Boolean(condition).ir_value()).then_block):
+    statement = scf.IfOp(Boolean(condition).ir_value(), loc=source_location())
+    with ir.InsertionPoint(statement.then_block):
         yield
-        scf.YieldOp([])
+        scf.YieldOp([], loc=statement.location)
 
 
 @contextmanager
 def loop(start: Scalar, stop: Scalar, step: int = 1) -> Iterator[Scalar]:
     """A `for` for device functions, which is never unrolled."""
-    statement = scf.ForOp(*(Int32(x).ir_value() for x in (start, stop, step)))
+    statement = scf.ForOp(*(Int32(x).ir_value() for x in (start, stop, step)), loc=source_location())
     statement.attributes["loop_annotation"] = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
     with ir.InsertionPoint(statement.body):
         yield Int32(statement.induction_variable)
-        scf.YieldOp([])
+        scf.YieldOp([], loc=statement.location)
 
 
 class Variable:

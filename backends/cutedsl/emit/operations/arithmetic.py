@@ -27,6 +27,11 @@ def identity(op: p.Identity, printer: Printer) -> str:
 
 
 @spell.register
+def reciprocal(op: p.Reciprocal, printer: Printer) -> str:
+    return call("divisor_reciprocal", printer.text(op.value))
+
+
+@spell.register
 def fast_divide(op: p.FastDivide, printer: Printer) -> str:
     function = "fast_remainder" if op.remainder else "fast_divide"
     return call(function, printer.text(op.dividend), printer.divisor(op.divisor))
