@@ -61,6 +61,8 @@ class Writer(Draft):
         if self.large:
             self.fill_the_gpu(self.own)
         ranges = [self.grid_range(axis) for axis in self.own]
+        if self.own[-1].kind == "tile" and sum(self.sizes.values()) % 3 == 0:
+            ranges[-1] = f"reversed({ranges[-1]})"
         with self.block(f"for {', '.join(map(str, self.own))} in tc.grid({', '.join(ranges)})", self.own):
             for _ in range(1 + self.chance(0.25)):
                 self.output()

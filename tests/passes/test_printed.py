@@ -204,3 +204,8 @@ def test_split_refuses_a_loop_whose_order_matters(update, before, reason):
     assert not GridAnalysis(grids(program)[0]).can_split
     with pytest.raises(ScheduleError, match=reason):
         split(program, parse_schedule("split=2", 1))
+
+
+def test_a_grid_starts_with_its_last_tiles_if_asked_to():
+    (grid,) = grids(simplified("for i, m in tc.grid(N, reversed(tc.tiles(M))):\n    x[m, i] = 0.0"))
+    assert [each.reverse for each in grid.ranges] == [False, True]

@@ -78,7 +78,7 @@ def _grid(cx: Context, *axes: Any) -> Launch:
         axis if isinstance(axis, (Tiles, IntRange)) else IntRange(0, need_integer(cx, axis, "an axis of a grid"), 1)
         for axis in axes
     )
-    return Launch(tuple(replace(part, reverse=False) for part in parts))
+    return Launch(tuple(parts))
 
 
 def _tiles(cx: Context, start: Any, stop: Any = None, /, *, size: Any = None) -> Tiles:
