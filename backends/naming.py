@@ -23,6 +23,7 @@ class Names:
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._taken = {*_PYTHON_NAMES, *reserved}
+        self.stems: dict[str, str] = {}  # of each name that was given out, without its number
         self._counts: dict[str, int] = {}
         self._names: dict[Hashable, str] = {}
 
@@ -35,7 +36,11 @@ class Names:
             self._counts[stem] = self._counts.get(stem, 0) + 1
             name = f"{stem}_{self._counts[stem]}"
         self._taken.add(name)
+        self.stems[name] = stem
         return name
+
+    def is_free(self, name: str) -> bool:
+        return name not in self._taken
 
     def of(self, item: Hashable, hint: str | None = None) -> str:
         """The same name each time for one item: a value, a tensor or any key. The hint defaults to its `name`."""

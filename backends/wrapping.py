@@ -19,10 +19,14 @@ def wrap_lines(source: str) -> str:
 def _wrapped(line: str) -> list[str]:
     if len(line) <= WIDTH or not (brackets := _outer_brackets(line)):
         return [line]
+    margin = line[: len(line) - len(line.lstrip())]
+    if len(brackets) > 1 and (assignment := re.fullmatch(r"( *[\w, ]+ = )([^#]*)", line)):
+        whole = margin + _INDENT + assignment[2]
+        if len(whole) <= WIDTH:  # better than to break one operand of an operator
+            return [f"{assignment[1]}(", whole, f"{margin})"]
     start, stop = max(brackets, key=lambda span: span[1] - span[0])
     if start == stop:
         return [line]
-    margin = line[: len(line) - len(line.lstrip())]
     inside = _filled(list(_items(line[start:stop])), margin + _INDENT)
     return [line[:start], *(part for row in inside for part in _wrapped(row)), margin + line[stop:]]
 

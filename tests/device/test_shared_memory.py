@@ -20,7 +20,7 @@ cutlass = pytest.importorskip("cutlass")
 from cutlass import BFloat16, Float8E4M3FN, Float32, cute  # noqa: E402
 
 from tests.device.layouts import as_matrix, elements_of, swizzle_bytes, swizzled_matrix, traced  # noqa: E402
-from tilec.backends.cutedsl.emit.device import hopper, shared  # noqa: E402
+from tilec.backends.cutedsl.emit.device import shared, tma  # noqa: E402
 from tilec.backends.cutedsl.emit.device.shared import Shared  # noqa: E402
 
 ADDRESS = 3072
@@ -103,8 +103,8 @@ def box_layout(buffer, rows):
     """The swizzle and the layout that the tensor map is made with."""
     start = SimpleNamespace(toint=lambda: 0)
     tensor = SimpleNamespace(element_type=buffer.dtype, shape=(512, 512), stride=(512, 1), iterator=start)
-    with mock.patch.object(hopper.cpasync, "make_tiled_tma_atom", return_value=(None, None)) as made:
-        hopper.tensor_map(tensor, (1, 0), buffer.panel, rows, "load")
+    with mock.patch.object(tma.cpasync, "make_tiled_tma_atom", return_value=(None, None)) as made:
+        tma.tensor_map(tensor, (1, 0), buffer.panel, rows, "load")
     _, _, box, tile = made.call_args.args
     assert tile == (buffer.panel, rows)
     return box
@@ -112,8 +112,8 @@ def box_layout(buffer, rows):
 
 def corners_of_boxes(buffer, rows, first_row, count):
     """The (column, row) at which each box begins in the tensor, and its offset in the buffer."""
-    with mock.patch.multiple(hopper, cute=mock.DEFAULT, cpasync=mock.DEFAULT, swizzled=mock.DEFAULT) as mocks:
-        list(hopper.boxes(buffer, (None, None), rows, (0, 0), first_row, count))
+    with mock.patch.multiple(tma, cute=mock.DEFAULT, cpasync=mock.DEFAULT, swizzled=mock.DEFAULT) as mocks:
+        list(tma.boxes(buffer, (None, None), rows, (0, 0), first_row, count))
     corners = [tuple(map(int, call.args[0])) for call in mocks["cute"].domain_offset.call_args_list]
     return zip(corners, [call.args[1] for call in mocks["swizzled"].call_args_list], strict=True)
 
@@ -152,7 +152,7 @@ def test_wrong_swizzles_and_lanes_are_noticed(monkeypatch):
     layout = p.TiledMma.divide(WGMMA, 128, 128, 1).accumulator()
     with pytest.raises(AssertionError):
         check_boxes(replace(buffer, address=ADDRESS + 128), blocks=1)
-    narrower, matrices = hopper.swizzle_of, shared.matrices
+    narrower, matrices = tma.swizzle_of, shared.matrices
 
     def always_transposed(*arguments):
         return [(registers, address, f"{how}.trans") for registers, address, how in matrices(*arguments)]
@@ -161,7 +161,7 @@ def test_wrong_swizzles_and_lanes_are_noticed(monkeypatch):
         (shared, "swizzle_bits", lambda _: 0x30, lambda: check_offsets(buffer)),
         (shared, "swizzle_bits", lambda _: 0x30, lambda: check_matrices(buffer, layout, 128)),
         (shared, "matrices", always_transposed, lambda: check_matrices(buffer, layout, 128)),
-        (hopper, "swizzle_of", lambda width: narrower(width // 2), lambda: check_boxes(buffer, blocks=1)),
+        (tma, "swizzle_of", lambda width: narrower(width // 2), lambda: check_boxes(buffer, blocks=1)),
     ]:
         check()
         with monkeypatch.context() as patch, pytest.raises(AssertionError):

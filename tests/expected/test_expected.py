@@ -3,10 +3,12 @@
 A change to the compiler then shows in the diff of what it generates.
 """
 
+import re
 from pathlib import Path
 
 import pytest
 
+from tilec.backends.cutedsl.emit.module import ENTRY_HEADING, LIBRARY_HEADING
 from tilec.cli import main
 
 HERE = Path(__file__).parent
@@ -21,12 +23,19 @@ KERNELS = {
 CASES = [*((name, "sm_90a") for name in KERNELS), ("matmul", "sm_100a"), ("flash_attention", "sm_100a")]
 
 
-@pytest.mark.parametrize("kind", ["plan"])
+def without_device_library(printed):
+    """That is a copy of files in emit/device, as are the imports that it needs."""
+    printed = re.sub(f"(?s)(?<={LIBRARY_HEADING}\n).*(?={ENTRY_HEADING}\n)", "\n", printed)
+    return re.sub(r"(?m)^(from \S+ )?import .*\n+", "", printed)
+
+
+@pytest.mark.parametrize("kind", ["plan", "source"])
 @pytest.mark.parametrize(("name", "arch"), CASES)
 def test_the_output_is_as_expected(name, arch, kind, capsys, request):
     command = ["compile", str(ROOT / KERNELS[name]), "--kernel", name, "--backend", "cutedsl", "--arch", arch]
     assert main([*command, "--emit", kind]) == 0
     printed, expected = capsys.readouterr().out, HERE / f"{name}.{arch}.{kind}.txt"
+    printed = without_device_library(printed)
     if request.config.getoption("--refresh-expected"):
         expected.write_text(printed)
     assert printed == expected.read_text(), "if the change is meant, run ./dev expected"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -92,3 +93,15 @@ def library_for(code: str) -> str:
     texts = [definition.text for name, definition in definitions.items() if name in needed]
     gaps = ["\n" if "\n" not in text + following else "\n\n\n" for text, following in zip(texts, [*texts[1:], "\n"])]
     return "".join(text + gap for text, gap in zip(texts, gaps))
+
+
+def imports_for(code: str) -> str:
+    """The lines of `IMPORTS`, with only the names that `code` mentions."""
+    words, lines = set(re.findall(r"\w+", code)), []
+    for line in IMPORTS.splitlines():
+        start, _, listed = line.rpartition("import ")
+        if used := [name for name in listed.split(", ") if not words.isdisjoint(name.split()[-1:])]:
+            lines.append(f"{start}import {', '.join(used)}")
+        elif not line:
+            lines.append("")
+    return "\n".join(lines) + "\n"

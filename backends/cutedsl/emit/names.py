@@ -22,6 +22,7 @@ _WITHOUT_SECOND = {
     "eq": "matches", "ne": "differs", "lt": "is_below", "le": "is_below", "gt": "is_above", "ge": "is_above",
     "and": "bits", "or": "bits", "xor": "bits",
 }  # fmt: skip
+_LIMIT_WORDS = {"maximum": "at_least", "minimum": "at_most"}
 _OPERATION_WORDS: dict[type[Op], str] = {Scan: "cumsum", p.MaskTail: "masked", p.Subtile: "subtile"}
 
 
@@ -32,6 +33,7 @@ class ValueNames:
         on_host = (*(op for op in program.body if isinstance(op, (Const, Map))), *plan.host)
         self._defined = definitions((*on_host, *plan.prologue, *(op for role in plan.roles for op in role.body)))
         self._stored = {op.view.buffer: op.value for op in plan.ops if isinstance(op, (p.StoreShared, p.StoreTmem))}
+        self._bounds = _loop_bounds(plan)
         self._subjects: dict[Value, str] = {}
         for value in self._defined:  # in program order, so that no search goes deep
             self._subject(value)
@@ -45,6 +47,10 @@ class ValueNames:
         copied = isinstance(op, Arrange) or (isinstance(op, Map) and op.function == "cast")
         if value.name and not (copied and value.name == uses(op)[0].name):
             return value.name
+        if value in self._bounds:
+            return self._bounds[value]
+        if isinstance(op, Map) and op.function in _LIMIT_WORDS and (limit := self._small_constant(op.operands[1])):
+            return f"{self.hint(op.operands[0])}_{_LIMIT_WORDS[op.function]}_{limit}"
         parts = (self._subject(value), self._action(value, op))
         return "_".join(filter(None, parts))
 
@@ -52,6 +58,10 @@ class ValueNames:
         if buffer.name:
             return buffer.name
         return self.hint(self._stored[buffer]) if buffer in self._stored else "scratch"
+
+    def _small_constant(self, value: Value) -> str:
+        op = self._defined.get(value)
+        return str(int(op.value)) if isinstance(op, Const) and op.value in (0, 1) else ""
 
     def _subject(self, value: Value) -> str:
         if isinstance(self._defined.get(value), Const):  # equal constants are one value, so its name may mislead
@@ -121,9 +131,17 @@ class ValueNames:
 
     def _binary_action(self, op: Map) -> str:
         """`times_y` in `x_times_y`, or `scaled` in `x_scaled` if the second operand has no name of its own."""
+        if op.result.dtype.kind == "bool" and op.function in ("and", "or", "xor"):
+            return "mask" if op.result.shape else "condition"
         first, second = map(self._subject, op.operands)
         if first == self._subject(op.result) and second not in ("", first):
             return f"{_FUNCTION_WORDS.get(op.function, op.function)}_{second}"
-        if op.result.dtype.kind == "bool" and op.function in ("and", "or", "xor"):
-            return "mask" if op.result.shape else "condition"
         return _WITHOUT_SECOND.get(op.function, op.function)
+
+
+def _loop_bounds(plan: p.Plan) -> dict[Value, str]:
+    """`k_start` and `k_stop`, for the bounds of the loop over `k`."""
+    found = {}
+    for each in (op.range for op in plan.ops if isinstance(op, For) and op.range.index.name):
+        found |= {each.start: f"{each.index.name}_start", each.stop: f"{each.index.name}_stop"}
+    return found

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterable, Mapping
 from functools import singledispatch
 
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.emit.names import ValueNames
-from tilec.backends.cutedsl.emit.syntax import TYPES, call, constant
+from tilec.backends.cutedsl.emit.syntax import TYPES, call, constant, without_brackets
 from tilec.backends.cutedsl.plan.layout import Layout
 from tilec.backends.naming import Names, Writer
-from tilec.ir import Arrange, Block, Const, Iota, Map, Op, Program, Value
-from tilec.ir.functions import FUNCTIONS
+from tilec.ir import Arrange, Block, Const, For, If, Iota, Map, Op, Program, Value
+from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import results, users
 
 LONGEST_INLINED = 60
+_INLINABLE = (Map, Arrange, Iota)
 
 
 @singledispatch
@@ -27,52 +27,78 @@ def spell(op: Op, printer: Printer) -> str | None:
 class Printer:
     """The locals `warp_group` and `copy` say which thread and copy of the role this is. `tmem` is TMEM's address."""
 
-    def __init__(self, program: Program, plan: p.Plan, names: Names, constants: Mapping[Value, str]) -> None:
+    def __init__(self, program: Program, plan: p.Plan, names: Names, constants: Mapping[Value, Number]) -> None:
         self.plan, self.names, self.out = plan, names, Writer()
         self.values = ValueNames(program, plan)
         self.layouts: dict[Layout, str] = {}
-        self._texts = dict(constants)  # of the values that have no variable of their own
+        self._numbers = dict(constants)
+        # Of the values that have no variable of their own.
+        self._texts = {value: constant(number, value.dtype) for value, number in constants.items()}
+        self.left_in: dict[Value, str] = {}  # the `Variable` of each result that has not been fetched from it
         self._readers: dict[Value, list[Op]] = {}
+        self._used_later: set[Value] = set()
+        self._here: set[Op] = set()  # the operations of the block that is being printed
 
     def write(self, body: Block, used_later: Iterable[Value] = ()) -> None:
-        self._readers = users(body)
-        for value in used_later:
-            self._readers.pop(value, None)
+        self._readers, self._used_later = users(body), set(used_later)
         self.block(body)
 
     def block(self, block: Block) -> None:
-        here = set(block)
+        outer, self._here = self._here, set(block)
         for op in block:
             if isinstance(op, Const):
+                self._numbers[op.result] = op.value
                 self._texts[op.result] = constant(op.value, op.result.dtype)
                 continue
-            self.out.source(op.location)
+            if not isinstance(op, _INLINABLE):  # it may print its own lines
+                self.out.source(op.location)
             expression = spell(op, self)
             if expression is None:
                 continue
-            if self._is_inlined(op, expression, here):
+            if self._is_inlined(op, expression):
                 self._texts[results(op)[0]] = expression if expression.isidentifier() else f"({expression})"
                 continue
+            self.out.source(op.location)
             for value in results(op):
                 self._texts.pop(value, None)  # another role may have inlined it
             targets = ", ".join(map(self.text, results(op)))
             self.statement(f"{targets} = {expression}" if targets else expression)
+        self._here = outer
 
     def statement(self, text: str) -> None:
-        """Prints a simple statement, without the brackets that it does not need."""
-        self.out.line(ast.unparse(ast.parse(text)))
+        self.out.line(without_brackets(text))
 
-    def _is_inlined(self, op: Op, expression: str, block: set[Op]) -> bool:
+    def _is_inlined(self, op: Op, expression: str) -> bool:
         """Another name for a value is not printed, and a nameless step of an expression goes inside the next one."""
         if expression.isidentifier():
             return True
-        if not isinstance(op, (Map, Arrange, Iota)) or len(expression) > LONGEST_INLINED:
+        if not isinstance(op, _INLINABLE) or len(expression) > LONGEST_INLINED:
             return False
-        match self._readers.get(op.result, []):
-            case [Map() as reader] if reader in block and (not op.result.name or isinstance(op, Arrange)):
+        match self._only_reader(op.result):
+            case If() as reader:
+                return reader.condition is op.result
+            case For():
+                return isinstance(op, Arrange) and not op.dims and self.only_starts_a_loop(op.result)
+            case Map() as reader if not op.result.name or isinstance(op, Arrange):
                 placeholder = f"{{{reader.operands.index(op.result)}}}"
                 return FUNCTIONS[reader.function].cutedsl.count(placeholder) == 1
         return False
+
+    def _only_reader(self, value: Value) -> Op | None:
+        """The operation that reads a value, if only one does, once, and is in this block."""
+        readers = self._readers.get(value, [])
+        is_alone = len(readers) == 1 and value not in self._used_later
+        return readers[0] if is_alone and readers[0] in self._here else None
+
+    def only_starts_a_loop(self, value: Value) -> bool:
+        reader = self._only_reader(value)
+        return isinstance(reader, For) and value in reader.initial
+
+    def is_read(self, value: Value) -> bool:
+        return value in self._readers or value in self._used_later
+
+    def number(self, value: Value) -> Number | None:
+        return self._numbers.get(value)
 
     # Operands
 
@@ -113,8 +139,8 @@ class Printer:
         return self.names.of(buffer, f"{self.values.buffer_hint(buffer)}_shared")
 
     def _shared_view(self, view: p.View) -> str:
-        stage = [self.text(view.stage)] if view.stage else []
-        return call("view", self.buffer(view.buffer), view.dims, *stage)
+        is_permuted = view.dims != tuple(range(len(view.dims)))
+        return call("view", self.buffer(view.buffer), dims=is_permuted and view.dims, stage=self.optional(view.stage))
 
     def _tmem_view(self, view: p.View) -> str:
         buffer, address = view.tmem, "tmem"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+
 from tilec.backends.naming import literal
 from tilec.ir import I64, DType
 from tilec.ir.functions import Number
@@ -32,3 +34,8 @@ def unless_one(count: int) -> int | None:
 
 def scaled(operand: str, factor: int) -> str:
     return operand if factor == 1 else f"{operand} * {factor}"
+
+
+def without_brackets(source: str) -> str:
+    """An expression or a simple statement, without the brackets that it does not need."""
+    return ast.unparse(ast.parse(source))

@@ -61,7 +61,9 @@ class Shared:
 
 
 def view(buffer: Shared, dims: tuple[int, ...] = (), stage: Scalar = 0) -> Shared:
-    return replace(buffer, address=anchored(buffer.address) + stage * buffer.stage_bytes, dims=dims)
+    """One stage of a buffer, by default with its axes as they are stored."""
+    address = anchored(buffer.address) + stage * buffer.stage_bytes
+    return replace(buffer, address=address, dims=dims or tuple(range(len(buffer.extents))))
 
 
 def swizzle_bits(buffer: Shared) -> int:

@@ -17,7 +17,13 @@ def elementwise(op: Map, printer: Printer) -> str:
     operands = [printer.text(operand) for operand in op.operands]
     if op.function == "cast" and op.operands[0].dtype != op.result.dtype:
         return call("cast", operands[0], TYPES[op.result.dtype.name])
-    return FUNCTIONS[op.function].cutedsl.format(*operands)
+    function, first = FUNCTIONS[op.function], op.operands[0]
+    if first.dtype.kind == "int":
+        if op.result.dtype.kind == "bool" and not op.result.shape:  # CuTe DSL's own comparisons take no tiles
+            return function.python.format(*operands)
+        if op.function == "add" and (addend := printer.number(op.operands[1]) or 0) < 0 and addend > -(2**31):
+            return f"{operands[0]} - {constant(-addend, first.dtype)}"
+    return function.cutedsl.format(*operands)
 
 
 @spell.register

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.emit.printer import Printer, spell
-from tilec.backends.cutedsl.emit.syntax import TYPES, call
+from tilec.backends.cutedsl.emit.syntax import TYPES, call, without_brackets
 from tilec.ir import Block, For, If, Value
 
 
@@ -17,7 +17,7 @@ def loop(op: For, printer: Printer) -> None:
     with printer.out.block(f"for {printer.text(each.index)} in {iterations}:"):
         _fetch(printer, op.carried, variables)
         _body(printer, op.body, op.yields, variables)
-    _fetch(printer, op.results, variables)
+    _fetch_results(printer, op.results, variables)
 
 
 @spell.register
@@ -33,25 +33,39 @@ def work_loop(op: p.WorkLoop, printer: Printer) -> None:
 @spell.register
 def branch(op: If, printer: Printer) -> None:
     variables = _declare(printer, op.results)
-    with printer.out.block(f"if {printer.text(op.condition)}:"):
+    with printer.out.block(f"if {without_brackets(printer.text(op.condition))}:"):
         _body(printer, op.then, op.then_yields, variables)
     if op.otherwise or variables:
         with printer.out.block("else:"):
             _body(printer, op.otherwise, op.otherwise_yields, variables)
-    _fetch(printer, op.results, variables)
+    _fetch_results(printer, op.results, variables)
 
 
 def _declare(printer: Printer, values: tuple[Value, ...], initial: tuple[Value, ...] = ()) -> list[str]:
-    variables = [printer.names.fresh(f"{printer.values.hint(value)}_variable") for value in values]
-    for position, (variable, value) in enumerate(zip(variables, values, strict=True)):
+    variables = []
+    for position, value in enumerate(values):
+        if initial and initial[position] in printer.left_in:
+            variables.append(printer.left_in.pop(initial[position]))
+            continue
+        variables.append(printer.names.fresh(f"{printer.values.hint(value)}_variable"))
         first = [printer.text(initial[position])] if initial else []
-        printer.statement(f"{variable} = {call('Variable', TYPES[value.dtype.name], printer.layout(value), *first)}")
+        made = call("Variable", TYPES[value.dtype.name], printer.layout(value), *first)
+        printer.statement(f"{variables[-1]} = {made}")
     return variables
 
 
 def _fetch(printer: Printer, values: tuple[Value, ...], variables: list[str]) -> None:
     for value, variable in zip(values, variables, strict=True):
         printer.statement(f"{printer.text(value)} = value({variable})")
+
+
+def _fetch_results(printer: Printer, results: tuple[Value, ...], variables: list[str]) -> None:
+    """A result that only starts the next loop stays in its variable, which that loop goes on with."""
+    for value, variable in zip(results, variables, strict=True):
+        if printer.only_starts_a_loop(value):
+            printer.left_in[value] = variable
+        elif printer.is_read(value):
+            _fetch(printer, (value,), [variable])
 
 
 def _body(printer: Printer, block: Block, yields: tuple[Value, ...], variables: list[str]) -> None:

@@ -133,7 +133,7 @@ def tma_store(op: p.TmaStore, printer: Printer) -> str:
 
 
 def _stage(op: p.TmaLoad | p.TmaStore, printer: Printer) -> str:
-    return call("view", printer.buffer(op.buffer), stage=printer.text(op.stage))
+    return call("view", printer.buffer(op.buffer), stage=printer.optional(op.stage))
 
 
 def _boxes(op: p.TmaLoad | p.TmaStore | p.TmaPrefetch, printer: Printer) -> tuple[str, int, str]:
