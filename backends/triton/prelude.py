@@ -20,10 +20,13 @@ def mod(a, b):
     return tl.where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
 
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
 @triton.jit
 def fmod(a, b):
-    """Triton's `%` on floats rounds the quotient, so its result can pass the divisor or have the wrong sign."""
-    return libdevice.fmod(a, b)
+    """A GPU's `%` on floats can pass the divisor or have the wrong sign. The interpreter's is exact."""
+    return a % b if INTERPRETED else libdevice.fmod(a, b)
 
 
 @triton.jit

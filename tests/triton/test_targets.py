@@ -1,7 +1,10 @@
 """The library through Triton, compiled with no GPU, and the decisions that make it fast."""
 
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -115,3 +118,21 @@ def test_tf32_uses_the_tensor_cores_of_amd(arch, instruction):
 
 def test_gfx950_has_its_own_limits():
     assert target_named("gfx950") == Target("gfx950", 256, 160 * 1024)
+
+
+REMAINDER = ("for m in tc.grid(tc.tiles(M)):\n    x[m] = x[m] % 0.3 + 5.5 % (x[m] + 1)", "x: tc.Tensor[M]")
+
+
+@pytest.mark.parametrize("arch", [*TENSOR_CORES, "gfx950"])
+def test_a_float_remainder_comes_from_the_targets_device_library(arch):
+    assert re.search(r"__nv_fmodf|__ocml_fmod_f32", compile_text(*REMAINDER, "m=128", arch, x=(128,))["ttir"])
+
+
+def test_a_module_with_a_float_remainder_runs_in_tritons_own_interpreter(tmp_path):
+    (tmp_path / "emitted.py").write_text(triton.emit(*planned(*REMAINDER, "overlap_launch=false", x=(3,))))
+    use = "import torch, emitted; x = torch.tensor([-2.5, 1.0, 3e7]); emitted.kernel(x); print(*x.tolist())"
+    environment = {**os.environ, "TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, "-c", use], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    divisor = torch.tensor(0.3).item()
+    expected = [x % divisor + 5.5 % (x + 1) for x in (-2.5, 1.0, 3e7)]
+    assert [float(each) for each in done.stdout.split()] == pytest.approx(expected, rel=1e-6), done.stderr
