@@ -141,7 +141,7 @@ class ValueNames:
 
 def _loop_bounds(plan: p.Plan) -> dict[Value, str]:
     """`k_start` and `k_stop`, for the bounds of the loop over `k`."""
-    found = {}
+    found: dict[Value, str] = {}
     for each in (op.range for op in plan.ops if isinstance(op, For) and op.range.index.name):
         found |= {each.start: f"{each.index.name}_start", each.stop: f"{each.index.name}_stop"}
     return found
