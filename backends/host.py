@@ -301,34 +301,30 @@ class Host:
         self._expect(
             f"{name}.shape == {tuple_of(map(self.name, tensor.sizes))}", f"{tensor.name} must have the shape [{wanted}]"
         )
+        unit = storage.alignment // tensor.dtype.itemsize
         for dim, size in enumerate(tensor.sizes):
             unused = f"{self.name(size)} == 1 or {name}.numel() == 0"
             stride, place = f"{name}.stride({dim})", f"axis {dim} of {tensor.name}"
             if dim == storage.unit_dim:
                 self._expect(f"{stride} == 1 or {unused}", f"{place} must have stride 1")
                 continue
-            if storage.aligned:
-                unit = ALIGNMENT // tensor.dtype.itemsize
+            if unit > 1:
                 self._expect(
                     f"{stride} % {unit} == 0 or {unused}", f"the stride of {place} must be a multiple of {unit}"
                 )
             if not storage.broadcast:
                 self._expect(f"{stride} != 0 or {unused}", f"{place} must not have stride 0")
-        if storage.aligned:
-            condition = f"{name}.data_ptr() % {ALIGNMENT} == 0 or {name}.numel() == 0"
-            self._expect(condition, f"{tensor.name} must start at a multiple of {ALIGNMENT} bytes")
+        if unit > 1:
+            condition = f"{name}.data_ptr() % {storage.alignment} == 0 or {name}.numel() == 0"
+            self._expect(condition, f"{tensor.name} must start at a multiple of {storage.alignment} bytes")
 
     def _check_sizes(self) -> None:
         for each in self.program.dimensions:
             if each.offset:
                 self._expect(f"{self.name(each.value)} >= 0", f"{each.value.name} must not be negative")
         for tensor in self._tensors()[len(self._arguments) :]:
-            if (
-                len(tensor.sizes) > 1
-                and self.variant.storage_of(tensor).aligned
-                and tensor.sizes[-1] not in self._constants
-            ):
-                unit = ALIGNMENT // tensor.dtype.itemsize
+            unit = self.variant.storage_of(tensor).alignment // tensor.dtype.itemsize
+            if len(tensor.sizes) > 1 and unit > 1 and tensor.sizes[-1] not in self._constants:
                 message = f"the rows of {tensor.name} must be a multiple of {unit} long"
                 self._expect(f"{self.name(tensor.sizes[-1])} % {unit} == 0", message)
         sizes = dict.fromkeys(

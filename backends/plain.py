@@ -16,6 +16,9 @@ LINE_BYTES = 128
 BYTES_IN_FLIGHT = 48 * 1024  # for each multiprocessor, that cover memory's latency
 WARP_ELEMENTS, USUAL_ELEMENTS, MOST_ELEMENTS = 1024, 4096, 16384  # in a tile
 LEAST_ITERATIONS = 4  # of a loop's part, or the launch that sums the parts costs more than they gain
+WARP = 32
+LONG_LOOP = 64  # iterations over integers, from which a block's time is that of its loop
+SERIAL_BLOCKS_EACH = 2  # that such a grid keeps for each multiprocessor
 GROWN_TILINGS = 8  # any more take a middling size
 VARIATIONS = [(warps, scale) for warps in (None, 2, 4, 8, 1, 16) for scale in (1, 0.5, 2, 0.25, 4)]  # for tuning
 
@@ -106,11 +109,16 @@ class _Sizer:
         along_rows = {free_tiling(work.contiguous_axis(op)) for op in self.matrices}
         one_warp = WARP_BYTES // max((op.tensor.dtype.itemsize for op in self.matrices), default=4)
 
+        serial = not sums and any(work.lengths[loop.range] >= LONG_LOOP for loop in work.loops if not loop.range.axis)
+        multiprocessors = work.variant.target.multiprocessors
+
         def grows(name: str) -> bool:
             doubled = self.doubled(name)
             elements, items = self.elements(doubled) / self.scale, work.items(doubled)
             if self.elements(doubled) == self.elements(self.sizes):
                 return self.sizes[name] < WARP_ELEMENTS and bool(self.widest_with(name))
+            if serial:  # only more blocks, and not larger ones, shorten such a grid
+                return elements <= WARP or (elements <= WARP_ELEMENTS and items >= SERIAL_BLOCKS_EACH * multiprocessors)
             if sums:  # rows shorter than a line waste memory's time, unless the GPU is mostly idle
                 short_rows = name in along_rows and self.sizes[name] < 32 and items >= plenty // BLOCKS_EACH
                 return elements <= (USUAL_ELEMENTS if short_rows else one_warp)

@@ -14,7 +14,8 @@ from tilec.schedule import LARGEST_TILE, Schedule
 
 # Unless a variant is `wide`, every size and integer argument is smaller than this in magnitude.
 NARROW_LIMIT = 2**30
-ALIGNMENT = 16
+ALIGNMENT = 16  # bytes, that TMA and the widest vectors need
+WORD = 4  # bytes, that the narrowest asynchronous copy needs
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,12 @@ class Storage:
     """
 
     unit_dim: int | None  # the axis whose stride is 1
-    aligned: bool  # the address and every other stride are multiples of ALIGNMENT bytes
+    alignment: int  # ALIGNMENT, WORD or 1: the address and every other stride are multiples of so many bytes
     broadcast: bool = False  # another axis, longer than 1, has stride 0
+
+    @property
+    def aligned(self) -> bool:
+        return self.alignment == ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Variant:
             if allocated.name == tensor.name:
                 return _allocated_storage(allocated, _factors(self.program, {}))
         # A workspace. The passes that add one pad its rows.
-        return Storage(len(tensor.sizes) - 1, aligned=True)
+        return Storage(len(tensor.sizes) - 1, ALIGNMENT)
 
 
 def describe(program: Program, arguments: Sequence[Any], target: Target) -> Variant:
@@ -82,8 +87,12 @@ def storage_of_argument(tensor: Any) -> Storage:
     units = [dim for dim in used if strides[dim] == 1] or [dim for dim in unused if strides[dim] == 1] or unused
     unit_dim = units[-1] if units else None
     others = [strides[dim] for dim in used if dim != unit_dim]
-    aligned = 0 in shape or all(n % ALIGNMENT == 0 for n in (_address(tensor), *(s * itemsize for s in others)))
-    return Storage(unit_dim, aligned, broadcast=0 in others)
+    common = 0 if 0 in shape else math.gcd(_address(tensor), *(stride * itemsize for stride in others))
+    return Storage(unit_dim, _alignment_of(common), broadcast=0 in others)
+
+
+def _alignment_of(size: int) -> int:
+    return next(alignment for alignment in (ALIGNMENT, WORD, 1) if size % alignment == 0)
 
 
 def _address(tensor: Any) -> int:
@@ -99,8 +108,8 @@ def _allocations(program: Program) -> list[Tensor]:
 
 def _allocated_storage(tensor: Tensor, factors: Mapping[Value, int]) -> Storage:
     rank = len(tensor.sizes)
-    aligned = rank < 2 or factors.get(tensor.sizes[-1], 1) * tensor.dtype.itemsize % ALIGNMENT == 0
-    return Storage(rank - 1 if rank else None, aligned)
+    row_bytes = 0 if rank < 2 else factors.get(tensor.sizes[-1], 1) * tensor.dtype.itemsize
+    return Storage(rank - 1 if rank else None, _alignment_of(row_bytes))
 
 
 def _factors(program: Program, inputs: Mapping[Value, Number]) -> dict[Value, int]:

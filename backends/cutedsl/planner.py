@@ -15,6 +15,7 @@ from tilec.backends.cutedsl.passes.assign_layouts import assign_layouts
 from tilec.backends.cutedsl.passes.async_copies import async_copies
 from tilec.backends.cutedsl.passes.barriers import barriers
 from tilec.backends.cutedsl.passes.complete_options import complete_options
+from tilec.backends.cutedsl.passes.delay_dots import delay_dots
 from tilec.backends.cutedsl.passes.dependent_launch import dependent_launch
 from tilec.backends.cutedsl.passes.epilogue import epilogue
 from tilec.backends.cutedsl.passes.epilogue_subtiles import epilogue_subtiles
@@ -36,6 +37,8 @@ from tilec.backends.cutedsl.passes.start_and_exit import start_and_exit
 from tilec.backends.cutedsl.passes.swap_operands import swap_operands
 from tilec.backends.cutedsl.passes.tile_scheduler import tile_scheduler
 from tilec.backends.cutedsl.passes.two_cta import two_cta
+from tilec.backends.cutedsl.passes.unroll import unroll
+from tilec.backends.cutedsl.passes.vector_warps import vector_warps
 from tilec.backends.cutedsl.passes.vectorise import vectorise
 from tilec.backends.cutedsl.plan import Plan, Role
 from tilec.backends.cutedsl.plan.verifier import plan_problems
@@ -58,11 +61,13 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     async_copies,
     tile_scheduler,
     specialise_warps,
+    vector_warps,
     assign_layouts,
     mma_warp,
     epilogue,
     epilogue_subtiles,
     # The order of work, and the waits
+    delay_dots,
     schedule,
     pingpong,
     allocate_tmem,
@@ -77,6 +82,7 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     vectorise,
     peel,
     fast_divide,
+    unroll,
     hoist_loads,
     dependent_launch,
     partial_boxes,

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from tilec.backends.cutedsl import plan as p
@@ -14,6 +17,18 @@ from tilec.ir.functions import FUNCTIONS, convert, fit, torch_dtype
 def poisoned(value: Value) -> torch.Tensor:
     filler = {"float": torch.nan, "int": 0x5EADBEEF, "bool": True}[value.dtype.kind]
     return torch.full(p.layout_of(value).extents, filler, dtype=torch_dtype(value.dtype))
+
+
+def shifted(target: Sequence[int], source: Sequence[int], shift: Sequence[int]) -> tuple[Any, Any]:
+    """Keys into both, for `target[i] = source[i + shift]` wherever both exist."""
+    moves = shift or [0] * len(target)
+    into, out_of = [], []
+    for target_size, source_size, move in zip(target, source, moves, strict=True):
+        low = max(0, -move)
+        high = max(low, min(target_size, source_size - move))
+        into.append(slice(low, high))
+        out_of.append(slice(low + move, high + move))
+    return tuple(into), tuple(out_of)
 
 
 @executes(Const)
@@ -59,7 +74,10 @@ def _tile_order(group: WarpGroup, op: p.TileOrder) -> None:
 
 @executes(p.Subtile)
 def _subtile(group: WarpGroup, op: p.Subtile) -> None:
-    group.set(op.result, group.get(op.operand).narrow(op.dim, op.first, p.layout_of(op.result).extents[op.dim]))
+    source, tile = group.get(op.operand), poisoned(op.result)
+    into, out_of = shifted(tile.shape, source.shape, [op.first * (dim == op.dim) for dim in range(tile.ndim)])
+    tile[into] = source[out_of]
+    group.set(op.result, tile)
 
 
 @executes(Iota)
@@ -98,8 +116,10 @@ def _collective(group: WarpGroup, op: Reduce | Scan) -> None:
         group.set(op.result, getattr(tile, "sum" if op.kind == "sum" else f"a{op.kind}")(op.dim).to(dtype))
 
 
-def product(a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor | None) -> torch.Tensor:
+def product(a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor | None, tf32: bool = False) -> torch.Tensor:
     """In float64, which no setting of torch's makes less exact, and rounded once."""
+    if tf32:
+        a, b = (x.float().view(torch.int32).bitwise_and(-(1 << 13)).view(torch.float32) for x in (a, b))
     exact = a.double() @ b.double()
     return (exact if accumulator is None else exact + accumulator).float()
 

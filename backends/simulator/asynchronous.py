@@ -33,6 +33,9 @@ def _fence(group: WarpGroup, op: p.ProxyFence) -> None:
     for touch in group.unfenced:
         touch.fenced = group.now
     group.unfenced.clear()
+    for touch in group.block.shared.log.touches:
+        if touch.copied and touch.precedes(group.clock):
+            touch.fenced_for.add(group)
 
 
 def _in_tensor_order(tile: torch.Tensor, described: p.TensorMap) -> torch.Tensor:
@@ -126,7 +129,7 @@ def _mma(group: WarpGroup, op: p.Mma) -> None:
     a, b, start = operand(op.a), operand(op.b), group.values[op.accumulator] if op.accumulator else None
     if isinstance(start, Running) and start.op.tiled != op.tiled:
         raise fault(EARLY_READ, f"a dot adds to the unfinished result of {describe(start.op)}, of another shape")
-    running = Running(op, lambda: product(a, b, getattr(start, "finished", start)), touches)
+    running = Running(op, lambda: product(a, b, getattr(start, "finished", start), op.tiled.atom.tf32), touches)
     group.values[op.result] = running
     group.dots.append(running)
 
@@ -146,5 +149,9 @@ def _mma_wait(group: WarpGroup, op: p.MmaWait) -> None:
 
 def check_finished(group: WarpGroup) -> None:
     """Shared memory goes to another block when this one exits."""
-    if ops := [*(dot.op for dot in group.dots), *(store.op for store in group.stores)]:
+    if ops := [
+        *(dot.op for dot in group.dots),
+        *(store.op for store in group.stores),
+        *(touch.op for touch, _ in group.copies),
+    ]:
         raise fault(UNFINISHED, f"nothing waits for {describe(ops[0])}")

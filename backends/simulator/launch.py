@@ -11,6 +11,7 @@ import torch
 
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.verifier import hardware_problems
+from tilec.backends.simulator import movement  # noqa: F401 (it registers handlers)
 from tilec.backends.simulator.asynchronous import check_finished
 from tilec.backends.simulator.block import check_dependent_launch, reallocate_registers
 from tilec.backends.simulator.faults import DEADLOCK, ILLEGAL, UNFINISHED, Fault, fault

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.simulator.arithmetic import poisoned
+from tilec.backends.simulator.arithmetic import poisoned, shifted
 from tilec.backends.simulator.faults import OUT_OF_BOUNDS, require
 from tilec.backends.simulator.tensors import Region
 from tilec.backends.simulator.warp_group import WarpGroup, executes
@@ -35,18 +32,6 @@ def _store_global(group: WarpGroup, op: p.StoreGlobal) -> None:
     tile = group.tensor(op.value)
     if region := _reach(group, op, op.value):
         group.cluster.memory.write(region, tile)
-
-
-def shifted(target: Sequence[int], source: Sequence[int], shift: Sequence[int]) -> tuple[Any, Any]:
-    """Keys into both, for `target[i] = source[i + shift]` wherever both exist."""
-    moves = shift or [0] * len(target)
-    into, out_of = [], []
-    for target_size, source_size, move in zip(target, source, moves, strict=True):
-        low = max(0, -move)
-        high = max(low, min(target_size, source_size - move))
-        into.append(slice(low, high))
-        out_of.append(slice(low + move, high + move))
-    return tuple(into), tuple(out_of)
 
 
 @executes(p.LoadShared)

@@ -35,6 +35,8 @@ class Touch:
     asynchronous: bool = False
     done: list[Moment] = field(default_factory=list)  # knowing any of these, one knows that it is over
     fenced: Moment | None = None
+    copied: bool = False  # by `cp.async`: the fence must be the reader's, after it has waited
+    fenced_for: set[Hashable] = field(default_factory=set)  # the warp groups that have made such a fence
     buffer: p.Buffer | None = None
     lap: int = 0
     start: int = 0
@@ -76,7 +78,8 @@ class Log:
     def check_order(self, new: Touch, old: Touch, clock: Clock, name: str) -> None:
         if not old.precedes(clock):
             raise clash(new, old, name)
-        if new.asynchronous and not old.asynchronous and not (old.fenced and clock.knows(old.fenced)):
+        fenced = new.group in old.fenced_for or (old.fenced and clock.knows(old.fenced))
+        if new.asynchronous and not old.asynchronous and not fenced:
             raise fault(NO_FENCE, f"{name} goes to an asynchronous unit with no fence and barrier after {old}")
 
     def _check_contents(self, new: Touch, writes: list[Touch], name: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.pipelines import Reach
+from tilec.backends.simulator.cp_async import arrive_when_copied
 from tilec.backends.simulator.faults import BARRIER, ILLEGAL, fault, require
 from tilec.backends.simulator.ordering import Barrier, Phase, Stage
 from tilec.backends.simulator.warp_group import Pause, Steps, ThreadBlock, WarpGroup, executes
@@ -79,7 +80,10 @@ def _acquire(group: WarpGroup, op: p.ProducerAcquire) -> Steps:
 
 @executes(p.ProducerCommit)
 def _commit(group: WarpGroup, op: p.ProducerCommit) -> Steps:
-    yield from _arrive(group, op, op.pipeline, "full", group.get(op.stage))
+    if op.pipeline.producer == "cp.async":
+        arrive_when_copied(group, op, barrier_of(group, op.pipeline, "full", group.get(op.stage)))
+    else:
+        yield from _arrive(group, op, op.pipeline, "full", group.get(op.stage))
 
 
 @executes(p.ConsumerWait)

@@ -7,7 +7,7 @@ import torch
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.launch import RESPONSE_BYTES
 from tilec.backends.cutedsl.plan.memory import LEAST_TMEM_COLUMNS, TMEM_LANES
-from tilec.backends.simulator.arithmetic import poisoned, product
+from tilec.backends.simulator.arithmetic import poisoned, product, shifted
 from tilec.backends.simulator.asynchronous import start_load
 from tilec.backends.simulator.faults import (
     EARLY_READ,
@@ -19,7 +19,6 @@ from tilec.backends.simulator.faults import (
     fault,
     require,
 )
-from tilec.backends.simulator.movement import shifted
 from tilec.backends.simulator.onchip import POISON, Log, Touch, clash
 from tilec.backends.simulator.ordering import Barrier, Clock, Moment
 from tilec.backends.simulator.pipelines import barrier_of, neighbours, reached
@@ -150,7 +149,7 @@ def _mma(group: WarpGroup, op: p.Umma) -> None:
 
     def finish() -> None:
         for a, start, accumulator in parts:
-            accumulator.copy_(product(a, torch.cat([half.double() for half in halves], 1), start))
+            accumulator.copy_(product(a, torch.cat([half.double() for half in halves], 1), start, op.tiled.atom.tf32))
 
     group.unfinished.append(finish)
 

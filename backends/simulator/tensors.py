@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -135,6 +135,13 @@ class GlobalMemory:
 
         text = f"vectors of {vector} elements of {region.tensor.name} are misaligned, or cross an edge"
         require(any(map(suits, range(len(region.positions)))), ILLEGAL, text)
+
+    def row_alignment(self, region: Region, access: p.Access, contiguous: int) -> int:
+        """The greatest number of bytes that divides the address of every row along the tile's axis `contiguous`."""
+        tensor, along = self.tensors[region.tensor], access.tiled[contiguous]
+        first = sum(int(found[0]) * stride for found, stride in zip(region.indices, tensor.stride(), strict=True))
+        steps = [stride for dim, stride in enumerate(tensor.stride()) if dim != along and len(region.indices[dim]) > 1]
+        return gcd(tensor.data_ptr() + first * tensor.itemsize, *(step * tensor.itemsize for step in steps))
 
     def read(self, region: Region | None, tile: torch.Tensor) -> torch.Tensor:
         tile.zero_()

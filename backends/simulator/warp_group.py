@@ -134,6 +134,7 @@ class WarpGroup:
         self.location = block.cluster.plan.grid.location
         self.advances: Counter[p.Pipeline] = Counter()
         self.unfenced: list[Touch] = []
+        self.copies: list[tuple[Touch, Callable[[], object]]] = []  # by `cp.async`, since the last commit
         self.dots: list[Running] = []
         self.stores: dict[Touch, bool] = {}  # the TMA stores that are not yet waited for, and whether each is over
         # For tcgen05 and cluster launch control:

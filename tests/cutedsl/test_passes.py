@@ -55,7 +55,7 @@ def test_rows_that_only_pad_a_tile_are_not_loaded():
 
 def test_consecutive_loops_share_their_stages():
     plan = planned("flash_attention", "m=128 n=128 d=128 warps=8", file=ATTENTION, Batch=1, H=1, G=1, L=300)
-    assert [pipeline.name for pipeline in plan.plans[0].memory.barriers] == ["q", "k_v"]
+    assert [pipeline.name for pipeline in plan.plans[0].memory.barriers] == ["q", "k", "v"]
     assert plan.plans[0].options.stages == 2
     plan.check()
 

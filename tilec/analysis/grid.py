@@ -12,7 +12,7 @@ from functools import cached_property
 from math import prod
 
 from tilec.analysis.dataflow import Dataflow, untransposed
-from tilec.analysis.reductions import reduction_loop
+from tilec.analysis.loops import independent_loop, reduction_loop
 from tilec.ir import Axis, Block, Dot, For, Grid, Load, Map, Op, Range, Reduce, Scan, Shape, Store, Value
 from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import blocks, defines, definitions, ranges, users, walk
@@ -89,6 +89,13 @@ class GridAnalysis:
     @cached_property
     def can_split(self) -> bool:
         return isinstance(reduction_loop(self.grid), For)
+
+    @cached_property
+    def has_ragged_loop(self) -> bool:
+        """Whether the grid's work is a loop of independent iterations whose number is loaded, and may vary widely."""
+        loop = independent_loop(self.grid)
+        loads = [step.op.result for step in self.steps if isinstance(step.op, Load)]
+        return bool(loop and Dataflow(self.grid.body).dependents(loads) & {loop.range.start, loop.range.stop})
 
     @cached_property
     def carried_tiles(self) -> list[list[Value]]:

@@ -7,7 +7,8 @@ import os
 import platform
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,9 @@ from tilec.language import Parameter
 from tilec.runtime import compile_cache
 from tilec.runtime.arguments import Call
 from tilec.runtime.devices import backend_module
-from tilec.runtime.launchers import plan
-from tilec.schedule import format_schedule
-from tilec.variant import Target
+from tilec.runtime.launchers import plan, read_schedule
+from tilec.schedule import Schedule, format_schedule
+from tilec.variant import WORD, Target, Variant
 
 BACKEND = "cutedsl"
 _PACKAGE = """\
@@ -46,7 +47,8 @@ def export(calls: Sequence[Call], target: Target, folder: Path, pinned: str | No
         for call in calls:
             parameters = [_described(each) for each in call.definition.parameters]
             kernel = kernels.setdefault(call.definition.name, {"parameters": parameters, "variants": []})
-            kernel["variants"].append(_write_variant(call, target, pinned, draft))
+            for variant, schedule in _variants(call, target, pinned):
+                kernel["variants"].append(_write_variant(call, variant, schedule, draft))
         shutil.copyfile(loader.__file__, draft / "_loader.py")
         (draft / "__init__.py").write_text(_PACKAGE, encoding="utf-8")
         files = sorted(path.name for path in draft.iterdir())
@@ -66,11 +68,20 @@ def export(calls: Sequence[Call], target: Target, folder: Path, pinned: str | No
         (folder / file).unlink()
 
 
-def _write_variant(call: Call, target: Target, pinned: str | None, folder: Path) -> dict[str, object]:
+def _variants(call: Call, target: Target, pinned: str | None) -> Iterator[tuple[Variant, Schedule]]:
+    """An unaligned call stands for every alignment. If it gains from whole words, a general variant follows its own."""
+    variant, schedule = plan(call, BACKEND, target, pinned)
+    yield variant, schedule
+    in_words = {name: replace(each, alignment=1) for name, each in variant.storage.items() if each.alignment == WORD}
+    if in_words:
+        general = replace(variant, storage={**variant.storage, **in_words})
+        yield general, compile_cache.choose_schedule(BACKEND, general, call.sizes, read_schedule(call.program, pinned))
+
+
+def _write_variant(call: Call, variant: Variant, schedule: Schedule, folder: Path) -> dict[str, object]:
     """Writes the host code and the libraries that serve this call, and returns their entry in the manifest."""
     from tilec.backends.cutedsl.linking import link_module
 
-    variant, schedule = plan(call, BACKEND, target, pinned)
     source = compile_cache.source(BACKEND, variant, schedule)
     stem = f"variant_{digest([source])[:12]}"
     host, entry, launches = link_module(source, folder, stem)

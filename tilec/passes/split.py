@@ -11,13 +11,15 @@
 
 The loop must lie directly in the grid, carry only f32 sums, and have no store in it or before it.
 The second launch takes smaller tiles where nothing in it can tell, so that it too fills the GPU.
+
+A loop whose iterations are independent is cut into parts in the same way, and needs no second launch.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.analysis.reductions import reduction_loop
+from tilec.analysis.loops import independent_loop, reduction_loop
 from tilec.errors import ScheduleError
 from tilec.ir import (
     F32,
@@ -70,7 +72,7 @@ def split(program: Program, schedule: Schedule) -> Program:
         if isinstance(op, Grid):
             parts = schedule.grid(grids[op]).split
             op = replace(op, position=grids[op])
-            body += [op] if parts in (None, 1) else _Splitter(op, parts or 0, names).launches()
+            body += [op] if parts is None or parts == 1 else _in_parts(op, parts, names)
         else:
             body.append(op)
     if len(body) == len(program.body):
@@ -80,13 +82,34 @@ def split(program: Program, schedule: Schedule) -> Program:
     return replace(program, body=tuple(_with_small_tiles(op) if op in summing else op for op in program.body))  # type: ignore[arg-type]
 
 
+def _in_parts(grid: Grid, parts: int, names: set[str]) -> Block:
+    if not 1 <= parts <= MOST_PARTS:
+        raise ScheduleError(f"split must be from 1 to {MOST_PARTS}, not {parts}", grid.location)
+    reduction = reduction_loop(grid)
+    if isinstance(reduction, For):
+        return _Splitter(grid, reduction, parts, names).launches()
+    loop = independent_loop(grid)
+    if loop is None:
+        raise ScheduleError(f"this grid cannot be split: {reduction}", grid.location)
+    host, build, at = Builder(loop.location), Builder(loop.location), grid.body.index(loop)
+    part = Range(Value(I64, name="part"), host.const(0, I64), host.const(parts, I64))
+    build.emit(replace(loop, range=_share(build, loop.range, part.index, parts)))
+    # The grid's last axis stays the fastest, so that the blocks that run together still share their other operand.
+    ranges = (*grid.ranges[:-1], part, *grid.ranges[-1:])
+    return (*host.finish(), replace(grid, ranges=ranges, body=(*grid.body[:at], *build.finish())))
+
+
+def _share(build: Builder, each: Range, part: Value, parts: int) -> Range:
+    """One of `parts` consecutive parts of a range, in whole tiles."""
+    length = build.map("maximum", build.map("sub", each.stop, each.start), 0)
+    share = build.map("mul", _ceil_div(build, length, each.step * parts), each.step, name="share")
+    start = build.map("add", each.start, build.map("mul", part, share), name="start")
+    stop = build.map("minimum", build.map("add", start, share), each.stop, name="stop")
+    return replace(each, start=start, stop=stop)
+
+
 class _Splitter:
-    def __init__(self, grid: Grid, parts: int, names: set[str]) -> None:
-        loop = reduction_loop(grid)
-        if not 1 <= parts <= MOST_PARTS:
-            raise ScheduleError(f"split must be from 1 to {MOST_PARTS}, not {parts}", grid.location)
-        if isinstance(loop, str):
-            raise ScheduleError(f"this grid cannot be split: {loop}", grid.location)
+    def __init__(self, grid: Grid, loop: For, parts: int, names: set[str]) -> None:
         self.grid, self.loop, self.parts, self.names = grid, loop, parts, names
         self.host = Builder(loop.location)
         position = grid.body.index(loop)
@@ -135,13 +158,10 @@ class _Splitter:
         return tuple(indices)
 
     def partial_sums(self, part: Value, workspaces: list[Tensor]) -> Block:
-        build, each = Builder(self.loop.location), self.loop.range
-        length = build.map("maximum", build.map("sub", each.stop, each.start), 0)
-        share = build.map("mul", _ceil_div(build, length, each.step * self.parts), each.step, name="share")
-        start = build.map("add", each.start, build.map("mul", part, share), name="start")
-        stop = build.map("minimum", build.map("add", start, share), each.stop, name="stop")
+        build = Builder(self.loop.location)
+        share = _share(build, self.loop.range, part, self.parts)
         zeros = tuple(build.arrange(build.const(0, F32), value.shape) for value in self.loop.results)
-        build.emit(replace(self.loop, range=replace(each, start=start, stop=stop), initial=zeros))
+        build.emit(replace(self.loop, range=share, initial=zeros))
         for tensor, value in zip(workspaces, self.loop.results, strict=True):
             build.emit(Store(tensor, self.indices(build, value, part), value, location=build.location))
         return (*self.before, *build.finish())

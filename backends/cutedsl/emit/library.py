@@ -16,6 +16,7 @@ MODULES = (
     "collectives",
     "memory",
     "shared",
+    "cp_async",
     "tma",
     "hopper",
     "blackwell",

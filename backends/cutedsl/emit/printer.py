@@ -10,7 +10,7 @@ from tilec.backends.cutedsl.emit.names import ValueNames
 from tilec.backends.cutedsl.emit.syntax import TYPES, call, constant, without_brackets
 from tilec.backends.cutedsl.plan.layout import Layout
 from tilec.backends.naming import Names, Writer
-from tilec.ir import Arrange, Block, Const, For, If, Iota, Map, Op, Program, Value
+from tilec.ir import Arrange, Block, Const, For, If, Iota, Map, Op, Program, Shape, Value
 from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import results, users
 
@@ -114,9 +114,11 @@ class Printer:
 
     def layout(self, value: Value) -> str:
         """The name of the module's constant that holds a value's layout."""
-        layout = p.layout_of(value)
+        return self.named_layout(p.layout_of(value), value.shape)
+
+    def named_layout(self, layout: Layout, shape: Shape) -> str:
         if layout.axes and layout not in self.layouts:
-            self.layouts[layout] = self.names.fresh("_".join([*(axis.name for axis in value.shape), "layout"]))
+            self.layouts[layout] = self.names.fresh("_".join([*(axis.name for axis in shape), "layout"]))
         return self.layouts.get(layout, "()")
 
     def divisor(self, divisor: p.Divisor) -> str:

@@ -18,7 +18,8 @@ class Signature:
 
     def __init__(self, plan: p.Plan, constants: Collection[Value]) -> None:
         ops = plan.ops
-        accesses = [op.access for op in ops if isinstance(op, (p.LoadGlobal, p.StoreGlobal, p.CopyToGlobal))]
+        by_threads = (p.LoadGlobal, p.StoreGlobal, p.CopyToGlobal, p.CopyAsync)
+        accesses = [op.access for op in ops if isinstance(op, by_threads)]
         self.tensors = list(dict.fromkeys(access.tensor for access in accesses))
 
         maps = [op.map for op in ops if isinstance(op, (p.TmaLoad, p.TmaStore))]

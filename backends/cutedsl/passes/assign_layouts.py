@@ -16,6 +16,7 @@ from tilec.backends.cutedsl.passes.infer_layouts import LayoutInference
 from tilec.backends.cutedsl.plan import (
     Access,
     Buffer,
+    CopyAsync,
     FmaDot,
     Fragment,
     Gather,
@@ -28,6 +29,7 @@ from tilec.backends.cutedsl.plan import (
     ScanAcrossWarps,
     StoreGlobal,
     StoreShared,
+    Subtile,
     View,
     layout_of,
 )
@@ -121,6 +123,8 @@ class _Rewriter:
                 self.stored.add(self.origin(op.value))
                 layout = self.inferred.operand_layouts[op]
                 self.ops.append(replace(op, access=self.access(op.access, layout), value=self.get(op.value, layout)))
+            case CopyAsync():
+                self.ops.append(replace(op, access=self.access(op.access, op.layout)))
             case StoreShared():
                 layout = self.inferred.operand_layouts[op]
                 self.ops.append(replace(op, value=self.get(op.value, layout), transfer=transfer(op.view, layout)))
@@ -152,6 +156,8 @@ class _Rewriter:
                 return replace(op, result=result, access=self.access(op.access, layout))
             case LoadShared():
                 return replace(op, result=result, transfer=transfer(op.view, layout))
+            case Window() if source := self.inferred.window_source(op, layout):
+                return Subtile(result, self.get(op.operand, source), op.dim, op.offset, location=op.location)
             case Window():
                 shift = tuple(op.offset if dim == op.dim else 0 for dim in range(len(result.shape)))
                 return LoadShared(result, self.views[op.operand], shift, location=op.location)

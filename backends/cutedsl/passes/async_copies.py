@@ -1,20 +1,24 @@
-"""Chooses the loads that TMA brings into shared memory ahead of their use.
+"""Chooses the loads that a producer brings into shared memory ahead of their use, and how each is copied.
 
-    for k:  acc += load a[m, k] @ load b[k, n]      ->      for k:  acc += async_load a[m, k] @ async_load b[k, n]
+    for k:  acc += load a[rows, k] @ load b[k, n]    ->    for k:  acc += (a by cp.async) @ (b by TMA)
 
-They are the operands of dots, and the other matrices that a loop with a dot loads. A producer must be able to work
-out their addresses alone: from scalars, and from no tensor that this grid writes.
+They are the operands of dots, and the other matrices that a loop with a dot loads. TMA takes a load if it can. In a
+loop, `cp.async` takes the others: gathered rows, and rows that are aligned only to 4 bytes. A producer must be able to
+work out the addresses alone, from scalars and vectors of indices, and from no tensor that this grid writes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Literal
 
 from tilec.analysis.dataflow import Dataflow, read_after_write, untransposed
 from tilec.backends.cutedsl.plan import AsyncLoad, LoadGlobal, MaskTail, Plan
 from tilec.errors import ScheduleError
-from tilec.ir import Arrange, Block, Dot, For, Map, Op, Reduce, Scan, Value
-from tilec.ir.walk import blocks, definitions, expand, walk
+from tilec.ir import Arrange, Block, Dot, For, If, Map, Op, Reduce, Scan, Value, Window
+from tilec.ir.walk import blocks, defines, definitions, expand, walk
+
+LONGEST_INDEX_VECTOR = 256
 
 
 def async_copies(plan: Plan) -> Plan:
@@ -29,36 +33,60 @@ def _choose(plan: Plan) -> tuple[dict[Op, AsyncLoad], list[str]]:
     body = plan.compute.body
     dataflow, defined, summed = Dataflow(body), definitions(body), _summed_dims(body)
     operands = {untransposed(operand, defined) for dot in plan.dots for operand in (dot.a, dot.b)}
-    tiles = [value for value in dataflow.inputs if value.shape]
     stale = read_after_write(body)
-    beyond_producer = dataflow.dependents([*tiles, *stale])
+    from_tiles = dataflow.dependents(value for value in dataflow.inputs if value.shape)
+    beyond_producers = dataflow.dependents([*stale, *_computed_together(body, plan)])
+
+    def method_for(load: LoadGlobal, in_loop: bool) -> tuple[Literal["tma", "cp.async"] | None, str]:
+        """Or why there is none."""
+        needs = dataflow.needs(load)
+        if load.result in stale:
+            return None, "the grid also writes it"
+        if beyond_producers.intersection(needs):
+            return None, "its address depends on a matrix, a reduction or a tensor that the grid writes"
+        obstacle = plan.tma_obstacle(load.access)
+        if not obstacle and not from_tiles.intersection(needs):
+            return "tma", ""
+        if not in_loop:
+            return None, obstacle or "its address depends on a vector"
+        obstacle = plan.cp_async_obstacle(load.access)
+        return (None, obstacle) if obstacle else ("cp.async", "")
 
     chosen: dict[Op, AsyncLoad] = {}
     notes = []
-    for load, beside_dot in _loads(body, beside_dot=False):
+    for load, loop in _loads(body, None):
         is_operand = load.result in operands
+        beside_dot = loop and any(isinstance(op, Dot) for op in loop.body)
         if not (is_operand or (beside_dot and len(load.result.shape) == 2)):
             continue
-        obstacle = plan.tma_obstacle(load.access)
-        if load.result in stale or beyond_producer.intersection(dataflow.needs(load)):
-            obstacle = "it depends on what the grid computes or writes"
-        if obstacle:
+        method, obstacle = method_for(load, in_loop=bool(loop))
+        if method:
+            # `cp.async` fills all padding with zeros, whether it is summed or not.
+            dims = tuple(sorted(summed.get(load.result, ()))) if method == "tma" else ()
+            chosen[load] = AsyncLoad(**vars(load), method=method, operand=is_operand, summed=dims)
+        else:
             name = load.access.tensor.name
             notes.append(f"line {load.location.line}: {name} is loaded without a pipeline: {obstacle}")
-        else:
-            dims = tuple(sorted(summed.get(load.result, ())))
-            chosen[load] = AsyncLoad(**vars(load), operand=is_operand, summed=dims)
     return chosen, notes
 
 
-def _loads(block: Block, beside_dot: bool) -> Iterator[tuple[LoadGlobal, bool]]:
-    """Each load, and whether the innermost loop around it has a dot."""
+def _computed_together(body: Block, plan: Plan) -> Iterator[Value]:
+    """The tiles that a producer's few threads cannot compute each for itself."""
+    for op in walk(body):
+        for value in defines(op):
+            extents = plan.geometry.extents(value.shape)
+            crosses_threads = isinstance(op, (Reduce, Scan, Window)) or (isinstance(op, (For, If)) and extents)
+            if crosses_threads or len(extents) > 1 or any(extent > LONGEST_INDEX_VECTOR for extent in extents):
+                yield value
+
+
+def _loads(block: Block, loop: For | None) -> Iterator[tuple[LoadGlobal, For | None]]:
+    """Each load, and the innermost loop around it."""
     for op in block:
         if isinstance(op, LoadGlobal):
-            yield op, beside_dot
+            yield op, loop
         for inner in blocks(op):
-            has_dot = any(isinstance(each, Dot) for each in inner)
-            yield from _loads(inner, has_dot if isinstance(op, For) else beside_dot)
+            yield from _loads(inner, op if isinstance(op, For) else loop)
 
 
 def _summed_dims(body: Block) -> dict[Value, set[int]]:

@@ -4,7 +4,8 @@
     store x[i];  load x[j]              ->      store x[i];  sync;  load x[j]
 
 It tracks what has been read and written since the last barrier, round loops until nothing changes. A pipeline's
-stages are ordered by its own mbarriers. They need only a fence, before TMA may overwrite what threads have read.
+stages are ordered by its own mbarriers. They need only a fence, before TMA may overwrite what threads have read,
+and before the tensor cores read what `cp.async` has written.
 
 It also gives each copy of a role of several warps a named barrier.
 """
@@ -18,6 +19,7 @@ from tilec.backends.cutedsl.plan import (
     AcrossWarps,
     Buffer,
     ConsumerRelease,
+    ConsumerWait,
     FmaDot,
     Gather,
     LoadGlobal,
@@ -71,6 +73,8 @@ class _Synchroniser:
         self.threads, self.memory = plan.compute.warps * WARP, plan.memory
         self.ordered = {op.access.tensor for op in ops if isinstance(op, StoreGlobal) and not op.unordered}
         self.operands = {buffer for op in ops if isinstance(op, (Mma, Umma)) for buffer in op.reads}
+        pipelines = {buffer.pipeline for buffer in self.operands}
+        self.copied_operands = {each for each in pipelines if each and each.producer == "cp.async"}
 
     def touches(self, op: Op) -> set[_Touch]:
         if isinstance(op, (LoadGlobal, StoreGlobal)) and op.access.tensor in self.ordered:
@@ -117,6 +121,8 @@ class _Synchroniser:
     def guarded(self, op: Op, since: _Since) -> list[Op]:
         if isinstance(op, ConsumerRelease) and op.pipeline in since.unfenced:
             return [ProxyFence(), op]
+        if isinstance(op, ConsumerWait) and op.pipeline in self.copied_operands:
+            return [op, ProxyFence()]
         clash = any(self.conflict(new, old) for new in self.touches(op) for old in since.touches)
         feeds_mma = isinstance(op, StoreShared) and op.view.buffer in self.operands
         before, after = [Sync()] if clash else [], [ProxyFence()] if feeds_mma else []
@@ -131,5 +137,7 @@ class _Synchroniser:
             case AcrossWarps():  # it has a barrier between its writes and its reads
                 return replace(since, touches=frozenset({_Touch(op.scratch, writes=False)}))
         read = op.reads if isinstance(op, (LoadShared, FmaDot)) else []
-        pipelines = frozenset(buffer.pipeline for buffer in read if buffer.pipeline and buffer.panel)
+        pipelines = frozenset(
+            buffer.pipeline for buffer in read if buffer.pipeline and buffer.pipeline.producer == "tma"
+        )
         return since | _Since(frozenset(self.touches(op)), pipelines)

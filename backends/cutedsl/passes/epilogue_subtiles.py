@@ -23,7 +23,6 @@ from tilec.backends.cutedsl.plan import (
     Subtile,
     layout_of,
 )
-from tilec.backends.cutedsl.plan.layout import Layout, digits
 from tilec.backends.cutedsl.plan.memory import transfer
 from tilec.ir import Axis, Block, Map, Op, Value
 from tilec.ir.builder import Builder
@@ -76,7 +75,7 @@ class _Cutter:
             return ()
         dim = max(dims, key=lambda dim: layout.axes[dim][-1].size)
         extent, index = layout.extents[dim], slices[dim]
-        step = lcm(extent // layout.axes[dim][-1].size, 8)
+        step = lcm(layout.period(dim), 8)
         widths = [width for width in range(step, extent + 1, step) if extent % width == 0]
         width = max((n for n in widths if prod(layout.fragment) * n <= SUBTILE_REGISTERS * extent), default=widths[0])
         for first in range(0, extent, width):
@@ -105,8 +104,5 @@ class _Cutter:
 
 
 def _narrowed(value: Value, dim: int, width: int) -> Fragment:
-    layout = layout_of(value)
-    axes, shape = list(layout.axes), list(value.shape)
-    *lesser, top = axes[dim]
-    axes[dim], shape[dim] = digits(*lesser, (top.size * width // layout.extents[dim], 0)), Axis(shape[dim].name, width)
-    return Fragment(value.dtype, tuple(shape), value.name, Layout(tuple(axes)))
+    shape = (*value.shape[:dim], Axis(value.shape[dim].name, width), *value.shape[dim + 1 :])
+    return Fragment(value.dtype, shape, value.name, layout_of(value).resized(dim, width))

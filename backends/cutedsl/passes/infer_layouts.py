@@ -10,12 +10,13 @@ is wanted in another layout than its anchor goes through shared memory, so this 
 
 from __future__ import annotations
 
-from math import prod
+from math import gcd, prod
 
 from tilec.analysis.dataflow import untransposed
 from tilec.backends.cutedsl.passes.select_atoms import k_major_dims
 from tilec.backends.cutedsl.plan import (
     Access,
+    CopyAsync,
     Gather,
     LoadGlobal,
     LoadShared,
@@ -31,6 +32,7 @@ from tilec.ir.walk import blocks, definitions, walk
 from tilec.variant import ALIGNMENT
 
 SECTOR_BYTES = 32
+LEAST_GRAIN = 16  # elements; threads that repeated sooner would access memory in parts of sectors
 SMALL_TILE = 512  # elements, below which scattered accesses cost less than a trip through shared memory
 
 
@@ -41,6 +43,7 @@ class LayoutInference:
         self.defined, self.k_major = definitions(body), k_major_dims(body, plan.architecture)
         ops = list(walk(body))
         self.reduced = {op.operand.shape[op.dim] for op in ops if isinstance(op, (Reduce, Scan))}
+        self.grains = self.window_grains([op for op in ops if isinstance(op, Window)])
         self.has_dots = any(isinstance(op, Dot) for op in ops)
         accesses = [(op.access.shape, op.access) for op in ops if isinstance(op, (LoadGlobal, StoreGlobal))]
         accesses.sort(key=lambda pair: (-len(pair[0]), -prod(self.geometry.extents(pair[0]))))
@@ -64,6 +67,22 @@ class LayoutInference:
         self.in_registers: set[Dot] = set()  # the dots whose A operand is
         self.backwards(body)
 
+    def window_grains(self, windows: list[Window]) -> dict[Axis, int]:
+        """For the axes of slices and joins, a length that divides where each part starts and ends.
+
+        If the threads repeat at that length, a slice or a join only selects registers.
+        """
+        grains: dict[Axis, int] = {}
+        for _ in windows:  # enough for a grain to pass along any chain
+            before = dict(grains)
+            for op in windows:
+                axes = (op.operand.shape[op.dim], op.result.shape[op.dim])
+                grain = gcd(op.offset, *(grains.get(axis, self.geometry.padded[axis]) for axis in axes))
+                grains |= dict.fromkeys(axes, grain)
+            if grains == before:
+                break
+        return {axis: grain for axis, grain in grains.items() if grain >= LEAST_GRAIN}
+
     def coalesced(self, access: Access) -> Layout:
         shape, contiguous = access.shape, self.plan.contiguous(access)
         aligned = contiguous is not None and self.plan.variant.storage_of(access.tensor).aligned
@@ -72,7 +91,13 @@ class LayoutInference:
 
     def spread(self, shape: Shape, contiguous: int, vector: int) -> Layout:
         reduced = [axis in self.reduced and not self.has_dots for axis in shape]
-        return spread(self.geometry.extents(shape), contiguous, vector, self.warps, reduced)
+        extents = self.geometry.extents(shape)
+        grains = [self.grains.get(axis, extent) for axis, extent in zip(shape, extents, strict=True)]
+        plain, repeating = (spread(sizes, contiguous, vector, self.warps, reduced) for sizes in (extents, grains))
+        for dim, extent in enumerate(extents):
+            repeating = repeating.resized(dim, extent)
+        is_as_good = repeating.holders == plain.holders and repeating.run(contiguous) >= plain.run(contiguous)
+        return repeating if is_as_good else plain
 
     def default(self, shape: Shape) -> Layout:
         for reference, layout in self.references.items():
@@ -183,6 +208,8 @@ class LayoutInference:
                 self.operand_layouts[op] = layout
                 self.want(op.value, layout)
                 self.demand_indices(op.access, layout)
+            case CopyAsync():
+                self.demand_indices(op.access, op.layout)
             case StoreShared():
                 self.operand_layouts[op] = self.natural(op.value)
                 self.want(op.value, self.operand_layouts[op])
@@ -194,8 +221,11 @@ class LayoutInference:
             case LoadShared():
                 self.computed[op.result] = self.wanted.get(op.result, []) if op.result.shape else [Layout()]
             case Window():
-                self.settle(op.result, None)
-                self.shared.add(op.operand)
+                for layout in self.settle(op.result, None):
+                    if source := self.window_source(op, layout):
+                        self.want(op.operand, source)
+                    else:
+                        self.shared.add(op.operand)
             case Arrange():
                 if op.result in self.shared and len(op.dims) == len(op.result.shape):
                     self.shared.add(op.operand)
@@ -209,6 +239,15 @@ class LayoutInference:
                 for layout in self.settle(result, self.anchors.get(result)):
                     for operand in operands:
                         self.want(operand, layout)
+
+    def window_source(self, op: Window, layout: Layout) -> Layout | None:
+        """The operand's layout in which each thread already holds its part of the window, if there is one."""
+        extent = self.geometry.padded[op.operand.shape[op.dim]]
+        if gcd(op.offset, extent) % layout.period(op.dim):
+            return None
+        source = layout.resized(op.dim, extent)
+        is_as_good = source.holders >= self.natural(op.operand).holders
+        return source if is_as_good and self.anchors.get(op.operand, source) == source else None
 
     def demand_indices(self, access: Access, layout: Layout) -> None:
         for dim, tensor_dim in enumerate(access.tiled):

@@ -6,6 +6,7 @@ stage is released after its last reader:
     s = q @ k;  p = exp(s);  u = a @ b;  o = p @ v      ->      mma s;  mma u;  wait for s;  p = exp(s);  mma o
 
 A loop that only accumulates leaves its dots running into the next iteration, and releases each stage one late.
+So does one that accumulates only when a condition holds.
 """
 
 from __future__ import annotations
@@ -76,8 +77,12 @@ class _Scheduler:
     def __init__(self, body: Block, may_run_on: bool) -> None:
         self.use_counts = Counter(value for op in walk(body) for value in uses(op))
         loops = [op for op in walk(body) if isinstance(op, For)]
-        self.running_on = {loop for loop in loops if may_run_on and self.only_accumulates(loop)}
+        for guard in filter(None, map(_guard_of, loops)):  # to hand a value on untouched is not to read it
+            self.use_counts.subtract(guard.otherwise_yields)
+        self.running_on = {loop for loop in loops if may_run_on and self.only_accumulates(_unguarded(loop))}
         products = {op.result for op in walk(body) if isinstance(op, Mma)}
+        # For each tile that a loop yields, the carried tile whose registers it will take.
+        self.replaces = {new: old for loop in loops for old, new in zip(loop.carried, loop.yields, strict=True)}
         self.carried_products = {
             carried
             for loop in loops
@@ -99,7 +104,9 @@ class _Scheduler:
             if isinstance(op, Mma):
                 needed -= {mma.result for mma in running if self.continues(op, mma.result, mma)}
             needs_all = not isinstance(op, Mma) and any(isinstance(each, (Mma, For)) for each in walk([op]))
-            awaited = [n for n, mma in enumerate(running) if needs_all or mma.result in needed]
+            replaced = {self.replaces.get(value) for value in results(op)} - {None}
+            overwrites = {mma for mma in running if not replaced.isdisjoint((mma.a, mma.b))}
+            awaited = [n for n, mma in enumerate(running) if needs_all or mma.result in needed or mma in overwrites]
             if awaited:
                 ops.append(_finish(running, awaited[-1] + 1))
             elif running and needed & self.carried_products and not any(isinstance(each, MmaWait) for each in ops):
@@ -136,6 +143,7 @@ class _Scheduler:
     def run_on(self, loop: For) -> list[Op]:
         """Each iteration waits for the previous one's dots only, and then releases the stages that those held."""
         running: list[Mma] = []
+        guarded, loop = loop, _unguarded(loop)
         ops = self.with_mma_waits(loop.body, running)
         steps = _operand_steps(ops, running)
         pipelines = [step.pipeline for step in steps]
@@ -154,7 +162,37 @@ class _Scheduler:
         products = {mma.result for mma in running}
         ready = tuple(result for result, new in zip(loop.results, loop.yields, strict=True) if new in products)
         last_wait = MmaWait(0, ready, frees=tuple(buffer for mma in running for buffer in mma.reads))
+        if guard := _guard_of(guarded):
+            rewritten = _guarded(rewritten, self.block(guarded.body[:-1]), guard)
         return [*builder.finish(), rewritten, last_wait, *_release_held(pipelines, last_held)]
+
+
+def _guard_of(loop: For) -> If | None:
+    """The `if` that ends the loop's body, if all of its dots are there and an iteration otherwise changes nothing."""
+    guard = loop.body[-1] if loop.body else None
+    if not isinstance(guard, If) or guard.otherwise or any(isinstance(op, (Mma, For)) for op in walk(loop.body[:-1])):
+        return None
+    hands_on = dict(zip(guard.results, guard.otherwise_yields, strict=True))
+    is_own = all(buffer.pipeline in _advanced(guard) for op in guard.then if isinstance(op, Mma) for buffer in op.reads)
+    return guard if is_own and tuple(map(hands_on.get, loop.yields)) == loop.carried else None
+
+
+def _advanced(op: Op) -> set[Pipeline]:
+    return {each.pipeline for each in walk([op]) if isinstance(each, Advance)}
+
+
+def _unguarded(loop: For) -> For:
+    """The loop as if its guard always held."""
+    if guard := _guard_of(loop):
+        taken = dict(zip(guard.results, guard.then_yields, strict=True))
+        return replace(loop, body=guard.then, yields=tuple(taken[value] for value in loop.yields))
+    return loop
+
+
+def _guarded(loop: For, before: Block, guard: If) -> For:
+    merged = tuple(replace(value) for value in loop.carried)
+    branch = replace(guard, results=merged, then=loop.body, then_yields=loop.yields, otherwise_yields=loop.carried)
+    return replace(loop, body=(*before, branch), yields=merged)
 
 
 def _operand_steps(block: Iterable[Op], mmas: Iterable[Mma]) -> list[Advance]:
@@ -171,11 +209,14 @@ def _release_held(pipelines: list[Pipeline], stages: tuple[Value, ...]) -> Block
 
 def _with_waits_and_releases(ops: list[Op], released_late: Iterable[Pipeline] = ()) -> Block:
     touched = [{buffer.pipeline for each in walk([op]) for buffer in buffers_of(each)} for op in ops]
+    advanced = [_advanced(op) for op in ops]
     before: dict[int, list[Op]] = {}
     after: dict[int, list[Op]] = {}
     for position, op in enumerate(ops):
         if isinstance(op, Advance) and op.pipeline.has_barriers:
-            readers = [n for n, pipelines in enumerate(touched) if op.pipeline in pipelines] or [position + 1]
+            following = range(position + 1, len(ops))
+            end = next((n for n in following if op.pipeline in advanced[n]), len(ops))
+            readers = [n for n in range(position, end) if op.pipeline in touched[n]] or [position + 1]
             before.setdefault(readers[0], []).append(ConsumerWait(op.pipeline, *op.results))
             if op.pipeline not in released_late:
                 after.setdefault(readers[-1], []).append(ConsumerRelease(op.pipeline, op.stage))

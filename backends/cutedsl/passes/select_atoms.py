@@ -1,7 +1,11 @@
 """Chooses an MMA atom for each dot, and fits the dot to what that atom demands.
 
-An 8-bit atom takes only operands that are contiguous along the depth. Any other 8-bit dot is made in f16, which
-holds both formats exactly. Where an atom's own sums are less exact than f32, each product is added separately:
+An 8-bit or tf32 atom reads shared memory only along the depth. Any other 8-bit dot is made in f16, which holds both
+formats exactly. Any other tf32 operand is copied through registers, from where it can be laid out afresh:
+
+    acc = dot a, (load b[k, n])          ->      acc = dot a, (cast (load b[k, n]))
+
+Where an atom's own sums are less exact than f32, each product is added separately:
 
     acc = dot a, b, accumulator=acc      ->      product = dot a, b;  acc = add acc, product
 """
@@ -14,14 +18,15 @@ from dataclasses import replace
 from tilec.backends.cutedsl.plan import Plan
 from tilec.backends.cutedsl.targets import Architecture
 from tilec.errors import ScheduleError
-from tilec.ir import F16, Arrange, Block, Dot, Load, Map, Op, Span, Value
+from tilec.ir import F16, Arrange, Block, Dot, DType, Load, Map, Op, Span, Value
+from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
 from tilec.variant import Variant
 
 
 def select_atoms(plan: Plan) -> Plan:
     architecture = plan.architecture
-    body = widen_unfit_dots(plan.compute.body, architecture, plan.variant)
+    body = fit_operands(plan.compute.body, architecture, plan.variant)
     plan = plan.with_compute(_promoted(body, architecture))
     plan = replace(plan, atoms={dot.result: architecture.atom_for(dot) for dot in plan.dots})
     if plan.options.pingpong and plan.uses_tmem:
@@ -40,28 +45,33 @@ def k_major_dims(body: Block, architecture: Architecture) -> dict[Value, set[int
     return found
 
 
-def widen_unfit_dots(body: Block, architecture: Architecture, variant: Variant) -> Block:
+def fit_operands(body: Block, architecture: Architecture, variant: Variant) -> Block:
     dots = _k_major_dots(body, architecture)
     if not dots:
         return body
     defined, dims = definitions(body), k_major_dims(body, architecture)
 
-    def fits(dot: Dot) -> bool:
-        most_depth = architecture.atom_for(dot).most_depth
-        if most_depth and dot.a.shape[1].capacity > most_depth:
-            return False
-        return all(
-            dims[source] == {dim} and _contiguous_dim(defined.get(source), variant) in (None, dim)
-            for source, dim in _summed_dims(dot, defined)
-        )
+    def is_k_major(source: Value, dim: int) -> bool:
+        return dims[source] == {dim} and _contiguous_dim(defined.get(source), variant) in (None, dim)
 
-    def widen(op: Op) -> Block:
-        if not isinstance(op, Dot) or op not in dots or fits(op):
+    def fit(op: Op) -> Block:
+        if not isinstance(op, Dot) or op not in dots:
             return (op,)
-        a, b = (Map(Value(F16, x.shape, x.name), "cast", (x,), location=op.location) for x in (op.a, op.b))
-        return a, b, replace(op, a=a.result, b=b.result)
+        atom, builder = architecture.atom_for(op), Builder(op.location)
+        fits = [is_k_major(*each) for each in _summed_dims(op, defined)]
+        if atom.tf32:
+            a, b = (x if fitting else _copied(x, x.dtype, builder) for x, fitting in zip((op.a, op.b), fits))
+        elif all(fits) and not (atom.most_depth and op.a.shape[1].capacity > atom.most_depth):
+            a, b = op.a, op.b
+        else:
+            a, b = (_copied(x, F16, builder) for x in (op.a, op.b))
+        return (*builder.finish(), replace(op, a=a, b=b))
 
-    return expand(body, widen)
+    return expand(body, fit)
+
+
+def _copied(tile: Value, dtype: DType, builder: Builder) -> Value:
+    return builder.define(Map(Value(dtype, tile.shape, tile.name), "cast", (tile,), location=builder.location))
 
 
 def _promoted(body: Block, architecture: Architecture) -> Block:

@@ -23,7 +23,7 @@ from tilec.ir.walk import walk
 def start_and_exit(plan: Plan) -> Plan:
     def with_tails(role: Role) -> Block:
         acquired = dict.fromkeys(op.pipeline for op in walk(role.body) if isinstance(op, ProducerAcquire))
-        late = [] if role is plan.compute else filter(_is_released_late, acquired)
+        late = [] if role is plan.compute else filter(_needs_tail, acquired)
         return (*role.body, *map(ProducerTail, late))
 
     if not plan.memory.barriers:
@@ -33,6 +33,7 @@ def start_and_exit(plan: Plan) -> Plan:
     return replace(plan.map_roles(with_tails), prologue=(InitBarriers(), BlockSync(clustered)), epilogue=epilogue)
 
 
-def _is_released_late(pipeline: Pipeline) -> bool:
-    """Whether a release may still be on its way when all warps of this block have finished."""
-    return pipeline.umma_consumer or pipeline.blocks_in(pipeline.release_reach) > 1
+def _needs_tail(pipeline: Pipeline) -> bool:
+    """Whether an arrival may still be on its way when the warps that wait for it or that make it have finished."""
+    from_afar = pipeline.umma_consumer or pipeline.blocks_in(pipeline.release_reach) > 1
+    return from_afar or pipeline.producer == "cp.async"

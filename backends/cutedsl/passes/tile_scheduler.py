@@ -160,7 +160,7 @@ def _cluster_axis(plan: Plan) -> tuple[int, frozenset[Value]]:
     """The position of the grid's axis along which multicast saves most bytes, and the loads that it shares."""
     body, geometry = plan.compute.body, plan.geometry
     dataflow, defined = Dataflow(body), definitions(body)
-    loads = [op for op in walk(body) if isinstance(op, AsyncLoad)]
+    loads = [op for op in walk(body) if isinstance(op, AsyncLoad) and op.method == "tma"]
     # Two blocks that run an instruction together hold a shared B operand only once, which saves as much again.
     halved = {untransposed(geometry.operands(dot)[1], defined) for dot in plan.dots if plan.atoms[dot.result].pairs}
     choices = []

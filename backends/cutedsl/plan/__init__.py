@@ -8,6 +8,7 @@ Every tile is a `Fragment` of fixed, padded extents. What an operation leaves in
 says otherwise.
 """
 
+from tilec.backends.cutedsl.plan.cp_async import CopyAsync
 from tilec.backends.cutedsl.plan.launch import (
     BlockSync,
     GridDependencyWait,
@@ -102,6 +103,7 @@ __all__ = [
     "ClearShared",
     "ConsumerRelease",
     "ConsumerWait",
+    "CopyAsync",
     "CopyToGlobal",
     "Divisor",
     "FastDivide",

@@ -68,6 +68,18 @@ class Layout:
         axis = self.axes[dim]
         return axis[0].size if axis and not axis[0].stride else 1
 
+    def period(self, dim: int) -> int:
+        """The distance along `dim` after which the same threads hold the next elements."""
+        axis = self.axes[dim]
+        return self.extents[dim] // (axis[-1].size if axis and not axis[-1].stride else 1)
+
+    def resized(self, dim: int, extent: int) -> Layout:
+        """With more or fewer registers along `dim`, to an `extent` that is a multiple of its period."""
+        axis = self.axes[dim]
+        lesser = axis[:-1] if axis and not axis[-1].stride else axis
+        resized = digits(*lesser, (extent // self.period(dim), 0))
+        return Layout((*self.axes[:dim], resized, *self.axes[dim + 1 :]))
+
     def crosses_warps(self, dim: int) -> bool:
         return any(digit.across_warps for digit in self.axes[dim])
 

@@ -60,10 +60,12 @@ class TiledMma:
         return Layout((self._rows(), columns)).select(self.dims)
 
     def register_operand(self, depth: int) -> Layout:
-        """The layout of a computed 16-bit A operand, with its axes as they were written.
+        """The layout of a computed A operand, with its axes as they were written.
 
         A warpgroup that issues its own instructions needs all of the depth. Through TMEM, each stores only a share.
         """
+        if self.atom.tf32:  # a register holds one element, and not two neighbours
+            return Layout((self._rows(), digits((4, 1), (depth // 4, 0)))).select(self.dims)
         sharers = gcd(depth // 16, self.column_groups) if "tmem" in self.atom.a_spaces else 1
         return replace(self, columns=depth, column_groups=sharers).accumulator()
 

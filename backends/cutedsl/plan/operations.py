@@ -31,6 +31,7 @@ class LoadGlobal(Op):
 class AsyncLoad(LoadGlobal):
     """A load that a producer will bring into shared memory ahead of its use. `specialise_warps` expands it."""
 
+    method: Literal["tma", "cp.async"] = "tma"
     operand: bool = False  # the tensor cores read it where it lands
     summed: tuple[int, ...] = ()  # the axes whose padding must really be zero
     rank: Value | None = None  # of this block in its cluster, if the cluster shares the load by multicast
@@ -222,7 +223,10 @@ class MaskTail(Op):
 
 @dataclass(frozen=True, eq=False)
 class Subtile(Op):
-    """The elements from `first` along `dim`, which each thread already holds."""
+    """`result[i] = operand[i + first]` along `dim`, where each thread already holds those elements.
+
+    The two layouts differ only in that axis's last digit of registers. Elements outside the operand are unspecified.
+    """
 
     result: Value
     operand: Value

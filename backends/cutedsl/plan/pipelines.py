@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from tilec.backends.cutedsl.plan.layout import WARP
 from tilec.ir import I32, Op, Value
 
 # The blocks in whose barrier an arrival is made: this one, both of its pair, all of its cluster, or only their first.
@@ -26,8 +27,8 @@ class Pipeline:
     """
 
     name: str
-    producer: Literal["tma", "warps", "umma", "clc"] | None = None
-    producer_warps: int = 1  # in each block, that commit a stage if the producer is "warps"
+    producer: Literal["tma", "cp.async", "warps", "umma", "clc"] | None = None
+    producer_warps: int = 1  # in each block, that commit a stage if the producer is "warps" or "cp.async"
     consumer_warps: int = 0  # in each block, that release a stage
     umma_consumer: bool = False  # `tcgen05.commit` releases it too
     commit_reach: Reach = "block"
@@ -45,6 +46,8 @@ class Pipeline:
 
     @property
     def full_arrivals(self) -> int:
+        if self.producer == "cp.async":
+            return self.producer_warps * WARP
         return self.producer_warps * self.blocks_in(self.commit_reach) if self.producer == "warps" else 1
 
     @property
@@ -104,7 +107,7 @@ class ProducerAcquire(PipelineOp):
 
 @dataclass(frozen=True, eq=False)
 class ProducerCommit(PipelineOp):
-    """Each warp of the role arrives on a stage's full barrier."""
+    """Each warp of the role arrives on a stage's full barrier; after `cp.async`, each thread as its copies land."""
 
     stage: Value
 

@@ -8,7 +8,7 @@ from tilec.backends.cutedsl.plan.memory import layout_of
 from tilec.backends.cutedsl.plan.operations import Mma
 from tilec.backends.cutedsl.plan.structure import Plan, Role
 from tilec.backends.cutedsl.targets import Architecture
-from tilec.ir import Arrange, Block, Op, Value
+from tilec.ir import Arrange, Block, For, Op, Value
 from tilec.ir.walk import blocks, free_values, results, walk
 from tilec.schedule import GridSchedule
 
@@ -32,18 +32,26 @@ def register_pressure(body: Block) -> int:
         return sum(registers_of(value) for value in values if value.shape and value not in broadcasts)
 
     def peak(block: Block, live: set[Value]) -> int:
-        most = 0
+        most = size(tuple(live))
         for op in reversed(block):
             inputs = set(free_values((op,)))
             live = live - set(results(op))
             if blocks(op) or isinstance(op, Mma) or not results(op):
                 across = live | (inputs - _overwritten(op))
-                yields = set(getattr(op, "yields", ()))
+                yields = {*getattr(op, "yields", ()), *_carried_operands(op)}
                 most = max(most, size((*across, *results(op))), *(peak(inner, across | yields) for inner in blocks(op)))
             live |= inputs
         return most
 
     return peak(body, set())
+
+
+def _carried_operands(op: Op) -> set[Value]:
+    """The tiles that a loop carries for a dot, which is still reading them while their successors are computed."""
+    if not isinstance(op, For):
+        return set()
+    operands = {operand for each in op.body if isinstance(each, Mma) for operand in (each.a, each.b)}
+    return {value for value in op.carried if value in operands}
 
 
 def _overwritten(op: Op) -> set[Value | None]:

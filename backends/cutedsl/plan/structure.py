@@ -13,7 +13,7 @@ from tilec.backends.cutedsl.targets import Architecture, MmaAtom
 from tilec.ir import Block, Dot, Grid, Op, Value
 from tilec.ir.walk import walk
 from tilec.schedule import GridSchedule
-from tilec.variant import ALIGNMENT, Variant
+from tilec.variant import ALIGNMENT, WORD, Variant
 
 
 @dataclass(frozen=True)
@@ -143,6 +143,31 @@ class Plan:
         if not self.geometry.panel(tensor.dtype, (rows.axis, columns.axis)):
             return "its size or dtype fits no swizzle"
         return None
+
+    def cp_async_obstacle(self, access: Access) -> str | None:
+        """Why `cp.async` cannot move this tile, if it cannot."""
+        tensor, contiguous = access.tensor, self.contiguous(access)
+        if len(access.tiled) != 2:
+            return "it is not a matrix"
+        if contiguous is None:
+            return "neither of its axes is a slice with a stride of 1"
+        columns = access.indices[access.tiled[contiguous]]
+        assert isinstance(columns, Slice)
+        if self.alignment(access) < WORD:
+            return f"its rows are not known to start at multiples of {WORD} bytes"
+        if columns.low:
+            return "its first column may be negative"
+        if not self.geometry.panel(tensor.dtype, (access.shape[1 - contiguous], columns.axis)):
+            return "its size or dtype fits no swizzle"
+        return None
+
+    def alignment(self, access: Access) -> int:
+        """A number of bytes that divides the address of each row of a tile that is contiguous along some axis."""
+        storage = self.variant.storage_of(access.tensor)
+        assert storage.unit_dim is not None
+        columns = access.indices[storage.unit_dim]
+        assert isinstance(columns, Slice)
+        return min(storage.alignment, self.bounds.multiple(columns.offset) * access.tensor.dtype.itemsize)
 
     # Rewriting
 

@@ -155,6 +155,8 @@ def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:
             yield from ((operand, of(op.result)) for operand in op.operands)
         case p.MaskTail() | Scan():
             yield op.operand, of(op.result)
+        case p.Subtile():
+            yield op.operand, of(op.result).resized(op.dim, of(op.operand).extents[op.dim])
         case Reduce():
             yield op.result, of(op.operand).without(op.dim)
         case Arrange():
@@ -165,8 +167,12 @@ def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:
         case If():
             for values in (op.then_yields, op.otherwise_yields):
                 yield from zip(values, map(of, op.results), strict=True)
-        case p.LoadGlobal() | p.StoreGlobal():
-            layout = of(op.result if isinstance(op, p.LoadGlobal) else op.value)
+        case p.LoadGlobal() | p.StoreGlobal() | p.CopyAsync():
+            layout = (
+                op.layout
+                if isinstance(op, p.CopyAsync)
+                else of(op.result if isinstance(op, p.LoadGlobal) else op.value)
+            )
             for dim, index in enumerate(op.access.indices[each] for each in op.access.tiled):
                 if isinstance(index, p.Gather):
                     yield index.indices, layout.select([dim])
@@ -193,7 +199,8 @@ def _instruction_problems(op: Op, role: p.Role) -> Iterator[str]:
     for operand, depth_dim in ((op.a, 1), (op.b, 0)):
         if (operand if isinstance(operand, Value) else operand.buffer).dtype not in atom.dtypes:
             yield f"{atom.name} does not take this operand's dtype"
-        if atom.k_major_only and not _is_k_major(operand, depth_dim, atom.depth):
+        in_registers = isinstance(operand, Value) and "registers" in atom.a_spaces
+        if atom.k_major_only and not in_registers and not _is_k_major(operand, depth_dim, atom.depth):
             yield f"an operand is not in shared memory, contiguous along a depth that is a multiple of {atom.depth}"
     if isinstance(op, p.Umma):
         yield from _umma_problems(op)

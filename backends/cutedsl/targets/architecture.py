@@ -24,6 +24,7 @@ class MmaAtom:
     macs_per_cycle: int  # in one multiprocessor
     most_columns: int = 256  # N
     asynchronous: bool = True
+    tf32: bool = False  # it drops 13 bits of each f32 operand, so a dot must allow that
     k_major_only: bool = False  # both operands must be contiguous along K
     most_depth: int | None = None  # of a dot; a deeper one would lose too many bits in the instruction's own sums
     promotes: bool = False  # its sums are less exact than f32, so each product is added to the accumulator separately
@@ -55,5 +56,5 @@ class Architecture:
     shared_bytes_per_cycle: int = 128
 
     def atom_for(self, dot: Dot) -> MmaAtom:
-        """The first atom that takes the dot's operands."""
-        return next(atom for atom in self.atoms if dot.a.dtype in atom.dtypes)
+        """The first atom that takes the dot's operands and is exact enough."""
+        return next(atom for atom in self.atoms if dot.a.dtype in atom.dtypes and (dot.tf32 or not atom.tf32))

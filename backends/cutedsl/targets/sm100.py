@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tilec.backends.cutedsl.targets.architecture import Architecture, MmaAtom
 from tilec.backends.cutedsl.targets.sm90 import FMA
-from tilec.ir import BF16, E4M3, E5M2, F16
+from tilec.ir import BF16, E4M3, E5M2, F16, F32
 
 TCGEN05 = MmaAtom(
     name="tcgen05.mma",
@@ -30,9 +30,13 @@ TCGEN05_FP8 = replace(
     most_depth=128,
 )
 
+TCGEN05_TF32 = replace(
+    TCGEN05, dtypes=(F32,), depth=8, a_spaces=("shared",), macs_per_cycle=2048, tf32=True, k_major_only=True
+)
+
 SM100 = Architecture(
     names=("sm_100a", "sm_103a"),
-    atoms=(TCGEN05, TCGEN05_FP8, replace(FMA, shapes=TCGEN05.shapes)),
+    atoms=(TCGEN05, TCGEN05_FP8, TCGEN05_TF32, replace(FMA, shapes=TCGEN05.shapes)),
     tmem_columns=512,
     cluster_launch_control=True,
 )

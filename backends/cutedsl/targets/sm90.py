@@ -31,6 +31,8 @@ WGMMA_FP8 = replace(
     promotes=True,
 )
 
+WGMMA_TF32 = replace(WGMMA, dtypes=(F32,), depth=8, macs_per_cycle=1024, tf32=True, k_major_only=True)
+
 # True f32. Each thread computes the elements that it would hold of a wgmma, so that the two meet without a copy.
 FMA = replace(
     WGMMA,
@@ -42,4 +44,4 @@ FMA = replace(
     asynchronous=False,
 )
 
-SM90 = Architecture(names=("sm_90a",), atoms=(WGMMA, WGMMA_FP8, FMA), partial_boxes=True)
+SM90 = Architecture(names=("sm_90a",), atoms=(WGMMA, WGMMA_FP8, WGMMA_TF32, FMA), partial_boxes=True)

@@ -28,8 +28,9 @@ from tilec.backends.cutedsl.plan.registers import (
 from tilec.backends.cutedsl.plan.structure import shared_budget
 from tilec.backends.cutedsl.targets import SM90
 from tilec.backends.cutedsl.tuning.workload import DotWorkload
-from tilec.ir import F32, Dot, Load, Map, Store, Value
+from tilec.ir import Dot, Load, Map, Store, Value
 from tilec.schedule import GridSchedule
+from tilec.variant import WORD
 
 LANES = 128
 MEMORY_BYTES_PER_CYCLE = 3200  # for the whole GPU
@@ -154,7 +155,7 @@ class _Counter:
     def dot(self, dot: Dot, times: int, in_loop: bool) -> None:
         one, shape, depth = self.one, self.geometry.mmas[dot.result], self.geometry.padded[dot.a.shape[1]]
         macs, itemsize = times * shape.rows * shape.columns * depth * self.repeats(dot), dot.a.dtype.itemsize
-        if dot.a.dtype == F32:  # each thread reads its own rows and columns
+        if shape.atom.issuer == "every thread":  # each thread reads its own rows and columns
             rows, columns = shape.accumulator().select(shape.dims).fragment
             one.tensor += (
                 macs / shape.atom.macs_per_cycle * (1 + 2 * (rows + columns) / (rows * columns) + 1 / self.warps)
@@ -165,7 +166,7 @@ class _Counter:
         one.promotions += times * SM90.atom_for(dot).promotes
         one.waits += 0 if self.one.runs_on else times
         first, second = self.geometry.operands(dot)
-        in_registers = self.work.is_computed(first) and itemsize > 1 and shape.column_groups == 1
+        in_registers = self.work.is_computed(first) and "registers" in shape.atom.a_spaces and shape.column_groups == 1
         one.shared += macs * itemsize / shape.height
         if not in_registers:
             one.reread.append((shape, macs * itemsize))
@@ -182,7 +183,7 @@ class _Counter:
         return any(sizes[axis] < self.geometry.padded[axis] for axis in cut)
 
     def access(self, op: Load | Store, step: Step, times: int) -> bool:
-        """Whether TMA does all of it."""
+        """Whether a producer does all of it."""
         one, itemsize = self.one, op.tensor.dtype.itemsize
         moved = prod(size_of(axis, self.tiles) for axis in step.shape) * itemsize
         along = self.work.contiguous_axis(op) or step.shape[-1]
@@ -205,11 +206,15 @@ class _Counter:
                 self.passing = max(self.passing, 4 * size // itemsize)
             return False
         storage = self.work.variant.storage_of(op.tensor)
-        if not storage.aligned or storage.broadcast or not self.work.contiguous_axis(op):
+        gathers = any(isinstance(index, Value) and index.shape for index in op.indices)
+        by_tma = storage.aligned and not storage.broadcast and not gathers
+        by_cp_async = storage.alignment >= WORD and bool(step.loops)
+        if not self.work.contiguous_axis(op) or not (by_tma or by_cp_async):
             one.fixed, one.stalls, one.barriers = one.fixed + size, one.stalls + times, one.barriers + times
             self.passing = max(self.passing, 2 * 4 * size // itemsize)
             return False
-        if size // itemsize // self.geometry.padded[along] % 16 == 0:  # each block of a pair moves whole groups of rows
+        rows = size // itemsize // self.geometry.padded[along]
+        if by_tma and rows % 16 == 0:  # each block of a cluster moves whole groups of rows
             self.shareable = [
                 sum_ + times * moved * (not own) for sum_, own in zip(self.shareable, varies, strict=True)
             ]
@@ -276,7 +281,7 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule) -> float | 
     total += edges * (blocks * copies > 1 and not 0 < items % resident <= target.multiprocessors)
     if items > 2 * target.multiprocessors and one.loaded / split > LONG_STREAM:
         total *= 1 + DRIFT * from_l2 / tensor
-    if split > 1:
+    if split > 1 and not work.has_ragged_loop:
         total += total * SPLIT_COST + LAUNCH_CYCLES + items * partial / PARTIAL_BYTES_PER_CYCLE
     warps = 4 * groups * copies
     registers = max(

@@ -19,7 +19,7 @@ from tilec.backends.cutedsl.tuning.model_sm100 import timed_options
 from tilec.backends.cutedsl.tuning.workload import DotWorkload
 from tilec.backends.plain import VARIATIONS, plain_schedule
 from tilec.errors import ScheduleError
-from tilec.ir import F32, Grid, Program
+from tilec.ir import Grid, Program
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.passes import canonical, lower, options_of, tilings
 from tilec.schedule import GridSchedule, Schedule
@@ -32,6 +32,7 @@ WARP_LAYOUTS = (  # warps, resident blocks, ping-pong
     (4, 1, False), (4, 2, False), (4, 3, False), (4, 1, True), (8, 1, False), (8, 2, False), (12, 1, False),
 )  # fmt: skip
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
+RAGGED_WAVES, MOST_RAGGED_PARTS = 18, 8
 PROBE_TILE = 64
 SMALL_SIZE = 512  # sizes below this are rounded up, so that a changing batch has few schedules:
 SMALL_STEP = 64  # to a power of two as far as this, and then to its multiples
@@ -176,36 +177,40 @@ def _ranked(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, l
 def _timed(
     work: DotWorkload, tiles: Mapping[str, int], free: Mapping[str, int], shapes: list[GridSchedule]
 ) -> Iterator[tuple[float, _Choice]]:
+    """The estimated cycles of these tiles, under each of the `shapes` of block and the options that go with it."""
     sizes, multiprocessors = {**tiles, **free}, work.variant.target.multiprocessors
-    in_f32 = any(
-        dot.a.dtype == F32 for dot in work.dots
-    )  # whose threads are the limit, so no copy should wait for the other
-    group, items, fewest_blocks = _group(work, sizes), work.items(sizes), min(shape.blocks or 1 for shape in shapes)
+    group, items = _group(work, sizes), work.items(sizes)
+    fewest_blocks = min(shape.blocks or 1 for shape in shapes)
+    # Where threads do the multiplying, they are the limit, and no copy should wait for the other.
+    by_threads = any(work.architecture.atom_for(dot).issuer == "every thread" for dot in work.dots)
     for warps, some in itertools.groupby(shapes, key=lambda shape: shape.warps or 4):
         if warps % 4:
             continue
         one = footprint(work, sizes, warps)
-        splits = [
-            n for n in SPLITS if n == 1 or (work.can_split and items * n <= 2 * multiprocessors and n < one.iterations)
-        ]
+        is_long = work.accumulates_only and one.stage and one.iterations > MOST_STAGES
         for shape in some if one.registers < MOST_REGISTERS else ():
             # Two shallow pipelines lose to ping-pong's one deep one, by more than the estimate sees.
-            if (
-                work.accumulates_only
-                and one.stage
-                and one.iterations > MOST_STAGES
-                and (shape.blocks or 1) > fewest_blocks
-            ):
+            if is_long and (shape.blocks or 1) > fewest_blocks:
                 continue
-            for cluster, split in itertools.product(_open(shape.cluster, [1, 2]), _open(shape.split, splits)):
-                loops = work.is_even and items * split > multiprocessors * (shape.blocks or 1)
-                persistent = bool(loops or shape.pingpong) if shape.persistent is None else shape.persistent
+            clusters, splits = _open(shape.cluster, [1, 2]), _open(shape.split, _splits(work, items, one.iterations))
+            for cluster, split in itertools.product(clusters, splits):
+                several_waves = items * split > multiprocessors * (shape.blocks or 1)
+                persistent = shape.persistent
+                if persistent is None:
+                    persistent = bool(shape.pingpong or (several_waves and work.is_even and not work.has_ragged_loop))
                 options = replace(
                     shape, persistent=persistent, cluster=cluster, split=split, group=shape.group or group
                 )
-                idles = options.pingpong and len(shapes) > 1 and (items * split <= multiprocessors or in_f32)
-                if not idles and (time := cycles(work, one, options)) is not None:
+                idles = items * split <= multiprocessors or by_threads or work.has_ragged_loop
+                if not (idles and shape.pingpong and len(shapes) > 1) and (time := cycles(work, one, options)):
                     yield time, _Choice(free, options)
+
+
+def _splits(work: DotWorkload, items: int, iterations: int) -> list[int]:
+    multiprocessors = work.variant.target.multiprocessors
+    if work.has_ragged_loop:  # many small blocks, which the hardware deals out as others finish
+        return [max(1, min(MOST_RAGGED_PARTS, RAGGED_WAVES * multiprocessors // items))]
+    return [n for n in SPLITS if n == 1 or (work.can_split and items * n <= 2 * multiprocessors and n < iterations)]
 
 
 def _open(pinned: int | None, choices: list[int]) -> list[int]:
@@ -248,9 +253,10 @@ def _group(work: DotWorkload, tiles: Mapping[str, int]) -> int:
 
 
 def _own_tilings(work: DotWorkload, tiles: Mapping[str, int]) -> list[str]:
-    """The grid's first two tilings of a dot."""
+    """The first two tilings of a dot that give it independent results: the grid's, or a ragged loop's."""
     in_dots = {free_tiling(axis) for dot in work.dots for axis in (*dot.a.shape, *dot.b.shape)}
-    names = (free_tiling(each.axis) for each in work.grid.ranges)
+    ragged = [work.loops[0].range] if work.has_ragged_loop else []
+    names = (free_tiling(each.axis) for each in (*ragged, *work.grid.ranges))
     return list(dict.fromkeys(name for name in names if name and name in in_dots and name not in tiles))[:2]
 
 

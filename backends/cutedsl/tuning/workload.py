@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilec.analysis.grid import Workload, size_of
 from tilec.backends.cutedsl.passes.pad import padded_geometry
-from tilec.backends.cutedsl.passes.select_atoms import widen_unfit_dots
+from tilec.backends.cutedsl.passes.select_atoms import fit_operands
 from tilec.backends.cutedsl.passes.swap_operands import DotGroups
 from tilec.backends.cutedsl.plan.geometry import Geometry
 from tilec.backends.cutedsl.targets import Architecture, architecture_of
@@ -19,7 +19,7 @@ from tilec.variant import Variant
 class DotWorkload(Workload):
     def __init__(self, grid: Grid, host: Mapping[Value, Number], variant: Variant) -> None:
         self.architecture = architecture_of(variant.target)
-        super().__init__(replace(grid, body=widen_unfit_dots(grid.body, self.architecture, variant)), host, variant)
+        super().__init__(replace(grid, body=fit_operands(grid.body, self.architecture, variant)), host, variant)
         self.groups = DotGroups(self.grid.body)
         self.uses_tmem = any(self.architecture.atom_for(dot).accumulator == "tmem" for dot in self.dots)
 

@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync
 
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
-from tilec.backends.cutedsl.emit.device.hopper import mma_operand
+from tilec.backends.cutedsl.emit.device.hopper import mma_operand, operand_type
 from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose, itemsize, ptx, reinterpret, to_words
 from tilec.backends.cutedsl.emit.device.shared import Shared, load_shared
 from tilec.backends.cutedsl.emit.device.tiles import (
@@ -141,7 +141,8 @@ def tiled_umma(a: Shared | TmemTile, b: Shared, height: int, width: int, paired:
     a_major = OperandMajorMode.K if isinstance(a, TmemTile) or a.dims[1] == 1 else OperandMajorMode.MN
     b_major = OperandMajorMode.K if b.dims[0] == 1 else OperandMajorMode.MN
     source, shape = tcgen05.OperandSource.TMEM if held else tcgen05.OperandSource.SMEM, (height * (1 + paired), width)
-    return make_trivial_tiled_mma(a.dtype, b.dtype, a_major, b_major, Float32, cta_group_of(paired), shape, source)
+    dtypes = operand_type(a.dtype), operand_type(b.dtype)
+    return make_trivial_tiled_mma(*dtypes, a_major, b_major, Float32, cta_group_of(paired), shape, source)
 
 
 def by_instruction(operand: Any, depth: int) -> Any:

@@ -3,27 +3,50 @@
 from dataclasses import replace
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 import numpy as np
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
-from tilec.backends.cutedsl.emit.device.scalars import Scalar, itemsize, pack, ptx, typed
+from tilec.backends.cutedsl.emit.device.scalars import Scalar, itemsize, ptx, to_words, typed
 from tilec.backends.cutedsl.emit.device.shared import Shared
 from tilec.backends.cutedsl.emit.device.source_lines import ptx_block, source_location
 from tilec.backends.cutedsl.emit.device.tiles import Tile, from_array
 from tilec.backends.cutedsl.emit.device.tma import swizzled
 
 
+def operand_type(dtype: Any) -> Any:
+    """The tensor cores read an f32 as a tf32."""
+    return cutlass.TFloat32 if dtype is Float32 else dtype
+
+
 def mma_operand(buffer: Shared, outer: int, start: Scalar, extent: int) -> Any:
     """`extent` indices of the tile's axis `outer`, by the whole contracted axis."""
     (rows, columns), panel, size = buffer.extents, buffer.panel or 0, itemsize(buffer.dtype)
+    buffer = replace(buffer, dtype=operand_type(buffer.dtype))
     if buffer.dims[outer] == 0:
         layout = cute.make_layout((extent, (panel, columns // panel)), stride=(panel, (1, rows * panel)))
         return swizzled(buffer, start * (panel * size), layout)
     layout = cute.make_layout(((panel, extent // panel), rows), stride=((1, rows * panel), panel))
     return swizzled(buffer, start * (rows * size), layout)
+
+
+class MmaTF32Op(warpgroup.MmaF16BF16Op):  # type: ignore[misc]
+    """CuTe DSL has no class for Hopper's tf32 atom, but its compiler has the atom. This skips the check of dtypes."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    def _verify(self) -> None:
+        pass
+
+
+def wgmma_atom(dtype: Any, *form: Any) -> Any:
+    if dtype.width == 8:
+        return warpgroup.MmaF8Op(dtype, dtype, *form)
+    return (MmaTF32Op if dtype is Float32 else warpgroup.MmaF16BF16Op)(operand_type(dtype), *form)
 
 
 def mma(
@@ -44,9 +67,7 @@ def mma(
     b_major = OperandMajorMode.K if b.dims[0] == 1 else OperandMajorMode.MN
     source = warpgroup.OperandSource.RMEM if in_registers else warpgroup.OperandSource.SMEM
     step = 32 // itemsize(b.dtype)
-    form = (Float32, (64, width, step), source, a_major, b_major)
-    atom = warpgroup.MmaF16BF16Op(b.dtype, *form) if step == 16 else warpgroup.MmaF8Op(b.dtype, b.dtype, *form)
-    tiled = cute.make_tiled_mma(atom)
+    tiled = cute.make_tiled_mma(wgmma_atom(b.dtype, Float32, (64, width, step), source, a_major, b_major))
     partition = tiled.get_slice(0)
     group = warp_group.warp >> 2 if warp_group.threads > 128 else 0
 
@@ -54,10 +75,11 @@ def mma(
         if isinstance(a, Shared):
             start = (m * groups[0] + group % groups[0]) * 64
             return tiled.make_fragment_A(partition.partition_A(mma_operand(a, 0, start, 64)))
-        fragment = cute.make_rmem_tensor(tiled.partition_shape_A((64, depth)), b.dtype)
+        fragment = cute.make_rmem_tensor(tiled.partition_shape_A((64, depth)), operand_type(b.dtype))
         words = cute.recast_tensor(fragment, Int32)
-        for i, (k, row) in enumerate(np.ndindex(depth // 8, 2)):
-            word = pack(*a.registers[2 * m + row, 2 * k : 2 * k + 2])
+        packed = step // 8  # elements in a word
+        for i, (k, row) in enumerate(np.ndindex(2 * depth // step, 2)):
+            [word] = to_words(list(a.registers[2 * m + row, packed * k : packed * (k + 1)]))
             # If a vector store had the same words and two are equal, ptxas 13.4 fills in the second only after that
             # store. A launch has one axis, so this changes no bit, but it cannot be folded away.
             words[i] = word ^ (cute.arch.grid_dim()[2] - 1) if copied else word

@@ -93,6 +93,8 @@ def addresses(
         if isinstance(index, Gather):
             rows = [typed(row) for row in index.indices.registers]
             guards = [all_of(inside(index, first, i), row >= 0, row < index.size) for i, row in zip(beyond, rows)]
+            # A negative index is guarded, so its sign need not be extended, which would take a register and a product.
+            rows = [Int64(row) & 0xFFFFFFFF if type(row) is Int32 else row for row in rows]
             steps.append({n: (byte_offset(tensor, dim, row), guards[n]) for n, row in enumerate(rows)})
             continue
         vector_dim, width = (len(steps), vector) if dim == tensor.unit_dim else (vector_dim, 1)

@@ -21,8 +21,10 @@ from tilec.backends.cutedsl.emit.device.scalars import (
     differs,
     extreme,
     floored,
+    from_words,
     instruction,
     operation,
+    pack,
     pack_bytes,
     typed,
     unpack_bytes,
@@ -116,8 +118,8 @@ def runs(shape: tuple[int, ...], dim: int | None, vector: int) -> Iterator[tuple
 
 
 def subtile(x: Tile, dim: int, first: int, count: int) -> Any:
-    """`count` of the thread's registers along `dim`."""
-    return from_array(x.registers.take(range(first, first + count), dim))
+    """`count` of the thread's registers along `dim`. Beyond either end, the nearest register stands in."""
+    return from_array(x.registers.take(range(first, first + count), dim, mode="clip"))
 
 
 def iota(layout: Layout, thread: Scalar) -> Tile:
@@ -152,23 +154,37 @@ def loop(start: Scalar, stop: Scalar, step: int = 1) -> Iterator[Scalar]:
 
 
 class Variable:
-    """Registers that a loop or a branch may assign to. 16-bit floats are kept as f32, and 8-bit ones as bits."""
+    """Registers that a loop or a branch may assign to.
+
+    Neighbouring 16-bit floats are kept in pairs, as a dot or a store takes them. Others are kept as f32, and 8-bit
+    floats as bits.
+    """
 
     def __init__(self, dtype: Any, layout: Layout = (), initial: Any = None) -> None:
         self.dtype, self.shape = dtype, fragment_shape(layout)
-        self.kept = Float32 if dtype.width == 16 else Int32 if dtype.width <= 8 else dtype
-        self.storage = cute.make_rmem_tensor(math.prod(self.shape), self.kept)
+        dims = [dim for dim, axis in enumerate(layout) if axis and axis[0][0] % 2 == axis[0][1] == 0]
+        self.pairs = [pair for _, pair in runs(self.shape, dims[-1], 2)] if dims and dtype.width == 16 else []
+        self.kept = Int32 if self.pairs or dtype.width <= 8 else Float32 if dtype.width == 16 else dtype
+        self.storage = cute.make_rmem_tensor(len(self.pairs) or math.prod(self.shape), self.kept)
         if initial is not None:
             assign(self, initial)
 
 
 def assign(variable: Variable, x: Any) -> None:
-    for i, element in enumerate(as_array(x).flat):
+    registers = as_array(x)
+    for i, pair in enumerate(variable.pairs):
+        variable.storage[i] = pack(*registers[pair].flat)
+    for i, element in enumerate(() if variable.pairs else registers.flat):
         variable.storage[i] = pack_bytes([element]) if variable.dtype.width == 8 else convert(element, variable.kept)
 
 
 def value(variable: Variable) -> Any:
-    dtype, kept = variable.dtype, (variable.storage[i] for i in range(math.prod(variable.shape)))
+    dtype, registers = variable.dtype, np.empty(variable.shape, object)
+    for i, pair in enumerate(variable.pairs):
+        registers[pair] = Tile(from_words([variable.storage[i]], dtype, 2), registers[pair].shape).registers
+    if variable.pairs:
+        return from_array(registers)
+    kept = (variable.storage[i] for i in range(registers.size))
     elements = (unpack_bytes(x, dtype)[0] if dtype.width == 8 else convert(x, dtype) for x in kept)
     return from_array(Tile(elements, variable.shape).registers)
 
@@ -177,7 +193,7 @@ def mask_tail(x: Tile, dim: int, count: Scalar, fill: Scalar, layout: Layout, th
     """Overwrites the padding of `dim`. Full tiles branch past the selects."""
     sample = typed(x.registers.flat[0])
     dtype = sample.dtype if isinstance(sample, Half) else type(sample)
-    if dtype.width == 16:  # a Variable would round them one at a time
+    if dtype.width == 16:  # so that each is rounded once, after the branches meet
         wide = elementwise(lambda half: widen(half) if half.unrounded is None else half.unrounded)(x)
         return cast(mask_tail(wide, dim, count, fill, layout, thread), dtype)  # type: ignore[no-any-return]
     result = Variable(dtype, layout, x)

@@ -44,6 +44,19 @@ def copy_to_global(op: p.CopyToGlobal, printer: Printer) -> str:
     return call("copy_to_global", *access, printer.text(op.view), op.shift, "warp_group", valid=valid)
 
 
+@spell.register
+def copy_async(op: p.CopyAsync, printer: Printer) -> str:
+    return call(
+        "copy_async",
+        printer.text(op.view),
+        *_access(op.access, printer),
+        printer.named_layout(op.layout, op.access.shape),
+        "warp_group",
+        valid=printer.optional(op.access.valid),
+        aligned=not op.aligned and "False",
+    )
+
+
 def _access(access: p.Access, printer: Printer) -> tuple[str, str]:
     """The tensor and its indices."""
     return printer.names.of(access.tensor), tuple_of(_index(index, printer) for index in access.indices)

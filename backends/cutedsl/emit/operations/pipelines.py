@@ -69,6 +69,9 @@ def producer_acquire(op: p.ProducerAcquire, printer: Printer) -> str:
 
 @spell.register
 def producer_commit(op: p.ProducerCommit, printer: Printer) -> str:
+    if op.pipeline.producer == "cp.async":
+        barrier = call("full_barrier", printer.pipeline(op.pipeline), printer.text(op.stage))
+        return call("cute.arch.cp_async_mbarrier_arrive_noinc", barrier)
     return call("producer_commit", printer.pipeline(op.pipeline), printer.text(op.stage), "warp_group")
 
 

@@ -1,0 +1,75 @@
+"""Unrolls a loop whose iterations each load very little, so that `hoist_loads` can start many of their loads at once.
+
+    for t in range(T):                      for t in range(0, whole, 16):
+        h = load a[t] * h + load x[t]   ->      h = load a[t] * h + load x[t];  ...;  h = load a[t + 15] * h + ...
+                                            for t in range(whole, T):  h = load a[t] * h + load x[t]
+
+Otherwise every iteration waits for memory. A loop over tiles needs none of this, as its tiles can be made larger.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from tilec.analysis.dataflow import Dataflow, read_after_write
+from tilec.backends.cutedsl.passes.hoist_loads import MOST_REGISTERS
+from tilec.backends.cutedsl.plan import LoadGlobal, Plan, Sync, buffers_of
+from tilec.backends.cutedsl.plan.registers import registers_of
+from tilec.ir import Block, For, Op, Range, Reduce, Scan, Value
+from tilec.ir.builder import Builder
+from tilec.ir.walk import definitions, expand, walk
+from tilec.passes.rebuild import rebuild
+
+LEAST_FACTOR, MOST_FACTOR = 4, 32
+MOST_OPERATIONS = 1024  # in the unrolled body
+
+
+def unroll(plan: Plan) -> Plan:
+    if plan.atoms:
+        return plan
+    stale = read_after_write(plan.compute.body)
+
+    def rewrite(op: Op) -> Block:
+        factor = _factor(op, stale, plan) if isinstance(op, For) else 1
+        return _unrolled(op, factor) if isinstance(op, For) and factor >= LEAST_FACTOR else (op,)
+
+    return plan.with_compute(expand(plan.compute.body, rewrite))
+
+
+def _factor(loop: For, stale: set[Value], plan: Plan) -> int:
+    """A power of two. Loops in which threads wait for each other gain little, and are left alone."""
+    ops = list(walk(loop.body))
+    if loop.range.axis or any(isinstance(op, (For, Reduce, Scan, Sync)) or buffers_of(op) for op in ops):
+        return 1
+    late = Dataflow(loop.body).dependents([*loop.carried, *stale])
+    registers = sum(registers_of(op.result) for op in loop.body if isinstance(op, LoadGlobal) and op.result not in late)
+    if not registers:
+        return 1
+    longest = plan.bounds.interval(loop.range.stop).high - plan.bounds.interval(loop.range.start).low
+    most = max(1, min(MOST_FACTOR, MOST_REGISTERS // registers, MOST_OPERATIONS // len(ops), longest))
+    return 1 << most.bit_length() - 1
+
+
+def _unrolled(loop: For, factor: int) -> Block:
+    each, outer, inner = loop.range, Builder(loop.location), Builder(loop.location)
+    length = outer.map("sub", outer.map("maximum", each.stop, each.start), each.start)
+    batches = outer.map("udiv", length, factor, name="batches")
+    whole = outer.map("add", each.start, outer.map("mul", batches, factor), name="batches_stop")
+    batch = Range(Value(each.index.dtype, name="batch"), outer.const(0, each.index.dtype), batches)
+
+    first = inner.map("add", each.start, inner.map("mul", batch.index, factor))
+    carried = yields = tuple(replace(value) for value in loop.carried)
+    own = definitions(loop.body)
+    for step in range(factor):
+        index = inner.map("add", first, step, name=each.index.name)
+        entering = {each.index: index, **dict(zip(loop.carried, yields, strict=True))}
+
+        def renamed(item: Any, entering: dict[Value, Value] = entering) -> Any:
+            return replace(item) if item in own else entering.get(item, item)
+
+        body, yields = rebuild((loop.body, loop.yields), renamed)
+        inner.ops += body
+    results = tuple(replace(value) for value in loop.results)
+    batched = For(results, batch, loop.initial, carried, inner.finish(), yields, location=loop.location)
+    return (*outer.finish(), batched, replace(loop, range=replace(each, start=whole), initial=results))

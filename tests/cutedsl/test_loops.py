@@ -1,0 +1,114 @@
+"""Loops that differ from a plain product's keep their pipelines and their overlap, and stay right."""
+
+import re
+
+import pytest
+
+from tests.cutedsl.compiled import disassemble, scheduled
+from tests.simulator.plans import planned
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.simulator import faults
+from tilec.ir import For
+from tilec.ir.walk import walk
+
+FILE = "tests/cutedsl/loops.tile"
+TILES = "m=64 n=64 k=64 warps=4 stages=2 cluster=1 split=1"
+ARCHITECTURES = pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+DEPTHS = pytest.mark.parametrize("depth", [0, 8, 72, 330], ids=["no iteration", "one", "two", "many, in words"])
+
+
+def loop(name, options=TILES, arch="sm_90a", **sizes):
+    return planned(name, options, arch, FILE, **sizes)
+
+
+def pending_in_loops(plan):
+    """How many dots each wait in an innermost loop leaves running."""
+    loops = [op for op in plan.ops(For, "compute") if not any(isinstance(each, For) for each in walk(op.body))]
+    return [op.pending for each in loops for op in walk(each.body) if isinstance(op, p.MmaWait)]
+
+
+@ARCHITECTURES
+@DEPTHS
+def test_gathered_rows_are_copied_ahead(arch, depth):
+    plan = loop("gathered", arch=arch, K=depth)
+    assert [op.aligned for op in plan.ops(p.CopyAsync, "copier")] == [depth % 8 == 0]
+    assert not plan.ops(p.LoadGlobal, "compute")
+    plan.check(seed=depth)
+
+
+def test_rows_that_are_not_whole_words_say_why_they_have_no_pipeline():
+    plan = loop("gathered", K=73)
+    assert "not known to start at multiples of 4 bytes" in " ".join(plan.plans[0].notes)
+    plan.check()
+
+
+@pytest.mark.parametrize(
+    ("role", "kind", "fault"),
+    [("compute", p.ProxyFence, faults.NO_FENCE), ("compute", p.ConsumerWait, faults.EARLY_READ)],
+)
+def test_a_copy_needs_its_wait_and_its_fence(role, kind, fault):
+    assert loop("gathered").without(role, kind).fault().kind == fault
+
+
+@DEPTHS
+def test_an_operand_is_computed_while_the_last_dot_runs(depth):
+    plan = loop("scaled", K=depth)
+    [rotated] = [op for op in plan.ops(For, "compute") if any(isinstance(each, p.Mma) for each in op.body)]
+    kinds = [type(op) for op in rotated.body]
+    assert p.LoadShared in kinds[kinds.index(p.Mma) : kinds.index(p.MmaWait)]
+    plan.check(seed=depth)
+
+
+@pytest.mark.parametrize("keys", [1, 64, 65, 264])
+def test_a_chained_dot_runs_under_the_next_ones_arithmetic(keys):
+    plan = planned(
+        "flash_attention", "m=64 n=64 d=64 warps=4", "sm_90a", "examples/flash_attention.tile", 1, L=keys, G=1
+    )
+    assert pending_in_loops(plan)[:2] == [1, 0]
+    plan.check(seed=keys)
+
+
+@DEPTHS
+@pytest.mark.parametrize("options", ["pingpong=false", "pingpong=true"])
+def test_a_guarded_dot_runs_on_into_the_next_iteration(depth, options):
+    plan = loop("guarded", f"m=64 n=64 warps=4 stages=2 split=1 {options}", K=depth)
+    assert pending_in_loops(plan) == [1]
+    plan.check(seed=depth)
+
+
+@ARCHITECTURES
+@pytest.mark.parametrize("example", [0, 1], ids=["b by rows", "b by columns"])
+def test_tf32_runs_on_the_tensor_cores(arch, example):
+    plan = loop("tf32", "m=64 n=64 k=32 warps=4", arch, example=example)
+    assert all(op.tiled.atom.tf32 for op in plan.ops((p.Mma, p.Umma))) and not plan.ops(p.FmaDot)
+    plan.check()
+
+
+def test_a_ragged_loop_is_shared_among_blocks_in_one_launch():
+    plan = loop("grouped", "m=64 n=64 k=64")
+    assert plan.schedule.grid(0).split > 1 and len(plan.plans) == 1
+    plan.check()
+
+
+@pytest.mark.parametrize("rows", [0, 3, 75])
+def test_a_serial_loop_starts_many_loads_at_once(rows):
+    plan = loop("recurrence", "n=32 warps=1", M=rows)
+    batched = plan.ops(For)[0]
+    order = [type(op) for op in walk(batched.body) if isinstance(op, (p.LoadGlobal, p.StoreGlobal))]
+    assert order.index(p.StoreGlobal) >= 16
+    plan.check()
+
+
+def test_a_join_of_halves_stays_in_registers():
+    plan = loop("swapped", "m=32 warps=4")
+    assert not plan.ops(p.StoreShared)
+    plan.check()
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"), [("gathered", "LDGSTS"), ("guarded", "HGMMA"), ("tf32", r"HGMMA\S*TF32")]
+)
+def test_ptxas_does_not_serialise_the_dots(name, instruction):
+    sass = disassemble(*scheduled(FILE, name, pinned="m=64 n=64 k=64 warps=4 blocks=1"))
+    assert re.search(instruction, sass)
+    assert 2 * sass.count("WARPGROUP.DEPBAR") <= sass.count("HGMMA")
