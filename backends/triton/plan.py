@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -31,6 +31,7 @@ from tilec.ir import (
     F32,
     Arrange,
     Axis,
+    Block,
     Const,
     Dot,
     For,
@@ -45,6 +46,7 @@ from tilec.ir import (
     Value,
 )
 from tilec.ir.functions import Number
+from tilec.ir.verify import Checks, program_problems, refuse
 from tilec.ir.walk import results, walk, written
 from tilec.passes import lower, options_of
 from tilec.schedule import GridSchedule, Schedule
@@ -140,9 +142,9 @@ class Plan:
 
     def _rewritten(self, program: Program, grid: Grid) -> Grid:
         """The grid after this backend's own passes."""
-        body = pin_vectors(grid.body)
+        passes: dict[str, Callable[[Block], Block]] = {"pin_vectors": pin_vectors}
         if self.stages > 1:
-            body = prefetch_vectors(body)
+            passes["prefetch_vectors"] = prefetch_vectors
         if self.stages > 1 and has_asynchronous_dots(self.variant.target):
             pipeliner = Pipeliner(
                 constants=_constants(program, grid),
@@ -151,8 +153,15 @@ class Plan:
                 is_hopper=self.capability == HOPPER,
                 persistent=self.resident is not None,
             )
-            body = protect_operands(body, pipeliner)
-        return replace(grid, body=insert_barriers(body))
+            passes["protect_operands"] = partial(protect_operands, pipeliner=pipeliner)
+        passes["insert_barriers"] = insert_barriers
+        rewritten = grid
+        for name, run in passes.items():
+            rewritten = replace(grid, body=run(rewritten.body))
+            if Checks.after_every_pass:
+                body = tuple(rewritten if op is grid else op for op in program.body)
+                refuse(program_problems(replace(program, body=body)), after=name)
+        return rewritten
 
     def _is_asynchronous(self, survey: Survey, dot: Dot) -> bool:
         """Whether Triton gives a dot to a whole warp group, whose instructions read from shared memory."""

@@ -15,12 +15,15 @@ from tilec.harness.judge import judge
 from tilec.harness.problems import example_call
 from tilec.interpreter import interpret
 from tilec.ir import F32, Dot, Grid
+from tilec.ir.verify import Checks
 from tilec.ir.walk import walk
 from tilec.language import load_text
 from tilec.passes import lower, tilings
 from tilec.runtime.devices import backend_module, default_device, target_named
 from tilec.schedule import GridSchedule, Schedule, format_schedule, parse_schedule
 from tilec.variant import describe
+
+Checks.after_every_pass = True  # also in the child processes, which do not read conftest.py
 
 TILES = (64, 64, 64, 128, 128, 32, 32, 16, 48, 96)
 SHARED = {"warps": (4, 4, 8), "stages": (2, 3, 4, 1, 0), "persistent": (True,), "group": (2, 3), "split": (2, 3)}

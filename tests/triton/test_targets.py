@@ -136,3 +136,10 @@ def test_a_module_with_a_float_remainder_runs_in_tritons_own_interpreter(tmp_pat
     divisor = torch.tensor(0.3).item()
     expected = [x % divisor + 5.5 % (x + 1) for x in (-2.5, 1.0, 3e7)]
     assert [float(each) for each in done.stdout.split()] == pytest.approx(expected, rel=1e-6), done.stderr
+
+
+def test_the_backends_own_passes_are_verified(monkeypatch):
+    launch = planned(PRODUCT, MATRICES, "m=64 n=64 k=64", dtype=torch.bfloat16, **SQUARE)
+    monkeypatch.setattr("tilec.backends.triton.plan.pin_vectors", lambda body: body[1:])
+    with pytest.raises(BackendError, match="after `pin_vectors`: .* not defined"):
+        triton.emit(*launch)
