@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import ast
 import codecs
+import difflib
 import io
 import os
 import re
 import tokenize
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from tilec.errors import CompileError
@@ -30,31 +35,84 @@ _VERSION_LINE = re.compile(r"#\s*tilec\s*:\s*(?:version\s*)?(\d{1,9})\s*")
 def load_file(path: str | os.PathLike[str]) -> dict[str, Definition]:
     """The kernels of a file, by name and in order."""
     name = os.fspath(path)
+    return load_text(_read(name), name)
+
+
+def load_text(text: str, filename: str = "<text>", imported: Mapping[str, str] | None = None) -> dict[str, Definition]:
+    """`imported` has the texts of files that it imports, by name. Any other is read from beside `filename`."""
+    return _Loader(dict(imported or {})).load(text, filename)[0]
+
+
+@dataclass
+class _Loader:
+    """Loads a file and those that it imports, each once."""
+
+    texts: dict[str, str]
+    scopes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    loading: list[str] = field(default_factory=list)
+
+    def load(self, text: str, filename: str) -> tuple[dict[str, Definition], dict[str, Any]]:
+        """The file's kernels, and all its names."""
+        _check_size(filename, len(text))
+        source = Source(filename, re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")), self.texts)
+        _check_version(source)
+        module = _parsed(filename, tuple(source.lines))
+        scope = Scope({})
+        cx = Context(Frame(source, scope), module)
+        kernels: dict[str, Definition] = {}
+        self.loading.append(Path(filename).name)
+        for node in module.body:
+            with cx.at(node):
+                if isinstance(node, ast.ImportFrom) and node.level:
+                    scope.variables |= self.names_from(cx, node, filename)
+                elif definition := _top_level(cx, node):
+                    if definition.name in kernels:
+                        raise cx.error(f"two kernels are called `{definition.name}`", "rename one")
+                    kernels[definition.name] = definition
+        self.loading.pop()
+        return kernels, scope.variables
+
+    def names_from(self, cx: Context, node: ast.ImportFrom, importer: str) -> dict[str, Any]:
+        name = f"{node.module}.tile"
+        path = os.path.join(os.path.dirname(importer), name)
+        if name in self.loading:
+            circle = " imports ".join([*self.loading[self.loading.index(name) :], name])
+            raise cx.error(f"the import is circular: {circle}", "move what they share to another file")
+        if len(self.loading) > limits.IMPORT_DEPTH:
+            raise cx.error(f"imports are nested more than {limits.IMPORT_DEPTH} deep")
+        if name not in self.texts:
+            if not os.path.isfile(path):
+                raise cx.error(f"there is no file {path}", "a .tile file can import from the .tile files beside it")
+            self.texts[name] = _read(path)
+        if name not in self.scopes:
+            self.scopes[name] = self.load(self.texts[name], path)[1]
+        known, found = self.scopes[name], {}
+        for alias in node.names:
+            if alias.name == "*":
+                found |= {each: item for each, item in known.items() if not each.startswith("_")}
+            elif alias.name in known:
+                found[alias.asname or alias.name] = known[alias.name]
+            else:
+                similar = difflib.get_close_matches(alias.name, known, n=1)
+                raise cx.error(f"{name} has no `{alias.name}`", f"did you mean `{similar[0]}`?" if similar else None)
+        return found
+
+
+@lru_cache(maxsize=32)  # Several files import the same one.
+def _parsed(filename: str, lines: tuple[str, ...]) -> ast.Module:
+    from tilec.language.parser import parse  # lark is not needed by those who only decorate functions
+
+    return parse(Source(filename, lines))
+
+
+def _read(name: str) -> str:
     try:
         with open(name, "rb") as file:
             data = file.read(limits.FILE_BYTES + 1)
     except OSError as error:
         raise CompileError(f"cannot read {name}: {error.strerror}", hint="check the path") from None
     _check_size(name, len(data))
-    return load_text(_decode(name, data), name)
-
-
-def load_text(text: str, filename: str = "<text>") -> dict[str, Definition]:
-    from tilec.language.parser import parse  # lark is not needed by those who only decorate functions
-
-    _check_size(filename, len(text))
-    source = Source(filename, re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")))
-    _check_version(source)
-    module = parse(source)
-    cx = Context(Frame(source, Scope({})), module)
-    kernels: dict[str, Definition] = {}
-    for node in module.body:
-        with cx.at(node):
-            if definition := _top_level(cx, node):
-                if definition.name in kernels:
-                    raise cx.error(f"two kernels are called `{definition.name}`", "rename one")
-                kernels[definition.name] = definition
-    return kernels
+    return _decode(name, data)
 
 
 def _check_size(name: str, size: int) -> None:
@@ -126,7 +184,7 @@ def _import(cx: Context, node: ast.Import | ast.ImportFrom) -> None:
         if module == "__future__":
             continue
         if module != "tilec":
-            hint = "use tc's functions and write constants out, or put the kernel in a .py file"
+            hint = "write `from .name import ...` for a .tile file beside this one, or put the kernel in a .py file"
             raise cx.error(f"a .tile file can import only tilec, not `{module}`", hint)
         if alias.name == "*":
             variables.update(PACKAGE)

@@ -15,8 +15,9 @@ annotated: expressions ":" expression ["=" expressions]
 return_: "return" [expressions]
 !word: "pass" | "break" | "continue"
 import_: "import" alias ("," alias)*
-import_from: "from" dotted "import" (alias ("," alias)* | "(" alias ("," alias)* ","? ")" | everything)
+import_from: "from" [beside] dotted "import" (alias ("," alias)* | "(" alias ("," alias)* ","? ")" | everything)
 alias: dotted ["as" NAME]
+beside: "."
 everything: "*"
 dotted: NAME ("." NAME)*
 

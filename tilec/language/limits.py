@@ -4,6 +4,7 @@ FILE_BYTES = 512 * 1024
 SYNTAX_DEPTH = 100  # statements and expressions inside one another
 NESTED_BLOCKS = 20  # run-time loops and branches inside one another, helpers included
 NESTED_CALLS = 24
+IMPORT_DEPTH = 20  # .tile files that import one another
 EXPANSIONS = 4096  # unrolled iterations and inlined calls in one kernel, and the items of one list
 OPERATIONS = 50_000  # in one kernel, after unrolling and inlining
 LIST_ITEMS = 1_000_000  # compared, copied or passed on in one kernel, at any depth

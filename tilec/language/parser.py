@@ -139,7 +139,10 @@ class _ToAst(Transformer_NonRecursive[Token, ast.Module]):
         return self._at(meta, ast.Import(items))
 
     def import_from(self, meta: Any, items: list[Any]) -> ast.AST:
-        return self._at(meta, ast.ImportFrom(items[0], items[1:], 0))
+        return self._at(meta, ast.ImportFrom(items[1], items[2:], int(items[0] is not None)))
+
+    def beside(self, meta: Any, items: list[Any]) -> bool:
+        return True
 
     def alias(self, meta: Any, items: list[Any]) -> ast.AST:
         return self._at(meta, ast.alias(items[0], items[1] and _identifier(items[1])))

@@ -14,6 +14,7 @@ from tilec.errors import CompileError, Location
 class Source:
     file: str
     lines: Sequence[str]
+    imported: dict[str, str] = field(default_factory=dict)  # the text of each `.tile` file that it needs, by name
 
     def at(self, line: int, column: int, width: int = 1, caller: Location | None = None) -> Location:
         text = self.lines[line - 1].rstrip("\r\n") if 0 < line <= len(self.lines) else ""

@@ -47,7 +47,8 @@ def _origin(pickled: Any, load: Loader) -> tuple[Any, Recipe]:
     function = definition.python_function
     if function is None:
         source = definition.function.source
-        return None, (_restore_from_text, (kind, "\n".join(source.lines), source.file, definition.name))
+        text, imported = "\n".join(source.lines), tuple(source.imported.items())
+        return None, (_restore_from_text, (kind, text, source.file, definition.name, imported))
     found = _member(sys.modules.get(function.__module__), function.__qualname__)
     if isinstance(found, kind) and found.definition is definition:
         return found, (_restore_from_module, (kind, function.__module__, function.__qualname__))
@@ -76,8 +77,8 @@ def _restore_options(recipe: Recipe, schedule: Any, backward: Any) -> Any:
 
 
 @lru_cache(maxsize=64)  # so that the layers of a model, loaded one by one, share their compiled programs
-def _restore_from_text(kind: type, text: str, file: str, name: str) -> Any:
-    return kind(load_text(text, file)[name])
+def _restore_from_text(kind: type, text: str, file: str, name: str, imported: tuple[tuple[str, str], ...]) -> Any:
+    return kind(load_text(text, file, dict(imported))[name])
 
 
 def _restore_from_function(kind: type, function: Callable[..., Any]) -> Any:
