@@ -1,5 +1,7 @@
 """Swizzled addresses, `ldmatrix`, `stmatrix` and TMA boxes, against CuTe's swizzled layouts and copy atoms."""
 
+import itertools
+import re
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -66,12 +68,11 @@ def check_matrices(buffer, layout, threads, shift=(0, 0)):
     everyone = SimpleNamespace(thread=np.arange(threads), threads=threads)
     with mock.patch.object(shared, "extreme", lambda name, a, b: {"max": np.maximum, "min": np.minimum}[name](a, b)):
         instructions = list(shared.matrices(buffer, layout.axes, everyone, shift, count))
-    for registers, addresses, modifiers in instructions:
-        assert f".x{count}." in modifiers
+    for registers, addresses, transposed in instructions:
         held = np.stack([elements[:, i, j] for i, j in registers], axis=1)
         wanted = expected[held[..., 0], held[..., 1]]
         for loads in (True, False):
-            in_memory, in_registers = copy_atom(loads, ".trans" in modifiers, count)
+            in_memory, in_registers = copy_atom(loads, transposed, count)
             lanes = 8 * count  # the others' addresses are ignored
             reached = np.empty((threads // 32, 64 * count), np.int64)
             reached[:, in_memory[:lanes]] = addresses.reshape(-1, 32, 1)[:, :lanes] + 2 * np.arange(8)
@@ -155,7 +156,7 @@ def test_wrong_swizzles_and_lanes_are_noticed(monkeypatch):
     narrower, matrices = tma.swizzle_of, shared.matrices
 
     def always_transposed(*arguments):
-        return [(registers, address, f"{how}.trans") for registers, address, how in matrices(*arguments)]
+        return [(registers, address, True) for registers, address, _ in matrices(*arguments)]
 
     for module, name, wrong, check in [
         (shared, "swizzle_bits", lambda _: 0x30, lambda: check_offsets(buffer)),
@@ -167,3 +168,22 @@ def test_wrong_swizzles_and_lanes_are_noticed(monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(AssertionError):
             patch.setattr(module, name, wrong)
             check()
+
+
+def test_every_matrix_copy_compiles_to_its_instruction(tmp_path):
+    def copies():
+        for count, transposed in itertools.product((2, 4), (False, True)):
+            address = cute.arch.thread_idx()[0] * 16
+            shared.store_matrices(address + 1024, transposed, shared.load_matrices(address, transposed, count))
+
+    @cute.kernel
+    def kernel():
+        copies()
+
+    @cute.jit
+    def host():
+        kernel().launch(grid=(1, 1, 1), block=(32, 1, 1))
+
+    cute.compile(host, options=f"--gpu-arch sm_90a --keep-ptx --dump-dir '{tmp_path}'")
+    found = re.findall(r"(ld|st)matrix\S*\.x(\d)(\.trans)?", next(tmp_path.glob("*.ptx")).read_text())
+    assert sorted(found) == list(itertools.product(("ld", "st"), "24", ("", ".trans")))

@@ -14,7 +14,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, cpasync
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.hopper import mma_operand, operand_type
 from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose, itemsize, ptx, reinterpret, to_words
-from tilec.backends.cutedsl.emit.device.shared import Shared, load_shared
+from tilec.backends.cutedsl.emit.device.shared import Shared, load_shared, shared_pointer
 from tilec.backends.cutedsl.emit.device.tiles import (
     Layout,
     Tile,
@@ -24,7 +24,7 @@ from tilec.backends.cutedsl.emit.device.tiles import (
     thread_index,
     when,
 )
-from tilec.backends.cutedsl.emit.device.tma import boxes, shared_pointer
+from tilec.backends.cutedsl.emit.device.tma import boxes
 
 tcgen05 = cute.nvgpu.tcgen05
 LANE_STEP = 1 << 16  # an address in tensor memory is a lane and a column, 16 bits each
@@ -71,6 +71,7 @@ def free_tmem(columns: int, address: Scalar, warp_group: WarpGroup, paired: bool
 
 
 def tmem_fence(side: str) -> None:
+    """`cute.arch` has no call for this fence."""
     ptx(f"tcgen05.fence::{side}_thread_sync;", [])
 
 

@@ -48,6 +48,7 @@ def sync(warp_group: WarpGroup) -> None:
 
 
 def shuffle(mode: str, x: Scalar, lanes: Scalar) -> Scalar:
+    """With `cute.arch.shuffle_sync`, some kernels get other machine code, which reads special registers more often."""
     text = f"shfl.sync.{mode}.b32 $0, $1, $2, {0 if mode == 'up' else 31}, 0xffffffff;"
     return from_words([ptx(text, [Int32], word, lanes)[0] for word in to_words([x])], type(typed(x)), 1)[0]
 

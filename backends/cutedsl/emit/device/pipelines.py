@@ -10,9 +10,9 @@ from cutlass import Int32, Int64
 from tilec.backends.cutedsl.emit.device.blackwell import cluster_layout, in_first_warp
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose
+from tilec.backends.cutedsl.emit.device.shared import shared_pointer
 from tilec.backends.cutedsl.emit.device.source_lines import ptx_block
 from tilec.backends.cutedsl.emit.device.tiles import Variable, assign, loop, value, when
-from tilec.backends.cutedsl.emit.device.tma import shared_pointer
 
 pipelines = cutlass.pipeline
 
@@ -40,6 +40,9 @@ class MbarrierPipeline:
     """At `address` is a "full" mbarrier for each stage, and then an "empty" one. `arrivals` has the count of each.
 
     A warp that commits or releases a stage arrives in that many blocks of its cluster.
+
+    Hopper uses this in place of CuTe's `PipelineTmaAsync`, which compiles to other machine code: it works out the
+    signalling lanes once and keeps them in registers, and it elects a thread to set up each array of mbarriers.
     """
 
     stages: int

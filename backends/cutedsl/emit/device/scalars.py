@@ -141,7 +141,7 @@ def choose(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
 
 
 def extreme(name: str, a: Scalar, b: Scalar) -> Scalar:
-    """The "max" or "min", which keeps NaN."""
+    """The "max" or "min", which keeps NaN. With `cute.arch.fmax`, some kernels get other machine code."""
     if type(typed(a)) is Float32:
         return instruction(f"{name}.NaN.f32", a, b)
     return operation(arith.maxsi if name == "max" else arith.minsi, a, b)
@@ -197,7 +197,7 @@ def access_type(size: int) -> str:
 
 
 def load_vector(space: str, address: Scalar, dtype: Any, count: int, guard: Scalar = None) -> list[Scalar]:
-    """`count` consecutive elements, or zeros unless `guard` holds."""
+    """`count` consecutive elements, or zeros unless `guard` holds. In PTX, the guard is the load's predicate."""
     size = count * itemsize(dtype)
     n = -(-size // 4)
     text = f"ld.{space}.{access_type(size)} {places(0, n)}, "

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cutlass
+import cutlass.cute as cute
 import numpy as np
-from cutlass import Float32, Int32, Int64
+from cutlass import Float16, Float32, Int32, Int64
 
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.memory import Global, Slice, byte_offset, first_holder, inside
@@ -21,8 +23,6 @@ from tilec.backends.cutedsl.emit.device.scalars import (
     instruction,
     itemsize,
     load_vector,
-    places,
-    ptx,
     store_vector,
     to_words,
 )
@@ -64,6 +64,10 @@ def view(buffer: Shared, dims: tuple[int, ...] = (), stage: Scalar = 0) -> Share
     """One stage of a buffer, by default with its axes as they are stored."""
     address = anchored(buffer.address) + stage * buffer.stage_bytes
     return replace(buffer, address=address, dims=dims or tuple(range(len(buffer.extents))))
+
+
+def shared_pointer(dtype: Any, address: Scalar, alignment: int) -> Any:
+    return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=alignment)
 
 
 def swizzle_bits(buffer: Shared) -> int:
@@ -143,8 +147,8 @@ def holds(buffer: Shared, index: Sequence[int]) -> bool:
 
 def matrices(
     buffer: Shared, layout: Layout, warp_group: WarpGroup, shift: Sequence[int], count: int
-) -> Iterator[tuple[list[tuple[int, ...]], Scalar, str]]:
-    """The registers, the address and the modifiers of each `ldmatrix` or `stmatrix` of an MMA fragment.
+) -> Iterator[tuple[list[tuple[int, ...]], Scalar, bool]]:
+    """For each `ldmatrix` or `stmatrix` of an MMA fragment: its registers, its address and whether it transposes.
 
     An instruction covers 16 rows and 8 or 16 columns. Lane `l` names line `l % 8` of matrix `l // 8`.
     """
@@ -165,8 +169,31 @@ def matrices(
     steps = {(i, j): [n + s for n, s in zip(ordered(down[i], across[j]), shift, strict=True)] for i, j in corners}
     steps = {corner: step for corner, step in steps.items() if holds(buffer, step)}
     for (i, j), address in zip(steps, locate(buffer, first, list(steps.values()), warp_group), strict=True):
-        registers = [tuple(ordered(i + m % 2, j + m // 2 * 2 + half)) for m in range(count) for half in (0, 1)]
-        yield registers, address, f"sync.aligned.m8n8.x{count}{'.trans' if transposed else ''}.shared.b16"
+        starts = [(i + matrix % 2, j + matrix // 2 * 2) for matrix in range(count)]  # down first, then across
+        registers = [tuple(ordered(row, column + half)) for row, column in starts for half in (0, 1)]
+        yield registers, address, transposed
+
+
+def matrix_copy(operation: Any, address: Scalar, transposed: bool, count: int) -> tuple[Any, Any, Any]:
+    """CuTe's atom for `count` 8 x 8 matrices of any 16-bit type, this lane's address and its registers."""
+    atom = cute.make_copy_atom(operation(transpose=transposed, num_matrices=count), Float16)
+    row = cute.make_tensor(shared_pointer(Float16, address, 16), cute.make_layout((2 * count, 1)))
+    return atom, row, cute.make_rmem_tensor((2 * count, 1), Float16)
+
+
+def load_matrices(address: Scalar, transposed: bool, count: int) -> list[Scalar]:
+    atom, row, registers = matrix_copy(cute.nvgpu.warp.LdMatrix8x8x16bOp, address, transposed, count)
+    cute.copy(atom, row, registers)
+    words = cute.recast_tensor(registers, Int32)
+    return [words[i] for i in range(count)]
+
+
+def store_matrices(address: Scalar, transposed: bool, words: list[Scalar]) -> None:
+    atom, row, registers = matrix_copy(cute.nvgpu.warp.StMatrix8x8x16bOp, address, transposed, len(words))
+    as_words = cute.recast_tensor(registers, Int32)
+    for i, word in enumerate(words):
+        as_words[i] = word
+    cute.copy(atom, registers, row)
 
 
 def load_shared(
@@ -174,8 +201,8 @@ def load_shared(
 ) -> Any:
     result, shift = np.empty(fragment_shape(layout), object), shift or [0] * len(layout)
     if ldmatrix:
-        for positions, address, modifiers in matrices(buffer, layout, warp_group, shift, ldmatrix):
-            words = ptx(f"ldmatrix.{modifiers} {places(0, ldmatrix)}, [${ldmatrix}];", [Int32] * ldmatrix, address)
+        for positions, address, transposed in matrices(buffer, layout, warp_group, shift, ldmatrix):
+            words = load_matrices(address, transposed, ldmatrix)
             for position, element in zip(positions, from_words(words, buffer.dtype, 2 * ldmatrix), strict=True):
                 result[position] = element
         return from_array(result)
@@ -198,9 +225,8 @@ def store_shared(
     guard = first_holder(layout, warp_group)
     if stmatrix:
         with when(True if guard is None else guard):  # whole warpgroups hold the copies
-            for positions, address, modifiers in matrices(buffer, layout, warp_group, shift, stmatrix):
-                words = to_words([source[position] for position in positions])
-                ptx(f"stmatrix.{modifiers} [$0], {places(1, stmatrix)};", [], address, *words)
+            for positions, address, transposed in matrices(buffer, layout, warp_group, shift, stmatrix):
+                store_matrices(address, transposed, to_words([source[position] for position in positions]))
         return
     for registers, address in vectors(buffer, layout, warp_group, shift, vector, clip=True):
         store_vector("shared", address, buffer.dtype, list(source[registers].flat), guard)

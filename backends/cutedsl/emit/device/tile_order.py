@@ -10,7 +10,10 @@ from tilec.backends.cutedsl.emit.device.tiles import cast, minimum, shr, udiv, u
 
 @dataclass(frozen=True)
 class Divisor:
-    """An Int32 of at least 0. The host may have computed its `divisor_reciprocal`."""
+    """An Int32 of at least 0. The host may have computed its `divisor_reciprocal`.
+
+    CuTe's `FastDivmodDivisor` compiles to other machine code, which loads a multiplier and two shifts for a division.
+    """
 
     value: Scalar
     reciprocal: Scalar = None

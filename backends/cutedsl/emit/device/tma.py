@@ -10,12 +10,8 @@ from cutlass.cute.nvgpu import cpasync
 
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose, extreme, itemsize, ptx
-from tilec.backends.cutedsl.emit.device.shared import Shared, swizzle_bits
+from tilec.backends.cutedsl.emit.device.shared import Shared, shared_pointer, swizzle_bits
 from tilec.backends.cutedsl.emit.device.tiles import loop, when
-
-
-def shared_pointer(dtype: Any, address: Scalar, alignment: int) -> Any:
-    return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=alignment)
 
 
 def proxy_fence() -> None:
@@ -103,7 +99,8 @@ def tma_load(
     with when(partial.real <= partial.most):
         with loop(rank * partial.rows, moved, cluster * partial.rows) as row:
             copy(partial.tma, partial.rows, row, partial.rows)
-        with cute.arch.elect_one():  # the barrier expects the whole tile, so the other rows count as landed
+        with cute.arch.elect_one():
+            # The barrier expects the whole tile, so the other rows count as landed. CuTe has no call for that.
             spared = (height - moved) * (buffer.extents[1] * itemsize(buffer.dtype))
             ptx("mbarrier.complete_tx.relaxed.cta.shared::cta.b64 [$0], $1;", [], Int32(barrier.toint()), spared)
 
