@@ -72,7 +72,9 @@ def _parse(ttgir: str) -> list[_Operation]:
             open_blocks.pop()
         elif found := _OPERATION.match(line):
             result, count = found["result"], found["count"]
-            results = [f"{result}#{number}" for number in range(int(count))] if count else [result] if result else []
+            results = [result] if result else []
+            if count:
+                results = [f"{result}#{number}" for number in range(int(count))]
             open_blocks[-1].append(_Operation(found["name"], results, _VALUE.findall(found["text"]), found["text"]))
         if line.endswith("{"):
             region: list[_Operation] = []

@@ -1,9 +1,9 @@
 """Loads a loop's vectors an iteration early. Triton prefetches only what it can copy in runs of four bytes or more.
 
     for %t in tiles(0, %L, 64):             %first = load g[0:+64]
-      %g = load g[%t:+t]            ->      for %t in tiles(0, %L, 64) with %ahead = %first:
+      %g = load g[%t:+t]            ->      for %t in tiles(0, %L, 64) with %next = %first:
       ...                                     %next = load g[%t + 64:+64]
-                                              %g = mask (window %ahead)
+                                              %g = mask (window %next)
                                               ...
                                               yield %next
 
@@ -36,7 +36,7 @@ def _prefetched(loop: For, stored: Collection[Tensor]) -> Iterator[Op]:
     if axis is None or not loads or not any(isinstance(op, Dot) for op in loop.body):
         yield loop
         return
-    whole, step = Axis(f"{axis.name}_ahead", axis.capacity), axis.capacity
+    whole, step = Axis(f"{axis.name}_next", axis.capacity), axis.capacity
 
     def load_at(build: Builder, index: Value, op: Load) -> Value:
         moved = {each.index: index}
@@ -44,8 +44,8 @@ def _prefetched(loop: For, stored: Collection[Tensor]) -> Iterator[Op]:
             result = replace(arithmetic.result)
             moved[arithmetic.result] = build.define(replace(substitute(arithmetic, moved), result=result))
         indices = tuple(Span(i.offset, whole) if isinstance(i, Span) else i for i in substitute(op, moved).indices)
-        ahead = Value(op.result.dtype, (whole,), f"{op.tensor.name}_ahead")
-        return build.define(replace(op, result=ahead, indices=indices))
+        following = Value(op.result.dtype, (whole,), f"{op.tensor.name}_next")
+        return build.define(replace(op, result=following, indices=indices))
 
     before, inside = Builder(loop.location), Builder(loop.location)
     first = each.start
@@ -77,7 +77,9 @@ def _addresses(loop: For) -> dict[Op, tuple[Map, ...]]:
     steps: dict[Value, tuple[Map, ...]] = {loop.range.index: ()}
     found = {}
     for op in loop.body:
-        if isinstance(op, (Map, Load)) and all(not v.shape and (v in steps or v not in own) for v in uses(op)):
+        takes_scalars = not any(value.shape for value in uses(op))
+        is_known = all(value in steps or value not in own for value in uses(op))
+        if isinstance(op, (Map, Load)) and takes_scalars and is_known:
             needed = tuple(dict.fromkeys(step for value in uses(op) for step in steps.get(value, ())))
             if isinstance(op, Map):
                 steps[op.result] = (*needed, op)

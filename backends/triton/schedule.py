@@ -9,7 +9,7 @@ from typing import Any
 
 from tilec.analysis.grid import Workload, lengths_at
 from tilec.backends.plain import VARIATIONS, plain_schedule
-from tilec.backends.triton.cost import Tiled
+from tilec.backends.triton.cost_model import Tiled
 from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, next_power_of_two
 from tilec.backends.triton.targets import lanes_of
 from tilec.ir import For, Grid, If, Range, Value

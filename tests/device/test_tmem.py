@@ -43,7 +43,7 @@ def copied_words(loads, size, words):
     return np.add.outer([place(part(thread)[0]) for thread in range(128)], [place(first[i]) for i in range(words)])
 
 
-def check_strips(tile, layout, threads, loads, expected):
+def check_accesses(tile, layout, threads, loads, expected):
     """`expected[row, column]` is where the tensor cores have the element, counted in elements."""
     size, copies, seen = tile.dtype.width // 8, {}, set()
     for thread in range(threads):
@@ -79,7 +79,7 @@ def test_fragments_of_accumulators_are_where_the_tensor_cores_put_them(rows, col
             for loads, transposed in [(True, paired), (False, not paired)][: 2 - paired]:
                 tile = device.TmemTile(Float32, 0, (rows, columns), shape.height, transposed)
                 layout = shape.accumulator().select((1, 0) if transposed else (0, 1))
-                check_strips(tile, layout.axes, warpgroups * 128, loads, expected)
+                check_accesses(tile, layout.axes, warpgroups * 128, loads, expected)
 
     traced(check)
 
@@ -93,7 +93,7 @@ def test_a_stored_operand_is_where_the_tensor_cores_read_it(rows, warpgroups):
         tiled = device.tiled_umma(tile, ROW_MAJOR, shape.height, shape.width, False)
         block = as_matrix(tiled.make_fragment_A(tiled.partition_shape_A((shape.height, DEPTH))).layout, shape.height)
         expected = np.concatenate([block + m * DEPTH for m in range(rows // shape.height)])
-        check_strips(tile, shape.register_operand(DEPTH).axes, warpgroups * 128, False, expected)
+        check_accesses(tile, shape.register_operand(DEPTH).axes, warpgroups * 128, False, expected)
 
     traced(check)
 
@@ -102,10 +102,10 @@ def test_a_fragment_in_the_wrong_lanes_is_noticed():
     shape = TiledMma.divide(TCGEN05, 128, 16, 1)
     tile = device.TmemTile(Float32, 0, (128, 16), 128)
     expected = np.add.outer(np.arange(128) << 16, np.arange(16))
-    traced(lambda: check_strips(tile, shape.accumulator().axes, 128, True, expected))
+    traced(lambda: check_accesses(tile, shape.accumulator().axes, 128, True, expected))
     as_on_hopper = replace(shape, height=64).accumulator()
     with pytest.raises(AssertionError):
-        traced(lambda: check_strips(tile, as_on_hopper.axes, 128, True, expected))
+        traced(lambda: check_accesses(tile, as_on_hopper.axes, 128, True, expected))
 
 
 def test_operands_in_shared_memory_are_laid_out_as_cute_would():

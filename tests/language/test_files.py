@@ -77,7 +77,7 @@ def test_any_name_runs_on_every_backend(name, device, tmp_path):
 @pytest.mark.parametrize(("backend", "package"), [(triton, "triton"), (cutedsl, "cutlass")], ids=["triton", "cutedsl"])
 def test_names_of_the_emitted_code_compile_as_parameters_and_variables(backend, package):
     pytest.importorskip(package)
-    parameters = "tl cute cutlass torch range launch stream team empty num_warps self 状態".split()
+    parameters = "tl cute cutlass torch range launch stream warp_group empty num_warps self 状態".split()
     variables = "triton math value read where block shared warp tanh pinned device Int32 float Δ".split()
     lines = [f"y = {' + '.join(f'{name}[m]' for name in parameters)}"]
     lines += [f"{name} = tc.tanh(y); y = {name} * {name}" for name in variables]

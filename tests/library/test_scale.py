@@ -90,4 +90,4 @@ def test_split_products_on_two_streams_at_once(backend):
                     results.append(kernels.dual_gemm(x, weight))
     torch.cuda.synchronize()
     assert_close(alone[0], reference.dual_gemm(xs[0], weight))
-    assert all(torch.equal(result, alone[turn % 2]) for turn, result in enumerate(results))
+    assert all(torch.equal(result, alone[iteration % 2]) for iteration, result in enumerate(results))

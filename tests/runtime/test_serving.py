@@ -61,12 +61,12 @@ def test_threads_share_a_first_call(device):
 
     def work(rows):
         with torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else nullcontext():
-            return [kernel(torch.ones(rows, 24, device=device), shift=turn).sum().item() for turn in range(5)]
+            return [kernel(torch.ones(rows, 24, device=device), shift=iteration).sum().item() for iteration in range(5)]
 
     with ThreadPoolExecutor(4) as threads:
         futures = {rows: threads.submit(copy_context().run, work, rows) for rows in range(9, 15)}
     for rows, future in futures.items():
-        assert future.result() == [rows * 24 * (2 + turn) for turn in range(5)]
+        assert future.result() == [rows * 24 * (2 + iteration) for iteration in range(5)]
 
 
 def test_planning_one_call_holds_up_only_the_threads_that_make_the_same_call(monkeypatch, tmp_path):

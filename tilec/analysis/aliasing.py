@@ -70,4 +70,5 @@ def _terms(value: Value, defined: dict[Value, Op], depth: int = 4) -> list[Value
 
 def _split(terms: list[Value], bounds: Bounds) -> tuple[list[Value], int]:
     """The terms that are not constants, and the sum of those that are."""
-    return [term for term in terms if bounds.constant(term) is None], sum(bounds.constant(t) or 0 for t in terms)
+    unknown = [term for term in terms if bounds.constant(term) is None]
+    return unknown, sum(bounds.constant(term) or 0 for term in terms)

@@ -61,12 +61,15 @@ def _quotient(a: Interval, b: Interval) -> Interval:
     if b.low < 0:
         return _hull(*a, -a.low, -a.high, 0)
     divisors = [max(end, 1) for end in b]
-    return _hull(*(x // y for x in a for y in divisors), *([0] if b.low == 0 else []))
+    quotients = [x // y for x in a for y in divisors]
+    return _hull(*quotients, 0) if b.low == 0 else _hull(*quotients)
 
 
 def _remainder(a: Interval, b: Interval) -> Interval:
     high = max(b.high - 1, 0)
-    return Interval(min(b.low + 1, 0), min(high, a.high) if a.low >= 0 and b.low >= 0 else high)
+    if a.low >= 0 and b.low >= 0:
+        high = min(high, a.high)
+    return Interval(min(b.low + 1, 0), high)
 
 
 def _bitwise(a: Interval, b: Interval) -> Interval:
@@ -80,7 +83,12 @@ def _conjunction(a: Interval, b: Interval) -> Interval:
 
 
 def _shift(shift: Callable[[int, int], int]) -> Callable[[Interval, Interval], Interval | None]:
-    return lambda a, b: _hull(*(shift(x, y) for x in a for y in b)) if b.within(Interval(0, 63)) else None
+    def rule(a: Interval, b: Interval) -> Interval | None:
+        if not b.within(Interval(0, 63)):
+            return None
+        return _hull(*(shift(x, y) for x in a for y in b))
+
+    return rule
 
 
 _INTERVALS: dict[str, Callable[..., Interval | None]] = {

@@ -175,7 +175,9 @@ def contenders(case: Case, backends: Sequence[str], peers: Sequence[str] | None 
         for backend in backends
         for label, schedule in case.schedules.items()
     ]
-    wanted = [peer for peer in case.peers if peers is None or any(word.lower() in peer.name.lower() for word in peers)]
+    wanted = list(case.peers)
+    if peers is not None:
+        wanted = [peer for peer in wanted if any(word.lower() in peer.name.lower() for word in peers)]
     return ours + [Contender(peer.name, peer.setup, peer.compile_parts) for peer in wanted]
 
 

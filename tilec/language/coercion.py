@@ -260,7 +260,8 @@ def fit(cx: Context, item: Any, dtype: DType, axes: Axes, what: str) -> Tile:
     own = tile.axes
     while len(own) > len(axes) and own[0] is None:
         own = own[1:]
-    if len(own) > len(axes) or not all(not a or matches(a, b) for a, b in zip(own[::-1], axes[::-1], strict=False)):
+    from_the_right = zip(own[::-1], axes[::-1], strict=False)
+    if len(own) > len(axes) or any(a and not matches(a, b) for a, b in from_the_right):
         hint = _mismatch_hint(own, axes)
         if len(tile.value.shape) > position(axes, len(axes)):
             hint = "reduce the extra axes first, with tc.sum, tc.max or tc.min"

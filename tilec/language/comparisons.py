@@ -62,7 +62,8 @@ def _items_equal(cx: Context, left: Any, right: Any) -> Any:
     if isinstance(left, Foreign) or isinstance(right, Foreign):
         return _objects_equal(cx, left, right)
     misused = any(isinstance(each, (LoopTile, TensorRef)) for each in (left, right))
-    if (is_numeric(left) and is_numeric(right)) or (misused and (is_numeric(left) or is_numeric(right))):
+    numeric = (is_numeric(left), is_numeric(right))
+    if all(numeric) or (misused and any(numeric)):
         return apply(cx, "eq", left, right)
     return _same(left, right)
 

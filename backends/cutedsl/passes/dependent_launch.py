@@ -29,7 +29,7 @@ from tilec.ir import I32, Block, For, If, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import expand, walk
 
-BYTES_AHEAD = 96 * 1024  # about what a multiprocessor streams in the gap between two kernels
+PREFETCHED_BYTES = 96 * 1024  # about what a multiprocessor streams in the gap between two kernels
 
 
 def dependent_launch(plan: Plan) -> Plan:
@@ -66,7 +66,7 @@ def _first_tiles(loader: Block, resident: int) -> Block:
             return (op,)
         size = sum(each.bytes for each in op.body if isinstance(each, TmaPrefetch))
         nested = any(isinstance(each, For) for each in walk(op.body))
-        iterations = 1 if nested or not size else max(1, BYTES_AHEAD // resident // size)
+        iterations = 1 if nested or not size else max(1, PREFETCHED_BYTES // resident // size)
         builder, each = Builder(op.location), op.range
         limit = builder.map("add", each.start, iterations * (each.axis.capacity if each.axis else 1))
         stop = builder.map("minimum", each.stop, limit, name="prefetch_stop")

@@ -35,7 +35,8 @@ def hoist_loads(plan: Plan) -> Plan:
     changed = set(written(body))
     loop = next((op for op in body if isinstance(op, For)), None)
     if loop and any(isinstance(op, LoadGlobal) for op in body[: body.index(loop)]) and _is_short(loop):
-        body = tuple(new for op in body for new in (_peeled(loop, changed) if op is loop else (op,)))
+        position = body.index(loop)
+        body = (*body[:position], *_peeled(loop, changed), *body[position + 1 :])
     return plan.with_compute(_hoisted(body, changed))
 
 

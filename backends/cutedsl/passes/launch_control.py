@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.plan import (
     Buffer,
     ConsumerRelease,
@@ -31,7 +32,7 @@ from tilec.backends.cutedsl.plan import (
 from tilec.backends.cutedsl.plan.launch import RESPONSE_BYTES
 from tilec.ir import I32, Block, If, Op, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import expand
+from tilec.ir.walk import expand, results
 
 STAGES = 2  # so that the loader need not wait for the epilogue to read the previous response
 
@@ -62,11 +63,12 @@ def launch_control(plan: Plan) -> Plan:
         return (following(op) if isinstance(op, WorkLoop) else op,)
 
     builder = Builder(loops[0].location)
-    block = builder.define(Identity(Value(I32, name="block"), "block"))
-    items = replace(loops[0].range, start=builder.map("udiv", block, plan.cluster, name="worker"))
+    role = next(role for role in plan.roles if loops[0] in role.body)
+    builder.ops += Dataflow(role.body).slice(lambda op: loops[0].range.start in results(op))
+    block = next(op.result for op in builder.ops if isinstance(op, Identity))
     asking = (ProducerAcquire(pipeline, *step.results, RESPONSE_BYTES), TryCancel(response))
-    is_first = builder.map("eq", builder.map("umod", block, plan.cluster, name="rank"), 0, name="is_first")
-    builder.emit(If((), is_first, (following(replace(loops[0], range=items, body=()), *asking),)))
+    is_first = builder.map("eq", builder.map("umod", block, plan.cluster), 0, name="is_first")
+    builder.emit(If((), is_first, (following(replace(loops[0], body=()), *asking),)))
 
     plan = plan.map_roles(lambda role: expand(role.body, follow))
     return replace(plan, roles=(*plan.roles, Role("scheduler", 1, builder.finish()))).with_pipelines(pipeline)

@@ -37,9 +37,9 @@ def padded_geometry(
     warps: int,
     widest: int | None = None,
 ) -> Geometry:
-    oriented = {dot: dot.result.shape[:: -1 if dot.result in swapped else 1] for dot in atoms}
+    mma_axes = {dot: dot.result.shape[:: -1 if dot.result in swapped else 1] for dot in atoms}
     multiples: dict[Axis, int] = {}
-    for dot, (rows, columns) in oriented.items():
+    for dot, (rows, columns) in mma_axes.items():
         atom = atoms[dot]
         for axis, multiple in ((rows, atom.least_rows), (dot.a.shape[1], atom.depth), (columns, atom.least_columns)):
             multiples[axis] = max(multiples.get(axis, 1), multiple)
@@ -52,7 +52,7 @@ def padded_geometry(
 
     mmas: dict[Value, TiledMma] = {}
     widths: dict[Axis, int] = {}
-    for dot, (rows, columns) in oriented.items():
+    for dot, (rows, columns) in mma_axes.items():
         tiled = TiledMma.divide(atoms[dot], padded[rows], padded[columns], warps // 4, widest, dot.result in swapped)
         mmas[dot.result] = tiled
         widths[columns] = gcd(widths.get(columns, 0), tiled.width)

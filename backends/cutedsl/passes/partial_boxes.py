@@ -37,7 +37,9 @@ def partial_boxes(plan: Plan) -> Plan:
 def _twice(loop: For) -> Block:
     inner, own = list(walk(loop.body)), definitions((loop,))
     limits = dict.fromkeys((op.partial.real, op.partial.most) for op in inner if isinstance(op, TmaLoad) and op.partial)
-    if not limits or any(isinstance(op, For) for op in inner) or any(real in own for real, _ in limits):
+    is_innermost = not any(isinstance(op, For) for op in inner)
+    limits_vary = any(real in own for real, _ in limits)
+    if not limits or limits_vary or not is_innermost:
         return (loop,)
 
     def plain(op: Op) -> Block:

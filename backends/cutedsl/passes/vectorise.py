@@ -40,10 +40,10 @@ def _vectorised(body: Block, plan: Plan) -> Block:
         index = op.access.indices[op.access.tiled[dim]]
         assert isinstance(index, Slice)
         run = layout_of(op.result if isinstance(op, LoadGlobal) else op.value).run(dim)
-        edges = [edge for edge in (index.offset, index.low, index.high) if edge]
-        known = {edge: int(constants[edge]) if edge in constants else plan.bounds.constant(edge) for edge in edges}
+        limits = [limit for limit in (index.offset, index.low, index.high) if limit]
+        known = {each: int(constants[each]) if each in constants else plan.bounds.constant(each) for each in limits}
         vector = gcd(run, ALIGNMENT // tensor.dtype.itemsize, *(number or 0 for number in known.values()))
-        unknown = [edge for edge in edges if known[edge] is None]
+        unknown = [limit for limit in limits if known[limit] is None]
         if index.offset in unknown and plan.bounds.multiple(index.offset) % vector == 0:
             unknown.remove(index.offset)
         if vector == 1 or not unknown:
@@ -53,11 +53,11 @@ def _vectorised(body: Block, plan: Plan) -> Block:
     return expand(body, widen)
 
 
-def _either(op: LoadGlobal | StoreGlobal, vector: int, edges: list[Value]) -> Block:
+def _either(op: LoadGlobal | StoreGlobal, vector: int, limits: list[Value]) -> Block:
     builder = Builder(op.location)
-    bits = builder.cast(edges[0], I32)
-    for edge in edges[1:]:
-        bits = builder.map("or", bits, builder.cast(edge, I32))
+    bits = builder.cast(limits[0], I32)
+    for limit in limits[1:]:
+        bits = builder.map("or", bits, builder.cast(limit, I32))
     aligned = builder.map("eq", builder.map("and", bits, vector - 1), 0, name="aligned")
     if isinstance(op, LoadGlobal):
         return (*builder.finish(), replace(op, vector=vector, aligned=aligned))

@@ -105,7 +105,8 @@ class _PlanPrinter(Printer):
             atom = plan.atoms[dot.result].name + ", swapped" * (dot.result in plan.swapped)
             yield f"atom for {self.name(dot.result)}: {plan.geometry.mmas.get(dot.result, atom)}"
         yield from (self.pipeline(each, plan) for each in plan.pipelines)
-        yield from (self.buffer(each, plan) for each in dict.fromkeys(b for op in plan.ops for b in p.buffers_of(op)))
+        buffers = dict.fromkeys(buffer for op in plan.ops for buffer in p.buffers_of(op))
+        yield from (self.buffer(each, plan) for each in buffers)
         yield from self.section("prologue", plan.prologue)
         for role in plan.roles:
             yield from self.section(f"role {role.name}, {_describe(role)}", role.body)

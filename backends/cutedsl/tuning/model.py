@@ -235,7 +235,9 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule) -> float | 
     copies, groups = 2 if options.pingpong else 1, (options.warps or 4) // 4
     room = shared_budget(work.architecture, work.variant, blocks) - one.fixed * copies
     stages = min(room // max(one.stage, 1), options.stages or 8)
-    if stages < min(2, options.stages or 2) or (cluster > 1 and not (one.shareable and one.neighbours > 1)):
+    if stages < min(2, options.stages or 2):
+        return None
+    if cluster > 1 and not (one.shareable and one.neighbours > 1):
         return None
     if options.pingpong and not (one.stage and one.runs_on):
         return None
@@ -262,23 +264,23 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule) -> float | 
     chain += (one.waits * WAIT_CYCLES + one.barriers * BARRIER_CYCLES * groups + one.stalls * LOAD_LATENCY) / split
     chain += one.iterations / split * RELEASE_CYCLES * (cluster > 1) / groups
     norm = STREAMING_NORM if work.accumulates_only else CHAINED_NORM
-    edges = outer + (0 if options.persistent else BLOCK_CYCLES)
+    per_item = outer + (0 if options.persistent else BLOCK_CYCLES)
 
     def round_of(active: int) -> float:
         each = -(-active // target.multiprocessors)
         loading = (streaming * min(each, copies), each * ingest, active * from_l2 / L2_BYTES_PER_CYCLE)
         computing = (
-            max(each * dots, chain + edges * (each > 1)) if work.accumulates_only else chain + edges * (each > 1)
+            max(each * dots, chain + per_item * (each > 1)) if work.accumulates_only else chain + per_item * (each > 1)
         )
         busy = () if work.accumulates_only else (each * dots, each * inner)
         limits = (computing, *busy, *loading, active * unique / MEMORY_BYTES_PER_CYCLE)
         soft = _soft_maximum(limits, norm)
-        return max(soft, each * one.loaded / split / PEAK_BYTES_PER_CYCLE) + edges * (each == 1)
+        return max(soft, each * one.loaded / split / PEAK_BYTES_PER_CYCLE) + per_item * (each == 1)
 
     resident = target.multiprocessors * blocks * copies
     total = items // resident * round_of(resident) + (round_of(items % resident) if items % resident else 0)
     total += START_CYCLES + CLUSTER_CYCLES * (cluster > 1) + BLOCK_CYCLES * bool(options.persistent)
-    total += edges * (blocks * copies > 1 and not 0 < items % resident <= target.multiprocessors)
+    total += per_item * (blocks * copies > 1 and not 0 < items % resident <= target.multiprocessors)
     if items > 2 * target.multiprocessors and one.loaded / split > LONG_STREAM:
         total *= 1 + DRIFT * from_l2 / tensor
     if split > 1 and not work.has_ragged_loop:

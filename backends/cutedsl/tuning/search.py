@@ -220,8 +220,12 @@ def _open(pinned: int | None, choices: list[int]) -> list[int]:
 def _nearby(work: DotWorkload, name: str, size: int, largest: int) -> set[int]:
     """The multiples of 8 around `size` that are the smallest to cut an axis into their number of tiles."""
     length = max(work.longest(name), 1)
-    counts = {-(-length // each) for each in range(size * 5 // 8 // 8 * 8 + 8, min(size * 3 // 2, largest) + 1, 8)}
-    return {-(-length // count // 8) * 8 for count in counts} - {size} if length > 2 * SMALL_STEP else set()
+    if length <= 2 * SMALL_STEP:
+        return set()
+    least = size * 5 // 8 // 8 * 8 + 8
+    most = min(size * 3 // 2, largest)
+    counts = {-(-length // each) for each in range(least, most + 1, 8)}
+    return {-(-length // count // 8) * 8 for count in counts} - {size}
 
 
 def _varied(choices: list[_Choice]) -> list[_Choice]:
@@ -249,7 +253,9 @@ def _ranked_for_tmem(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSc
 
 def _group(work: DotWorkload, tiles: Mapping[str, int]) -> int:
     last = [each.axis for each in work.grid.ranges[-2:]]
-    return max(1, BAND_ELEMENTS // size_of(last[0], tiles)) if len(last) == 2 and last[0] and last[1] else 1
+    if len(last) == 2 and last[0] and last[1]:
+        return max(1, BAND_ELEMENTS // size_of(last[0], tiles))
+    return 1
 
 
 def _own_tilings(work: DotWorkload, tiles: Mapping[str, int]) -> list[str]:

@@ -95,9 +95,12 @@ def reduce(kind: str, x: Tile, dim: int, layout: Layout, warp_group: WarpGroup, 
     across = exact_add if kind == "sum" else combine
     ordered = np.moveaxis(x.registers, dim, 0)
     total = tree(combine, [ordered[i, ...] for i in range(len(ordered))])
-    shape, warps, dealt = total.shape, [digit for digit in layout[dim] if digit[1] >= 32], []
+    shape = total.shape
+    warps = [(size, stride) for size, stride in layout[dim] if stride >= 32]
+    dealt = []  # the digits of lanes that each keep only half of the totals
     for size, stride in layout[dim]:
-        for lanes in (stride << bit for bit in range(size.bit_length() - 1 if 0 < stride < 32 else 0)):
+        lane_bits = size.bit_length() - 1 if 0 < stride < 32 else 0
+        for lanes in (stride << bit for bit in range(lane_bits)):
             if warps and total.size % 4 == 0:  # so that no two lanes fetch the same totals of the other warps
                 kept, sent = swap_halves(total.reshape(2, -1)[0], total.reshape(2, -1)[1], lanes, warp_group)
                 total = each(lambda a, b, lanes=lanes: across(a, shuffle("bfly", b, lanes)), kept, sent)
@@ -105,9 +108,8 @@ def reduce(kind: str, x: Tile, dim: int, layout: Layout, warp_group: WarpGroup, 
             else:
                 total = each(lambda part, lanes=lanes: across(part, shuffle("bfly", part, lanes)), total)
     for digit in warps:
-        total = tree(
-            across, exchange(total, digit, (*layout[:dim], *layout[dim + 1 :], tuple(dealt)), scratch, warp_group)
-        )
+        varying = (*layout[:dim], *layout[dim + 1 :], tuple(dealt))
+        total = tree(across, exchange(total, digit, varying, scratch, warp_group))
     for _, lanes in reversed(dealt):
         theirs = each(lambda part, lanes=lanes: shuffle("bfly", part, lanes), total)
         total = np.concatenate(swap_halves(total, theirs, lanes, warp_group))

@@ -131,7 +131,8 @@ def arrange(x: Any, dims: tuple[int, ...], layout: Layout) -> Tile:
     """Transposes and broadcasts, which moves nothing: axis `i` of `x` becomes axis `dims[i]`."""
     shape = fragment_shape(layout)
     ordered = as_array(x).transpose(np.argsort(dims).astype(int))
-    return from_array(np.broadcast_to(ordered.reshape([n if d in dims else 1 for d, n in enumerate(shape)]), shape))
+    unbroadcast = [size if dim in dims else 1 for dim, size in enumerate(shape)]
+    return from_array(np.broadcast_to(ordered.reshape(unbroadcast), shape))
 
 
 @contextmanager

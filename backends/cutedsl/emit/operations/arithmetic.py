@@ -21,7 +21,8 @@ def elementwise(op: Map, printer: Printer) -> str:
     if first.dtype.kind == "int":
         if op.result.dtype.kind == "bool" and not op.result.shape:  # CuTe DSL's own comparisons take no tiles
             return function.python.format(*operands)
-        if op.function == "add" and (addend := printer.number(op.operands[1]) or 0) < 0 and addend > -(2**31):
+        addend = printer.number(op.operands[1]) if op.function == "add" else None
+        if addend and -(2**31) < addend < 0:
             return f"{operands[0]} - {constant(-addend, first.dtype)}"
     return function.cutedsl.format(*operands)
 
