@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 
 from tilec.analysis.bounds import Bounds, range_of
 from tilec.backends.naming import Names, Writer, literal, tuple_of
-from tilec.ir import I32, Const, DType, Empty, Grid, Load, Map, Program, Range, Require, Store, Tensor, Value
+from tilec.ir import Const, DType, Empty, Grid, Load, Map, Program, Range, Require, Store, Tensor, Value
 from tilec.ir.functions import FUNCTIONS, Number, fit
 from tilec.ir.walk import free_values, uses, walk
 from tilec.variant import ALIGNMENT, NARROW_LIMIT, Variant
@@ -192,8 +192,10 @@ class Host:
             text = text.replace(f" or {operands[0]} != {operands[0]}", "")
         may_wrap = op.function in _MAY_OVERFLOW and op.operands[0].dtype.kind != "bool"
         if dtype.kind == "int" and may_wrap and self._bounds.interval(op.result) == range_of(dtype):
-            bits = 32 if dtype == I32 else 64
-            return f"(({text}) + 2**{bits - 1}) % 2**{bits} - 2**{bits - 1}"
+            bits = 8 * dtype.itemsize
+            return (
+                f"(({text}) + 2**{bits - 1}) % 2**{bits} - 2**{bits - 1}" if dtype.signed else f"({text}) % 2**{bits}"
+            )
         return text
 
     def _converted(self, name: str, source: DType, dtype: DType, rounded: bool = False) -> str:

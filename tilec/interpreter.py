@@ -18,13 +18,13 @@ from tilec.errors import ArgumentError
 from tilec.ir import (
     F32,
     Arrange,
-    Atomic,
     Axis,
     Block,
     Const,
     Dot,
     DType,
     Empty,
+    Fold,
     For,
     Grid,
     If,
@@ -39,6 +39,7 @@ from tilec.ir import (
     Range,
     Reduce,
     Require,
+    Reshape,
     Scan,
     Span,
     Store,
@@ -47,14 +48,16 @@ from tilec.ir import (
     Tiling,
     Value,
     Window,
+    tensors,
 )
 from tilec.ir.evaluate import evaluate_host, read_arguments
 from tilec.ir.functions import FUNCTIONS, Number, convert, fit, torch_dtype
-from tilec.ir.walk import accessed, indexed_shape, walk, written
+from tilec.ir.walk import accessed, indexed_shape, tile_dims, walk, written
 from tilec.passes.specialise import tile_sizes, tilings
 
 DEFAULT_TILE = 64
 
+_Gather = Callable[[torch.Tensor], tuple[tuple[torch.Tensor, ...], torch.Tensor]]
 Step = Callable[[], None]
 
 _TAKE_A_NUMBER = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")  # as their second operand, in torch
@@ -141,16 +144,12 @@ def _rounds_f32_products(device: torch.device) -> bool:
     return backend.matmul.fp32_precision not in ("ieee", "none")
 
 
-def _combine(atomic: Atomic, target: torch.Tensor, scatter: tuple[int, torch.Tensor] | None, tile: Any) -> None:
-    """An atomic store. `scatter` has an axis of `target` and the indices along it, which are taken in order."""
-    function: Any = {"add": torch.add, "max": torch.maximum, "min": torch.minimum}[atomic]
-    tile = torch.as_tensor(tile, dtype=target.dtype, device=target.device)
-    if scatter is None:
-        target.copy_(function(target, tile))
-        return
-    dim, indices = scatter
-    for index, part in zip(indices.tolist(), tile.unbind(dim), strict=True):
-        _combine(atomic, target.select(dim, index), None, part)
+def _window(tile: torch.Tensor, dim: int, offset: int, length: int) -> torch.Tensor:
+    result = tile.new_zeros((*tile.shape[:dim], length, *tile.shape[dim + 1 :]))
+    low, high = max(offset, 0), min(offset + length, tile.shape[dim])
+    if low < high:
+        result.narrow(dim, low - offset, high - low).copy_(tile.narrow(dim, low, high - low))
+    return result
 
 
 @dataclass
@@ -234,6 +233,8 @@ class Machine:
                 return self.branch(op)
             case Store():
                 return self.store(op)
+            case Fold():
+                return self.fold(op)
             case Empty():
                 return lambda: self.allocate(op)
             case Require():
@@ -249,6 +250,8 @@ class Machine:
                 number = self.fitting(op.result.dtype)(op.value if isinstance(op, Const) else self.sizes[op.tiling])
                 self.constants[op.result] = number
                 return lambda: number
+            case Map(function="bitcast"):
+                return self.bitcast(op)
             case Map():
                 return self.tile_map(op) if op.result.shape else self.scalar_map(op)
             case Load():
@@ -260,6 +263,9 @@ class Machine:
                 return lambda: torch.arange(*count(), dtype=dtype, device=self.device)
             case Arrange():
                 return self.arrange(op)
+            case Reshape():
+                read, shape = self.reader([op.operand]), self.reader(op.result.shape)
+                return lambda: read()[0].reshape(shape())
             case Window() | Pick() | Reduce() | Scan() | Mask():
                 values, slot, function = self.values, self.slot(op.operand), self.along_axis(op)
                 return (lambda: function(values[slot])) if op.result.shape else lambda: function(values[slot]).item()
@@ -381,6 +387,25 @@ class Machine:
             return lambda: function(*[operand() for operand in operands])
         return lambda: function(*[operand() for operand in operands]).expand(shape())
 
+    def bitcast(self, op: Map) -> Callable[[], Any]:
+        operand, held = self.as_tensor(op.operands[0]), self.dtype(op.result.dtype)
+
+        def compute() -> Any:
+            tile = tensors.bitcast(operand(), op.operands[0].dtype, op.result.dtype).to(held)
+            return tile if op.result.shape else tile.item()
+
+        return compute
+
+    def fold(self, op: Fold) -> Step:
+        read, slots = self.reader(op.operands), [self.slot(result) for result in op.results]
+
+        def run() -> None:
+            tiles = tensors.fold(op, read(), lambda tile, dtype: self.conversion(dtype)(tile))
+            for slot, tile in zip(slots, tiles, strict=True):
+                self.values[slot] = tile if tile.ndim else tile.item()
+
+        return run
+
     def arrange(self, op: Arrange) -> Callable[[], Any]:
         if not op.result.shape:
             read = self.reader([op.operand])
@@ -405,9 +430,8 @@ class Machine:
             case Scan():
                 return lambda tile: tile.cumsum(dim, dtype=dtype)
             case Window():
-                wanted = torch.arange(op.result.shape[dim].capacity, device=self.device) + op.offset
-                nearest = wanted.clamp(0, op.operand.shape[dim].capacity - 1)
-                return lambda tile: tile.index_select(dim, nearest)
+                length = self.reader([op.result.shape[dim]])
+                return lambda tile: _window(tile, dim, op.offset, *length())
             case Pick():
                 values, index, shape = self.values, self.slot(op.index), self.reader(op.result.shape)
                 return lambda tile: (
@@ -431,7 +455,7 @@ class Machine:
 
     def locator(self, op: Load | Store) -> Callable[[], _Place | None]:
         """A function that finds where the access lies now. It gives None if no element is in range."""
-        values = self.values
+        values, dims = self.values, tile_dims(op.indices)
         parts = [
             (self.slot(index.offset), self.slot(index.axis), size)
             if isinstance(index, Span)
@@ -441,13 +465,15 @@ class Machine:
 
         def locate() -> _Place | None:
             inner: list[int | slice] = []
-            outer, clipped = [], False
-            for first, count, size in parts:
+            outer: list[slice] = []
+            clipped = False
+            for (first, count, size), dim in zip(parts, dims, strict=True):
                 if first is None:
                     if not size:
                         return None
                     inner.append(slice(None))
-                    outer.append(slice(None))
+                    if dim == len(outer):
+                        outer.append(slice(None))
                     continue
                 start = values[first]
                 stop = start + (1 if count is None else values[count])
@@ -462,10 +488,24 @@ class Machine:
 
         return locate
 
-    def gather_of(self, op: Load | Store) -> tuple[int, int] | None:
-        """The tile's axis that is gathered, and the slot of its indices."""
-        tiles = [index for index in op.indices if isinstance(index, Span) or index.shape]
-        return next(((dim, self.slot(index)) for dim, index in enumerate(tiles) if isinstance(index, Value)), None)
+    def gather_of(self, op: Load | Store) -> _Gather | None:
+        """If the access has vectors: a function that gives its key into the located part, and what is in range."""
+        tiled = [(index, dim) for index, dim in zip(op.indices, tile_dims(op.indices)) if dim is not None]
+        if all(isinstance(index, Span) for index, _ in tiled):
+            return None
+        rank = len(indexed_shape(op.indices))
+        slots = [(None if isinstance(index, Span) else self.slot(index), dim) for index, dim in tiled]
+
+        def gather(part: torch.Tensor) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
+            key, kept = [], torch.ones((), dtype=torch.bool, device=self.device)
+            for (slot, dim), size in zip(slots, part.shape, strict=True):
+                along = torch.arange(size, device=self.device) if slot is None else self.values[slot].long()
+                along = along.reshape(-1, *[1] * (rank - dim - 1))
+                key.append(along.clamp(0, size - 1))
+                kept = kept if slot is None else kept & (key[-1] == along)
+            return tuple(key), kept
+
+        return gather
 
     def load(self, op: Load) -> Callable[[], Any]:
         tensor, locate, gather = self.tensors[op.tensor], self.locator(op), self.gather_of(op)
@@ -480,11 +520,8 @@ class Machine:
                 return torch.zeros(shape(), dtype=dtype, device=self.device)
             part = tensor[place.inner]
             if gather:
-                dim, indices = gather[0], self.values[gather[1]]
-                nearest = indices.clamp(0, part.shape[dim] - 1)
-                missing = (nearest != indices).view(-1, *[1] * (part.dim() - dim - 1))
-                # Unlike `index_select` on a CPU, indexing does not first copy the whole of a strided tensor.
-                part = part[(*[slice(None)] * dim, nearest)].to(dtype).masked_fill(missing, 0)
+                key, kept = gather(part)
+                part = part[key].to(dtype).masked_fill(~kept, 0)
             if place.outer is None:
                 return part.to(dtype, copy=copy)
             tile = torch.zeros(shape(), dtype=dtype, device=self.device)
@@ -505,14 +542,13 @@ class Machine:
             key: tuple[Any, ...] = (...,)
             target = tensor[place.inner]
             tile = values[slot] if place.outer is None else values[slot][place.outer]
+            if not op.value.shape:
+                tile = torch.tensor(tile, dtype=self.dtype(op.value.dtype), device=self.device)
             if gather:
-                dim, indices = gather[0], values[gather[1]].long()
-                before, kept = (slice(None),) * dim, (indices >= 0) & (indices < target.shape[dim])
-                key, tile = (*before, indices[kept]), tile[(*before, kept)].to(target.dtype)
-            if op.atomic:
-                _combine(op.atomic, target, (len(key) - 1, key[-1]) if gather else None, tile)
-            else:
-                target[key] = tile
+                key, kept = gather(target)
+                kept = kept.expand_as(tile)
+                key, tile = tuple(along.expand_as(kept)[kept] for along in key), tile[kept]
+            tensors.put(target, key, tile, op.atomic)
             if marks is not None:
                 marks[place.inner][key] = True
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.emit.operations.pipelines import cute_class
 from tilec.backends.cutedsl.plan.registers import register_pressure, registers_for
-from tilec.ir import Op, Reduce, Scan, Value
+from tilec.ir import Fold, Op, Reduce, Scan, Value
 from tilec.ir.walk import defines, walk
 from tilec.schedule import Schedule, format_schedule
 from tilec.variant import Target
@@ -78,7 +78,8 @@ def _describe(op: Op) -> str | None:
             return f"{op.map.kind} {op.map.tensor.name} by TMA, in boxes of {op.map.rows}x{op.map.panel}"
         case p.LoadGlobal() | p.StoreGlobal() if op.access.tiled:
             size = op.vector * op.access.tensor.dtype.itemsize
-            return f"{'store' if op.writes else 'load'} {op.access.tensor.name} directly, {size} bytes at a time"
+            verb = "load" if isinstance(op, p.LoadGlobal) else f"atomic_{op.atomic}" if op.atomic else "store"
+            return f"{verb} {op.access.tensor.name} directly, {size} bytes at a time"
         case p.StoreShared():
             how = "stmatrix" if op.transfer.matrices else f"vectors of {op.transfer.vector}"
             return f"{_tile(op.value)} goes to shared memory by {how}"
@@ -88,6 +89,9 @@ def _describe(op: Op) -> str | None:
         case Reduce() | Scan():
             where = "across warps, through shared memory" if p.buffers_of(op) else "inside each warp"
             return f"{op.kind if isinstance(op, Reduce) else 'scan'} over {op.operand.shape[op.dim]} {where}"
+        case Fold():
+            where = "across warps, through shared memory" if p.buffers_of(op) else "inside each warp"
+            return f"{'scan' if op.running else 'reduce'} over {op.operands[0].shape[op.dim]} by a combiner {where}"
         case p.MaskTail():
             return f"mask {_tile(op.result)} along {op.result.shape[op.dim]} when the tile is short"
     return None

@@ -10,12 +10,13 @@ import torch
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.simulator.block import use_named_barrier
 from tilec.backends.simulator.warp_group import WarpGroup, executes
-from tilec.ir import Arrange, Const, Iota, Map, Reduce, Scan, Value
+from tilec.ir import Arrange, Const, Fold, Iota, Map, Op, Reduce, Reshape, Scan, Value
 from tilec.ir.functions import FUNCTIONS, convert, fit, torch_dtype
+from tilec.ir.tensors import fold
 
 
 def poisoned(value: Value) -> torch.Tensor:
-    filler = {"float": torch.nan, "int": 0x5EADBEEF, "bool": True}[value.dtype.kind]
+    filler = fit({"float": torch.nan, "int": 0x5EADBEEF, "bool": True}[value.dtype.kind], value.dtype)
     return torch.full(p.layout_of(value).extents, filler, dtype=torch_dtype(value.dtype))
 
 
@@ -39,6 +40,9 @@ def _const(group: WarpGroup, op: Const) -> None:
 @executes(Map)
 def _map(group: WarpGroup, op: Map) -> None:
     function, result = FUNCTIONS[op.function], op.result
+    if op.function == "bitcast":
+        group.set(result, group.tensor(op.operands[0]).view(torch_dtype(result.dtype)))
+        return
     if not result.shape:
         group.values[result] = fit(function.scalar(*map(group.get, op.operands)), result.dtype)
         return
@@ -100,14 +104,30 @@ def _mask_tail(group: WarpGroup, op: p.MaskTail) -> None:
     group.set(op.result, tile)
 
 
-@executes(Reduce, Scan, p.ReduceAcrossWarps, p.ScanAcrossWarps)
-def _collective(group: WarpGroup, op: Reduce | Scan) -> None:
+@executes(Reshape)
+def _reshape(group: WarpGroup, op: Reshape) -> None:
+    group.set(op.result, group.get(op.operand).reshape(p.layout_of(op.result).extents))
+
+
+@executes(Fold, p.FoldAcrossWarps)
+def _fold(group: WarpGroup, op: Fold) -> None:
+    _exchange_totals(group, op)
+    for result, tile in zip(op.results, fold(op, list(map(group.get, op.operands))), strict=True):
+        group.set(result, tile)
+
+
+def _exchange_totals(group: WarpGroup, op: Op) -> None:
     for scratch in p.buffers_of(op):
         use_named_barrier(group)
         group.shared(group.touch(op, writes=True), scratch, None).view(torch.uint8).fill_(0xFF)
         group.clock.learn([group.now])
         group.step += 1
         group.shared(group.touch(op, writes=False), scratch, None)
+
+
+@executes(Reduce, Scan, p.ReduceAcrossWarps, p.ScanAcrossWarps)
+def _collective(group: WarpGroup, op: Reduce | Scan) -> None:
+    _exchange_totals(group, op)
     tile, dtype = group.get(op.operand), torch_dtype(op.result.dtype)
     if isinstance(op, Scan):
         flips = [op.dim] * op.reverse

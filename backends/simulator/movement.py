@@ -31,7 +31,7 @@ def _load_global(group: WarpGroup, op: p.LoadGlobal) -> None:
 def _store_global(group: WarpGroup, op: p.StoreGlobal) -> None:
     tile = group.tensor(op.value)
     if region := _reach(group, op, op.value):
-        group.cluster.memory.write(region, tile)
+        group.cluster.memory.write(region, tile, op.atomic)
 
 
 @executes(p.LoadShared)

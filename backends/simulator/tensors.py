@@ -17,7 +17,8 @@ from tilec.backends.cutedsl.plan.tma import LONGEST_BOX
 from tilec.backends.simulator.faults import ILLEGAL, OUT_OF_BOUNDS, require
 from tilec.backends.simulator.onchip import Touch, clash
 from tilec.backends.simulator.ordering import Clock
-from tilec.ir import Tensor, Value
+from tilec.ir import Atomic, Tensor, Value
+from tilec.ir.tensors import put
 from tilec.variant import ALIGNMENT
 
 MANY = -1  # in place of a thread's number
@@ -25,11 +26,17 @@ MANY = -1  # in place of a thread's number
 
 @dataclass(frozen=True)
 class Region:
-    """The tile's elements at the product of `positions` are the tensor's at the product of `indices`."""
+    """The tile's elements at the product of `positions` are the tensor's at `indices`."""
 
     tensor: Tensor
     indices: list[Any]  # an array for each of the tensor's axes
     positions: list[Any]  # and for each of the tile's
+    paired: list[int | None] | None = None  # if some indices pair up, the tile's axis for each of the tensor's
+
+    @property
+    def keyed_shape(self) -> tuple[int, ...]:
+        """The shape of `tensor[in_tensor]`."""
+        return self.shape if self.paired else tuple(map(len, self.indices))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,7 +44,10 @@ class Region:
 
     @property
     def in_tensor(self) -> Any:
-        return _key(self.indices)
+        if not self.paired:
+            return _key(self.indices)
+        shapes = ([-1 if each == dim else 1 for each in range(len(self.positions))] for dim in self.paired)
+        return tuple(along.reshape(shape) for along, shape in zip(self.indices, shapes, strict=True))
 
     @property
     def in_tile(self) -> Any:
@@ -78,26 +88,28 @@ class GlobalMemory:
         if access.valid and not values[access.valid]:
             return None
         indices: list[Any] = []
-        positions: list[Any] = []
-        for index in access.indices:
-            if isinstance(index, Value):
-                indices.append(np.array([values[index]]))
+        reached, dims = [np.ones(extent, bool) for extent in extents], access.dims
+        for index, dim in zip(access.indices, dims, strict=True):
+            if isinstance(index, Value) or dim is None:
+                indices.append(np.array([values[index]]))  # type: ignore[index]
                 continue
-            moved = np.arange(extents[len(positions)]) + (shift[len(positions)] if shift else 0)
+            moved = np.arange(extents[dim]) + (shift[dim] if shift else 0)
             kept = moved < (values[index.high] if index.high else np.inf)
             if isinstance(index, p.Slice):
                 found, kept = moved + values[index.offset], kept & (moved >= (values[index.low] if index.low else 0))
             else:
                 found = values[index.indices].numpy().astype(np.int64)
                 kept &= (found >= 0) & (found < values[index.size])
-            indices.append(found[kept])
-            positions.append(kept.nonzero()[0])
+            indices.append(found)
+            reached[dim] &= kept
+        indices = [found if dim is None else found[reached[dim]] for found, dim in zip(indices, dims, strict=True)]
+        positions = [kept.nonzero()[0] for kept in reached]
         if not all(map(len, indices)):
             return None
         for dim, (found, size) in enumerate(zip(indices, self.tensors[access.tensor].shape, strict=True)):
             text = f"indices {found.min()} to {found.max()} on axis {dim} of {access.tensor.name}, of size {size}"
             require(found.min() >= 0 and found.max() < size, OUT_OF_BOUNDS, text)
-        return Region(access.tensor, indices, positions)
+        return Region(access.tensor, indices, positions, dims if len(access.gathers) > 1 else None)
 
     def box(self, described: p.TensorMap, origin: Sequence[int], extents: Sequence[int]) -> Region | None:
         """What TMA moves, as a tile with the tensor's order of axes."""
@@ -149,15 +161,15 @@ class GlobalMemory:
             tile[region.in_tile] = self.tensors[region.tensor][region.in_tensor].reshape(region.shape)
         return tile
 
-    def write(self, region: Region, tile: torch.Tensor) -> None:
-        part = tile[region.in_tile].reshape(tuple(map(len, region.indices)))
-        self.tensors[region.tensor][region.in_tensor] = part
+    def write(self, region: Region, tile: torch.Tensor, atomic: Atomic | None = None) -> None:
+        part = tile[region.in_tile].reshape(region.keyed_shape)
+        put(self.tensors[region.tensor], region.in_tensor, part, atomic)
 
     def record(self, region: Region, block: Hashable, new: Touch, clock: Clock, layout: Layout | None) -> None:
         """`layout` is given if it says which single thread touches each element."""
-        if region.tensor not in self.latest:
+        if region.tensor not in self.latest or (isinstance(new.op, p.StoreGlobal) and new.op.atomic):
             return
-        key, shape = region.in_tensor, tuple(map(len, region.indices))
+        key, shape = region.in_tensor, region.keyed_shape
         threads = threads_of(layout)[region.in_tile].reshape(shape) if layout else np.full(shape, MANY)
         for writes, (touches, holders) in enumerate(self._planes(region.tensor)):
             numbers = touches[key]

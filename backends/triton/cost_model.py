@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from tilec.analysis.grid import Step
+from tilec.analysis.grid import Step, size_of
 from tilec.backends.triton.survey import Survey, byte_size, elements
 from tilec.backends.triton.targets import REGISTERS, THREAD_REGISTERS, WARP_GROUP_ROWS, WARP_GROUP_WARPS, lanes_of
-from tilec.ir import F32, Axis, Dot, For, Load, Map, Pick, Range, Reduce, Scan, Span, Store, Value
+from tilec.ir import F32, Axis, Dot, Fold, For, Load, Map, Pick, Range, Reduce, Scan, Span, Store, Value
 from tilec.variant import Variant
 
 # What one multiprocessor does in a cycle.
@@ -81,11 +81,11 @@ class Tiled:
                 self.memory_bytes += self.distinct_bytes(op, step.loops)
             case Map():
                 self.elementwise += runs * elements(op.result, self.size)
-            case Reduce() | Scan() | Pick():
+            case Reduce() | Scan() | Fold() | Pick():
                 self.waits += runs
 
     def step(self, axis: Axis) -> int:
-        return (axis.tiling.fixed or self.tiles[axis.tiling.name]) if axis.tiling else axis.capacity
+        return size_of(axis, self.tiles)
 
     def size(self, axis: Axis) -> int:
         if axis not in self._sizes:

@@ -100,6 +100,21 @@ def _reduce(function: Callable[..., Any], tile: tl.tensor, axis: int) -> tl.tens
     return tl.tensor(TensorHandle(np.atleast_1d(data), tile.dtype), kind)
 
 
+def _scan(tiles: tuple[tl.tensor, ...], axis: int, combine: Any, reverse: bool = False) -> tuple[tl.tensor, ...]:
+    """Likewise. This runs it on whole tiles, once for each doubling of the distance."""
+
+    def wrapped(arrays: list[Any]) -> list[tl.tensor]:
+        return [tl.tensor(TensorHandle(array, tile.dtype), tile.type) for array, tile in zip(arrays, tiles)]
+
+    flips = (axis,) * reverse
+    arrays = [np.flip(tile.handle.data, flips) for tile in tiles]
+    positions = np.indices(arrays[0].shape)[axis]
+    for bit in range((arrays[0].shape[axis] - 1).bit_length()):
+        combined = combine(*wrapped([np.roll(array, 1 << bit, axis) for array in arrays]), *wrapped(arrays))
+        arrays = [np.where(positions >> bit, new.handle.data, old) for new, old in zip(combined, arrays, strict=True)]
+    return tuple(wrapped([np.flip(array, flips).copy() for array in arrays]))
+
+
 def _widened(handle: TensorHandle) -> TensorHandle:
     if not (dtype := _AS_BITS.get(handle.dtype.scalar)):
         return handle
@@ -153,6 +168,7 @@ def _patched_language() -> Iterator[None]:
         )
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl, "range", _range)
+        scope.set_attr(tl, "associative_scan", _scan)
         scope.set_attr(builder, "create_splat", exact_splat)
         scope.set_attr(builder, "create_atomic_rmw", exact_atomic)
         scope.set_attr(builder, "cast_impl", exact_cast)

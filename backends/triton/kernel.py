@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 from tilec.backends.triton.barriers import Barrier
+from tilec.backends.triton.folds import write_fold
 from tilec.backends.triton.memory import Memory
 from tilec.backends.triton.operands import Await, Copy
 from tilec.backends.triton.pins import Pin
 from tilec.backends.triton.prelude import called_by
 from tilec.backends.triton.survey import reads_its_stores
 from tilec.backends.triton.targets import tf32_precision
-from tilec.backends.triton.values import Values, bracketed, converted, stretched, widened
+from tilec.backends.triton.values import Values, bracketed, converted, reinterpreted, stretched, widened
 from tilec.backends.triton.window import window
 from tilec.ir import (
     F32,
@@ -23,6 +24,7 @@ from tilec.ir import (
     Block,
     Const,
     Dot,
+    Fold,
     For,
     If,
     Iota,
@@ -33,6 +35,7 @@ from tilec.ir import (
     Pick,
     Range,
     Reduce,
+    Reshape,
     Scan,
     Store,
     Value,
@@ -115,7 +118,7 @@ class KernelBody:
         for op in block:
             if isinstance(op, Const):
                 continue
-            if isinstance(op, (Load, Store, For, If, Barrier)):
+            if isinstance(op, (Load, Store, Fold, For, If, Barrier)):
                 self.out.source(op.location)
                 self.statement(op)
                 continue
@@ -141,13 +144,15 @@ class KernelBody:
                 return False
         return once and user in block and user.location.line == op.location.line
 
-    def statement(self, op: Load | Store | For | If | Barrier) -> None:
+    def statement(self, op: Load | Store | Fold | For | If | Barrier) -> None:
         match op:
             case Load():
                 hint = f"{op.tensor.name}_tile" if op.result.shape else f"{op.tensor.name}_value"
                 self.values.define(op.result, self.memory.load(op), hint)
             case Store():
                 self.out.line(self.memory.store(op))
+            case Fold():
+                write_fold(self.values, op)
             case Barrier():
                 self.out.line("tl.debug_barrier()")
             case For():
@@ -217,6 +222,8 @@ class KernelBody:
                 return f"opaque({values.whole(op.operand)})"
             case Pick():
                 return self.pick(op)
+            case Reshape():
+                return f"tl.reshape({values.whole(op.operand)}, {values.shape(op.result.shape)})"
             case Window():
                 return window(values, op)
         raise TypeError(f"the Triton backend cannot print {type(op).__name__}")
@@ -245,6 +252,8 @@ class KernelBody:
         values.present[op.result] = frozenset().union(*map(values.dims, op.operands))
         if op.function == "cast":
             return converted(values.typed(op.operands[0]), op.operands[0].dtype, op.result.dtype)
+        if op.function == "bitcast":
+            return reinterpreted(values.typed(op.operands[0]), op.result.dtype)
         spelling = FUNCTIONS[op.function].triton
         deciding = op.operands[1:] if op.function == "where" else op.operands
         bare = not called_by(spelling) and any(operand not in self.plan.constants for operand in deciding)

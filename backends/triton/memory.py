@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from tilec.backends.triton.plan import Descriptor
 from tilec.backends.triton.values import Values, bracketed, stretched
 from tilec.ir import I64, Index, Load, Span, Store, Tensor, Value
+from tilec.ir.walk import tile_dims
 from tilec.variant import NARROW_LIMIT
 
 
@@ -52,18 +53,16 @@ class Memory:
     def locate(self, op: Load | Store, rank: int) -> tuple[str, str]:
         """Prints the address and the mask of a tile, and gives their names. A scalar's are given as expressions."""
         start, offsets, conditions = [self.values.names.of(op.tensor)], [], []
-        position = 0
-        for dim, (index, size) in enumerate(zip(op.indices, op.tensor.sizes, strict=True)):
+        for dim, (index, size, position) in enumerate(zip(op.indices, op.tensor.sizes, tile_dims(op.indices))):
             stride, tests = self.strides[op.tensor, dim], self.tests(index, size)
             first = index.offset if isinstance(index, Span) else index
             if not first.shape and self.plan.constants.get(first) != 0:
                 start.append(self.scaled(self.values.typed(first), first.dtype == I64, stride))
-            if isinstance(index, Span) or index.shape:
+            if position is not None:
                 along = self.values.positions(index.axis) if isinstance(index, Span) else self.values.whole(index)
                 is_wide = bool(first.shape) and first.dtype == I64
                 offsets.append(self.scaled(stretched(along, [position], rank), is_wide, stride))
                 tests = [stretched(_all_of(tests), [position], rank)] if tests else []
-                position += 1
             conditions += tests
         # The offsets within a tile are kept apart, so that they are computed once outside a loop.
         address = " + ".join([*start, *([f"({' + '.join(offsets)})"] if len(offsets) > 1 else offsets)])

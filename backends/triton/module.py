@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 
 from tilec.backends.host import RESERVED, Host
 from tilec.backends.naming import Names, Writer, one_line
+from tilec.backends.triton.folds import write_combiner
 from tilec.backends.triton.kernel import KernelBody
 from tilec.backends.triton.memory import Memory
 from tilec.backends.triton.plan import Descriptor, Plan, plan_launches
 from tilec.backends.triton.prelude import PRELUDE, called_by, words_of
 from tilec.backends.triton.targets import BLACKWELL
 from tilec.backends.triton.values import TYPES, Values, converted, widened
-from tilec.ir import BF16, BOOL, E4M3, E5M2, F16, F32, I32, I64, DType, Grid, Tensor, Value
+from tilec.ir import BF16, BOOL, E4M3, E5M2, E8M0, F16, F32, I8, I32, I64, U8, DType, Fold, Grid, Tensor, Value
+from tilec.ir.walk import walk
 from tilec.schedule import Schedule
 from tilec.variant import ALIGNMENT, Variant
 
@@ -31,6 +33,9 @@ _SIGNATURES = {
     BF16: "bf16",
     E4M3: "fp8e4nv",
     E5M2: "fp8e5",
+    E8M0: "u8",
+    I8: "i8",
+    U8: "u8",
     I32: "i32",
     I64: "i64",
     BOOL: "i1",
@@ -119,7 +124,8 @@ class _LaunchWriter:
         plan, body = self.plan, Writer()
         for tensor in plan.pointers:
             signature, aligned = f"*{_SIGNATURES[tensor.dtype]}", plan.variant.storage_of(tensor).aligned
-            self.add(Parameter(self.names.of(tensor), signature, self.host.name(tensor), aligned=aligned))
+            argument = self.host.name(tensor) + ".view(torch.uint8)" * (tensor.dtype == E8M0)
+            self.add(Parameter(self.names.of(tensor), signature, argument, aligned=aligned))
         for descriptor in dict.fromkeys(plan.descriptors.values()):
             self.descriptor(descriptor)
         for value in plan.scalars:
@@ -127,6 +133,9 @@ class _LaunchWriter:
         strides = {(t, dim): self.stride(t, dim) for t in plan.pointers for dim in range(len(t.sizes))}
         counts = {r: self.scalar(f"{r.index.name}_count", I32, self.host.count(r)) for r in plan.grid.ranges}
         values = Values(plan, self.names, body)
+        for combiner in dict.fromkeys(op.combiner for op in walk(plan.grid.body) if isinstance(op, Fold)):
+            values.combiners[combiner] = self.names.fresh(self.host.names.fresh(f"{self.launch.name}_combine"))
+            write_combiner(values.combiners[combiner], combiner, self.kernels)
         KernelBody(values, Memory(values, strides), counts).write()
 
         used = words_of(body.text())

@@ -28,6 +28,9 @@ from tilec.backends.triton.targets import (
 )
 from tilec.errors import BackendError, ScheduleError
 from tilec.ir import (
+    E4M3,
+    E5M2,
+    E8M0,
     F32,
     Arrange,
     Axis,
@@ -210,7 +213,7 @@ class Plan:
             raise ScheduleError(f"Triton needs a power of two up to {most} for `warps`, not {self.warps}", location)
         for each in self.survey.steps:
             for value in results(each.op):
-                if value.dtype.saturation and 0 < self.capability < ADA:
+                if value.dtype in (E4M3, E5M2) and 0 < self.capability < ADA:
                     message = f"{value.dtype} needs sm_{ADA} or later, and this is {arch}"
                     raise BackendError(message, each.op.location, "use tc.bf16 or tc.f16")
                 if elements(value, self.size) > _MOST_ELEMENTS:
@@ -230,7 +233,8 @@ class Plan:
             and self._is_in_vectors(op)
             and not storage.broadcast
             and op.tensor not in self.written
-            and op.result.dtype.is_short_float
+            and op.result.dtype.is_short
+            and op.result.dtype != E8M0
             and len(op.indices) <= _TMA_RANK
             and len(spans) == len(op.result.shape) == 2
             and all(self.size(axis) <= _TMA_BOX for axis in op.result.shape)

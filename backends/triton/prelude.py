@@ -73,6 +73,18 @@ def winning_nan(x, bits: tl.constexpr):
 
 
 @triton.jit
+def from_e8m0(bits):
+    """The byte is an f32's exponent. 2 ** -127 is subnormal and becomes zero, as a load out of range must."""
+    return tl.where(bits == 255, float("nan"), (bits.to(tl.int32) << 23).to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def to_e8m0(x):
+    bits = tl.minimum(tl.abs(x), 1.7014118346046923e38).to(tl.int32, bitcast=True)
+    return tl.where(x != x, 255, tl.where(bits > 0x400000, (bits + 0x400000) >> 23, 0)).to(tl.uint8)
+
+
+@triton.jit
 def larger(a, b):
     return tl.maximum(a, b, tl.PropagateNan.ALL)
 

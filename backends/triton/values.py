@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from tilec.backends.naming import Names, Writer, literal, tuple_of
 from tilec.backends.triton.plan import Plan
-from tilec.ir import BF16, BOOL, E4M3, E5M2, F16, F32, I32, I64, Axis, DType, Shape, Value
+from tilec.ir import BF16, BOOL, E4M3, E5M2, E8M0, F16, F32, I8, I32, I64, U8, Axis, Combiner, DType, Shape, Value
 from tilec.ir.functions import Number, fit
 
 TYPES = {
@@ -17,6 +17,9 @@ TYPES = {
     BF16: "tl.bfloat16",
     E4M3: "tl.float8e4nv",
     E5M2: "tl.float8e5",
+    E8M0: "tl.uint8",  # Triton has no such type, so its bits are held
+    I8: "tl.int8",
+    U8: "tl.uint8",
     I32: "tl.int32",
     I64: "tl.int64",
     BOOL: "tl.int1",
@@ -45,14 +48,20 @@ def converted(text: str, source: DType, dtype: DType) -> str:
         return text
     if F32 not in (source, dtype) and (source.is_short_float or dtype.is_short_float):
         return converted(converted(text, source, F32), F32, dtype)
+    if E8M0 in (source, dtype):
+        return f"{'from' if source == E8M0 else 'to'}_e8m0({text})"
     return f"{bracketed(text)} != 0" if dtype == BOOL else f"{bracketed(text)}.to({TYPES[dtype]})"
+
+
+def reinterpreted(text: str, dtype: DType) -> str:
+    return f"{bracketed(text)}.to({TYPES[dtype]}, bitcast=True)"
 
 
 def widened(dtype: DType) -> DType:
     """The dtype in which Triton sums such values, or takes one as an argument."""
     if dtype.kind == "float":
         return F32
-    return I32 if dtype == BOOL else dtype
+    return I32 if dtype.itemsize == 1 else dtype
 
 
 class Values:
@@ -62,6 +71,7 @@ class Values:
         self.plan, self.names, self.writer = plan, names, writer
         self.texts: dict[Value, str] = {}
         self.present: dict[Value, frozenset[int]] = {}  # for a stretched tile, the dims that it really has
+        self.combiners: dict[Combiner, str] = {}  # the names of their functions
         self.reals: dict[Axis, str] = {}  # the number of real elements of each axis that may have padding
 
     def shape(self, shape: Shape) -> str:

@@ -18,15 +18,6 @@ SCATTER_SIGNATURE = "x: tc.Tensor[M, N], ids: tc.Tensor[M], like: tc.Tensor[K], 
 COMBINERS = {"sum": tilec.atomic_add, "amax": tilec.atomic_max, "amin": tilec.atomic_min}
 
 
-@pytest.fixture(autouse=True)
-def _has_atomics(request):
-    if getattr(request.node, "callspec", None) and request.node.callspec.params.get("device") in (
-        "simulator",
-        "cutedsl",
-    ):
-        pytest.skip("the CuTe DSL backend has no atomics")
-
-
 @pytest.mark.parametrize(
     ("how", "dtype", "columns"),
     [

@@ -20,9 +20,7 @@ def test_each_feature_means_what_torch_means(body, device):
     torch.testing.assert_close(out.cpu(), torch.as_tensor(CASES[body]).float().expand(10, 6), rtol=1e-5, atol=1e-5)
 
 
-def test_functions_are_accurate_from_tiny_to_huge(device, request):
-    if request.node.callspec.params["device"] in ("simulator", "cutedsl"):
-        pytest.skip("the CuTe DSL backend lacks some of them")
+def test_functions_are_accurate_from_tiny_to_huge(device):
     stores = "".join(f"    out[{row}, m] = tc.{name}(x[m])\n" for row, name in enumerate(FLOAT_FUNCTIONS))
     apply = kernel(f"for m in tc.grid(tc.tiles(M)):\n{stores}", "x: tc.Tensor[M], out: tc.Tensor[N, M]")
     sizes = torch.tensor([1e-30, 1e-8, 1e-3, 0.29, 0.31, 0.36, 1, 3, 19.9, 20.1, 80, 200, 1e4, 1e10])

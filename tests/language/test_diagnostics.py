@@ -77,7 +77,6 @@ IN_GRID = [
     ("for k in tc.tiles(N): out[m, k] += 1", "out[m, k] += 1", "every `n` of the grid", "loop inside"),
     ("c = a[m]", "a[m]", "has 2 axes, but is indexed along 1", "`:`"),
     ("c = a[m, size / 2]", "a[m, size / 2]", "f32 scalar", "//"),
-    ("c = out[m.index, n.index]", "out[m.index, n.index]", "only one axis", "`t`, not `t.index`"),
     ("c = a + 1", "a + 1", "the tensor `a`", "indexing"),
     ("c = m < size", "m < size", "loop tile `m`", ".index"),
     ("c = z[m]", "z[m]", "`None` cannot be indexed", "is not None"),

@@ -44,7 +44,7 @@ def written_once(body: Block, bounds: Bounds) -> set[Tensor]:
         return False
 
     for store, loops in stores:
-        if not all(moves_with(store, loop) for loop in loops):
+        if not all(loop.independent or moves_with(store, loop) for loop in loops):
             once.discard(store.tensor)
     for (first, _), (second, _) in itertools.combinations(stores, 2):
         if first.tensor is second.tensor and first.tensor in once and not apart(first, second):

@@ -25,6 +25,7 @@ from tilec.ir import (
     Range,
     Reduce,
     Require,
+    Reshape,
     Scan,
     Span,
     Tensor,
@@ -49,8 +50,7 @@ class Interval(NamedTuple):
 
 
 def range_of(dtype: DType) -> Interval:
-    half = 1 << (8 * dtype.itemsize - 1)
-    return Interval(0, 1) if dtype.kind == "bool" else Interval(-half, half - 1)
+    return Interval(0, 1) if dtype.kind == "bool" else Interval(dtype.least, dtype.greatest)
 
 
 def _hull(*numbers: int) -> Interval:
@@ -282,7 +282,9 @@ class Bounds:
                 return Interval(0, op.result.shape[0].capacity - 1)
             case Map() if op.operands[-1].dtype.kind != "float":
                 return interval_of(op.function, *map(self.interval, op.operands))
-            case Arrange() | Window() | Mask() | Reduce(kind="max" | "min"):
+            case Window() if op.operand.shape[op.dim].tiling:
+                return _hull(*self.interval(op.operand), 0)
+            case Arrange() | Reshape() | Window() | Mask() | Reduce(kind="max" | "min"):
                 return self.interval(op.operand)
             case Pick():
                 return _hull(*self.interval(op.operand), 0)

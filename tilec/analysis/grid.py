@@ -13,7 +13,7 @@ from math import prod
 
 from tilec.analysis.dataflow import Dataflow, untransposed
 from tilec.analysis.loops import independent_loop, reduction_loop
-from tilec.ir import Axis, Block, Dot, For, Grid, Load, Map, Op, Range, Reduce, Scan, Shape, Store, Value
+from tilec.ir import Axis, Block, Dot, Fold, For, Grid, Load, Map, Op, Range, Reduce, Scan, Shape, Store, Value
 from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import blocks, defines, definitions, ranges, users, walk
 from tilec.variant import Variant
@@ -34,6 +34,8 @@ def free_tiling(axis: Axis | None) -> str | None:
 
 
 def size_of(axis: Axis, tiles: Mapping[str, int]) -> int:
+    if axis.groups:
+        return -(-size_of(axis.groups[0], tiles) // axis.groups[1])
     name = free_tiling(axis)
     return tiles[name] if name else axis.capacity
 
@@ -49,7 +51,7 @@ class Step:
     def shape(self) -> Shape:
         """The axes of the tile that the operation works on. It is empty if no arithmetic or memory access is done."""
         match self.op:
-            case Store(value=tile) | Reduce(operand=tile):
+            case Store(value=tile) | Reduce(operand=tile) | Fold(operands=(tile, *_)):
                 return tile.shape
             case Dot(result=tile) | Load(result=tile) | Map(result=tile) | Scan(result=tile):
                 return tile.shape

@@ -23,7 +23,7 @@ from tilec.harness.memory import Arena, TensorSpec
 from tilec.harness.problems import Problem
 from tilec.interpreter import Machine, Step, check_host
 from tilec.ir import Block, Empty, Grid, Index, Load, Op, Print, Program, Range, Span, Store, Tensor
-from tilec.ir.walk import expand, read, results, walk, written
+from tilec.ir.walk import expand, read, results, tile_dims, walk, written
 from tilec.passes.dead_code import remove_dead_code
 from tilec.passes.specialise import tile_sizes
 
@@ -50,6 +50,13 @@ class Access:
     op: Record
     iteration: tuple[int, ...]  # the index of each of the grid's ranges
     indices: tuple[Indices, ...]
+    dims: tuple[int | None, ...] = (0,)  # the axis of the tile that each index runs along
+
+    def coordinates(self) -> list[numpy.ndarray]:
+        """The indices as arrays that broadcast to the tile."""
+        rank = len(set(self.dims) - {None})
+        shapes = ([-1 if each == dim else 1 for each in range(rank)] or [1] for dim in self.dims)
+        return [numpy.asarray(along).reshape(shape) for along, shape in zip(self.indices, shapes, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -182,10 +189,17 @@ class Tracer(Machine):
             return super().prepare(op)
         readers = list(map(self.index_reader, op.indices, self.tensors[op.tensor].shape))
 
+        vectors = [dim for dim, index in enumerate(op.indices) if not isinstance(index, Span) and index.shape]
+        sizes, dims = self.tensors[op.tensor].shape, tile_dims(op.indices)
+
         def record() -> None:
-            indices = tuple(reader() for reader in readers)
+            indices = [reader() for reader in readers]
+            for dim in vectors:
+                along = numpy.asarray(indices[dim])
+                kept = (along >= 0) & (along < sizes[dim])
+                indices = [each[kept] if dims[at] == dims[dim] else each for at, each in enumerate(indices)]  # type: ignore[call-overload]
             if all(map(len, indices)):
-                self.accesses.append(Access(op, self.iteration, indices))
+                self.accesses.append(Access(op, self.iteration, tuple(indices), tuple(dims)))
 
         return record
 
@@ -196,17 +210,12 @@ class Tracer(Machine):
             return lambda: _clipped(values[offset], values[count], size)
         slot = self.slot(index)
         if index.shape:
-            return lambda: _within(values[slot], size)
+            return lambda: values[slot].numpy()
         return lambda: _clipped(values[slot], 1, size)
 
 
 def _clipped(start: int, count: int, size: int) -> range:
     return range(max(start, 0), min(start + count, size))
-
-
-def _within(vector: torch.Tensor, size: int) -> numpy.ndarray:
-    indices = vector.numpy()
-    return indices[(indices >= 0) & (indices < size)]
 
 
 def _cost(op: Op) -> int:

@@ -15,6 +15,7 @@ WORST_MULTIPLE = 8
 # The interpreter's relative error is taken to be at least this, since on a few elements it can be lucky.
 # The short floats' figures are a quarter of the type's spacing; f32 leaves room for a tensor core's truncating adds.
 LEAST_ERROR = {
+    torch.float8_e8m0fnu: 2.0**-2,
     torch.float8_e5m2: 2.0**-4,
     torch.float8_e4m3fn: 2.0**-5,
     torch.bfloat16: 2.0**-9,
@@ -39,7 +40,9 @@ class Comparison:
 
 def least_error(program: Program) -> float:
     """What the hardware adds to the interpreter's relative error, whatever the result's dtype."""
-    return EIGHT_BIT_DOT_ERROR * any(isinstance(op, Dot) and op.a.dtype.itemsize == 1 for op in walk(program.body))
+    return EIGHT_BIT_DOT_ERROR * any(
+        isinstance(op, Dot) and op.a.dtype.saturation is not None for op in walk(program.body)
+    )
 
 
 def compare(

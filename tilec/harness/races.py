@@ -103,10 +103,8 @@ def _race_in(trace: GridTrace, problem: Problem, tiles: Mapping[str, int]) -> st
 
 def _by_address(access: Access, strides: Sequence[int]) -> Access:
     """The same access, as a gather or a scatter of offsets in memory."""
-    offsets = numpy.zeros(1, dtype=numpy.int64)
-    for indices, stride in zip(access.indices, strides, strict=True):
-        offsets = numpy.add.outer(offsets, numpy.asarray(indices) * stride).ravel()
-    return replace(access, indices=(offsets,))
+    offsets = sum(along * stride for along, stride in zip(access.coordinates(), strides, strict=True))
+    return replace(access, indices=(numpy.ravel(offsets),), dims=(0,))
 
 
 def _conflict(accesses: Sequence[Access]) -> _Conflict | None:
@@ -132,13 +130,12 @@ def _conflict(accesses: Sequence[Access]) -> _Conflict | None:
 
 
 def _repeated_element(store: Access) -> tuple[int, ...] | None:
-    for axis, indices in enumerate(store.indices):
-        if isinstance(indices, numpy.ndarray):
-            values, counts = numpy.unique(indices, return_counts=True)
-            if len(values) < len(indices):
-                element = [int(each[0]) for each in store.indices]
-                element[axis] = int(values[counts > 1][0])
-                return tuple(element)
+    for dim in {dim for dim, along in zip(store.dims, store.indices) if isinstance(along, numpy.ndarray)}:
+        paired = numpy.stack([along for each, along in zip(store.dims, store.indices) if each == dim], axis=1)
+        _, firsts, counts = numpy.unique(paired, axis=0, return_index=True, return_counts=True)
+        if len(firsts) < len(paired):
+            position = firsts[counts > 1][0]
+            return tuple(int(along[position if each == dim else 0]) for each, along in zip(store.dims, store.indices))
     return None
 
 
@@ -162,6 +159,8 @@ class _Cells:
 
     def key(self, access: Access) -> tuple[slice | numpy.ndarray, ...]:
         """Indexes the cells that the access covers."""
+        if sum(isinstance(each, numpy.ndarray) for each in access.indices) > 1:
+            return tuple(cuts.searchsorted(each, "right") - 1 for each, cuts in zip(access.coordinates(), self._cuts))
         return tuple(
             slice(cell_at[each.start], cell_at[each.stop]) if isinstance(each, range) else cuts.searchsorted(each)
             for each, cuts, cell_at in zip(access.indices, self._cuts, self._cell_at)
@@ -169,7 +168,8 @@ class _Cells:
 
     def element(self, key: tuple[slice | numpy.ndarray, ...], position: tuple[int, ...]) -> tuple[int, ...]:
         """The first element of the cell at this position among those of `key`."""
-        return tuple(int(cuts[part][index]) for cuts, part, index in zip(self._cuts, key, position))
+        corners = (numpy.broadcast_to(along, self.shape) for along in numpy.ix_(*(cuts[:-1] for cuts in self._cuts)))
+        return tuple(int(along[key][position]) for along in corners)
 
 
 def _describe(conflict: _Conflict, element: str, grid: Grid, tiles: Mapping[str, int], hint: str) -> str:

@@ -45,7 +45,7 @@ class Function:
         return eval(f"lambda {', '.join(names)}: {self.python.format(*names)}", {"math": math, "torch": torch})  # type: ignore[no-any-return]
 
     def result_dtype(self, dtypes: Sequence[DType]) -> DType:
-        """The type rule of every function but `cast`. A TypeError here is the compiler's own fault."""
+        """The type rule of every function but the casts. A TypeError here is the compiler's own fault."""
         conditions, values = (dtypes[:1], dtypes[1:]) if self.name == "where" else ((), dtypes)
         well_typed = len(dtypes) == self.arity and len(set(values)) == 1 and values[0].kind in self.kinds
         if not well_typed or any(dtype != BOOL for dtype in conditions):
@@ -58,8 +58,7 @@ def fit(value: Number, dtype: DType) -> Number:
     if dtype.kind == "bool":
         return bool(value)
     if dtype.kind == "int":
-        half = 1 << (8 * dtype.itemsize - 1)
-        return (int(value) + half) % (2 * half) - half if value - value == 0 else 0
+        return (int(value) - dtype.least) % (1 << 8 * dtype.itemsize) + dtype.least if value - value == 0 else 0
     if dtype == F32 and abs(value) < 3e38:
         return float(struct.unpack("f", struct.pack("f", value))[0])
     return convert(torch.tensor(float(value), dtype=torch.float64), dtype).item()
@@ -101,6 +100,8 @@ def _rounding(name: str, python: str, triton: str, cutedsl: str) -> Function:
 _DEFINITIONS = (
     # Each user of `cast` spells it for itself, as it needs the result's dtype.
     Function("cast", 1, ANY, torch.clone, python="{0}", triton="{0}", cutedsl="{0}", keeps_zero=True),
+    # Likewise. The host never computes one, and it is never folded.
+    Function("bitcast", 1, NUMBER, torch.clone, python="{0}", triton="{0}", cutedsl="{0}"),
     _operator("add", "+", NUMBER, torch.add, commutes=True, keeps_zero=True),
     _operator("sub", "-", NUMBER, torch.sub, keeps_zero=True),
     _operator("mul", "*", NUMBER, torch.mul, commutes=True, keeps_zero=True),

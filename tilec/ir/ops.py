@@ -7,12 +7,13 @@ is on f32 and integer arithmetic on i64, until `narrow` proves that i32 is enoug
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from tilec.errors import NOWHERE, Location
-from tilec.ir.types import Axis, Tensor, Tiling, Value
+from tilec.ir.types import Axis, DType, Tensor, Tiling, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,7 @@ class TileSize(Op):
 
 @dataclass(frozen=True, eq=False)
 class Map(Op):
-    """An elementwise function from `functions.FUNCTIONS`. A `cast` goes to the result's dtype."""
+    """An elementwise function from `functions.FUNCTIONS`. A `cast` or a `bitcast` goes to the result's dtype."""
 
     result: Value
     function: str
@@ -87,16 +88,33 @@ class Arrange(Op):
 
 @dataclass(frozen=True, eq=False)
 class Window(Op):
-    """`result[i] = operand[i + offset]` along `dim`, from one whole axis to another.
+    """`result[i] = operand[i + offset]` along `dim`, from one axis of fixed size to another.
 
-    Elements that fall outside the operand are unspecified. A constant slice is a window, and
-    `tc.cat` is a `where` over windows.
+    Elements that fall outside the operand are unspecified, but those that a short tile lacks are zeros.
+    A constant slice is a window, and `tc.cat` is a `where` over windows.
     """
 
     result: Value
     operand: Value
     dim: int
     offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape(Op):
+    """Splits axis `dim` into an outer and an inner one, or merges it with the next. The checker gives it whole axes."""
+
+    result: Value
+    operand: Value
+    dim: int
+
+    @property
+    def splits(self) -> bool:
+        return len(self.result.shape) > len(self.operand.shape)
+
+    @property
+    def inner(self) -> Axis:
+        return (self.result if self.splits else self.operand).shape[self.dim + 1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +148,15 @@ class Reduce(Op):
     dim: int
 
 
+def neutral(kind: str, dtype: DType) -> int | float:
+    """What leaves a reduction of this kind as it is."""
+    if kind == "sum":
+        return 0.0 if dtype.kind == "float" else 0
+    if dtype.kind == "float":
+        return -math.inf if kind == "max" else math.inf
+    return dtype.least if kind == "max" else dtype.greatest
+
+
 @dataclass(frozen=True, eq=False)
 class Scan(Op):
     """The inclusive running sum along `dim`."""
@@ -137,6 +164,34 @@ class Scan(Op):
     result: Value
     operand: Value
     dim: int
+    reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Combiner:
+    """An associative function on scalars, which need not commute. It names no value of the program around it.
+
+    Its `parameters` are the parts of an earlier element, and then those of a later one.
+    """
+
+    parameters: tuple[Value, ...]
+    steps: tuple[Const | Map, ...]
+    yields: tuple[Value, ...]
+    identity: tuple[bool | int | float, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Op):
+    """Combines tiles of one shape along `dim`, in order: into their totals, or if `running` into an inclusive scan.
+
+    With `reverse`, the last element is the earliest. `Reduce` and `Scan` are the folds whose algebra passes know.
+    """
+
+    results: tuple[Value, ...]
+    operands: tuple[Value, ...]
+    combiner: Combiner
+    dim: int
+    running: bool = False
     reverse: bool = False
 
 
@@ -159,6 +214,7 @@ class Span:
 
 
 # One for each axis of a tensor: a span, an integer scalar, or a vector of integers (a gather).
+# Vectors along one axis pair up, and give that axis once, at the place of the first.
 Index = Span | Value
 Atomic = Literal["add", "max", "min"]
 
@@ -213,7 +269,8 @@ class Range:
     With no axis, `index` takes every integer. With one, it is the first index of each tile, so it
     steps by the axis's size, and the axis holds `min(size, stop - index)` real elements.
     `reverse` visits the same values from the last to the first. A pass sets `full` if it has chosen the bounds so
-    that no tile is short.
+    that no tile is short. The iterations of an `independent` loop are like a grid's: none writes an element that
+    another reads or writes.
     """
 
     index: Value
@@ -222,6 +279,7 @@ class Range:
     axis: Axis | None = None
     reverse: bool = False
     full: bool = False
+    independent: bool = False
 
     @property
     def step(self) -> int:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
-from tilec.ir.ops import Block, Const, Dimension, Empty, For, Grid, If, Load, Map, Op, Program, Range, Span, Store
+from tilec.ir.ops import Block, Const, Dimension, Empty, Fold, For, Grid, If, Load, Map, Op, Program, Range, Span, Store
 from tilec.ir.types import Axis, DType, Tensor, Tiling, Value
 from tilec.ir.walk import results
 
@@ -127,6 +127,11 @@ class Printer:
             case Store() if type(op) is Store:
                 verb = f"atomic_{op.atomic}" if op.atomic else "store"
                 yield f"{verb} {op.tensor.name}[{self.list(op.indices)}], {self.name(op.value)}"
+            case Fold():
+                yield f"{'scan' if op.running else 'reduce'} {self.list(op.operands)}, dim={op.dim}" + (
+                    f"{', reversed' * op.reverse} from {op.combiner.identity} by ({self.list(op.combiner.parameters)}):"
+                )
+                yield from indented(self.block(op.combiner.steps, op.combiner.yields))
             case Empty():
                 yield f"empty {self.declare(op.tensor)}" + (f" filled with {self.name(op.fill)}" if op.fill else "")
             case Grid():

@@ -13,11 +13,26 @@ class DType:
     itemsize: int
     torch_name: str
     saturation: float | None = None  # a conversion gives this for anything larger, infinity included
+    signed: bool = True
 
     @property
     def is_short_float(self) -> bool:
         """Such values are stored, selected and multiplied as matrices. All other arithmetic is on f32."""
         return self.kind == "float" and self.itemsize < 4
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it is a short float, or an 8-bit integer, on which likewise no arithmetic is done."""
+        return self.kind != "bool" and self.itemsize < 4
+
+    @property
+    def least(self) -> int:
+        """Of an integer dtype."""
+        return -(1 << 8 * self.itemsize - 1) if self.signed else 0
+
+    @property
+    def greatest(self) -> int:
+        return self.least + (1 << 8 * self.itemsize) - 1
 
     def __repr__(self) -> str:
         return self.name
@@ -32,10 +47,19 @@ F16 = DType("f16", "float", 2, "float16")
 BF16 = DType("bf16", "float", 2, "bfloat16")
 E4M3 = DType("e4m3", "float", 1, "float8_e4m3fn", saturation=448.0)
 E5M2 = DType("e5m2", "float", 1, "float8_e5m2", saturation=57344.0)
+E8M0 = DType("e8m0", "float", 1, "float8_e8m0fnu", saturation=2.0**127, signed=False)
+I8 = DType("i8", "int", 1, "int8")
+U8 = DType("u8", "int", 1, "uint8", signed=False)
 I32 = DType("i32", "int", 4, "int32")
 I64 = DType("i64", "int", 8, "int64")
 BOOL = DType("bool", "bool", 1, "bool")
-DTYPES = (F32, F16, BF16, E4M3, E5M2, I32, I64, BOOL)
+DTYPES = (F32, F16, BF16, E4M3, E5M2, E8M0, I8, U8, I32, I64, BOOL)
+
+# No value or tensor has these. The checker unpacks the integers that hold them.
+U4 = DType("u4", "int", 1, "uint4", signed=False)
+I4 = DType("i4", "int", 1, "int4")
+E2M1 = DType("e2m1", "float", 1, "float4_e2m1fn_x2")
+PACKED = (U4, I4, E2M1)
 
 
 @dataclass(frozen=True)
@@ -58,6 +82,7 @@ class Axis:
     name: str
     size: int | None = None
     tiling: Tiling | None = None
+    groups: tuple[Axis, int] | None = None  # if it has an element for every so many of another axis
 
     @property
     def capacity(self) -> int:

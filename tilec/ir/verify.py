@@ -15,6 +15,7 @@ from tilec.ir.ops import (
     Const,
     Dot,
     Empty,
+    Fold,
     For,
     Grid,
     If,
@@ -27,6 +28,7 @@ from tilec.ir.ops import (
     Program,
     Reduce,
     Require,
+    Reshape,
     Scan,
     Span,
     Store,
@@ -124,6 +126,8 @@ def _without(shape: Shape, dim: int) -> Shape:
 def _gives_its_dtype(op: Map) -> bool:
     if op.function == "cast":
         return len(op.operands) == 1
+    if op.function == "bitcast":
+        return [operand.dtype.itemsize for operand in op.operands] == [op.result.dtype.itemsize]
     try:
         return FUNCTIONS[op.function].result_dtype([operand.dtype for operand in op.operands]) == op.result.dtype
     except TypeError:
@@ -147,6 +151,19 @@ def _type_rules(op: Op) -> Iterator[tuple[bool, str]]:
             yield op.operand.dtype == op.result.dtype, "it keeps the dtype"
         case Window():
             yield _without(op.operand.shape, op.dim) == _without(op.result.shape, op.dim), "it changes one axis"
+        case Reshape():
+            fewer, more = sorted((op.operand.shape, op.result.shape), key=len)
+            yield _without(fewer, op.dim) == more[: op.dim] + more[op.dim + 2 :], "it changes one axis into two"
+            yield op.operand.dtype == op.result.dtype, "it keeps the dtype"
+        case Fold():
+            combiner, shape = op.combiner, op.operands[0].shape
+            dtypes = [value.dtype for value in op.operands]
+            yield all(value.shape == shape for value in op.operands), "its operands have one shape"
+            shape = shape if op.running else _without(shape, op.dim)
+            yield [(value.dtype, value.shape) for value in op.results] == [(d, shape) for d in dtypes], "results fit"
+            combined = [value.dtype for value in (*combiner.parameters, *combiner.yields)]
+            yield combined == 3 * dtypes and len(combiner.identity) == len(dtypes), "the combiner fits the operands"
+            yield not any(scope_problems(combiner.steps, set(combiner.parameters))), "the combiner is closed"
         case Pick() | Reduce():
             yield _without(op.operand.shape, op.dim) == op.result.shape, "it removes one axis"
             yield op.operand.dtype == op.result.dtype, "it keeps the dtype"

@@ -153,4 +153,16 @@ def _tensors(places: Iterable[Hashable]) -> list[Tensor]:
 
 
 def indexed_shape(indices: tuple[Index, ...]) -> Shape:
-    return tuple(axis for index in indices for axis in ((index.axis,) if isinstance(index, Span) else index.shape))
+    axes = {
+        dim: index.axis if isinstance(index, Span) else index.shape[0]
+        for index, dim in zip(indices, tile_dims(indices), strict=True)
+        if dim is not None
+    }
+    return tuple(axes.values())
+
+
+def tile_dims(indices: tuple[Index, ...]) -> list[int | None]:
+    """For each index of an access, the axis of the tile that it runs along. A scalar has none."""
+    dims: dict[int | Shape, int] = {}
+    keys = [position if isinstance(index, Span) else index.shape for position, index in enumerate(indices)]
+    return [None if key == () else dims.setdefault(key, len(dims)) for key in keys]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+from itertools import takewhile
 from typing import Any
 
 from tilec.ir import Axis
@@ -10,6 +11,7 @@ from tilec.language import algebra, tiling
 from tilec.language.builtins import PACKAGE
 from tilec.language.coercion import is_anonymous, rearranged
 from tilec.language.context import Context, suggestion
+from tilec.language.habits import INSTEAD, instead_of
 from tilec.language.outer import UNBOUND
 from tilec.language.python import PYTHON_BUILTINS, convert
 from tilec.language.sizes import Dim
@@ -27,22 +29,6 @@ from tilec.language.values import (
     is_numeric,
 )
 
-# The habits that people bring from torch and Triton.
-_INSTEAD = {
-    **dict.fromkeys(("load", "store"), "index the tensor: `x[m, n]` loads, and `x[m, n] = ...` stores"),
-    **dict.fromkeys(("program_id", "block_id"), "loop with `for i in tc.grid(...)`"),
-    **dict.fromkeys(("trans", "transpose", "t", "mT", "permute"), "transpose with `.T`"),
-    **dict.fromkeys(("reshape", "view", "unsqueeze"), "tiles keep their axes; add one with `[:, None]`"),
-    **dict.fromkeys(("astype", "float", "half", "bfloat16"), "convert with `.to(dtype)`"),
-    "cdiv": "count tiles with `tc.tiles(n).count`",
-    "matmul": "multiply with `@`",
-    "float32": "write `tc.f32`",
-    "float16": "write `tc.f16`",
-    "int32": "write `tc.i32`",
-    "int64": "write `tc.i64`",
-    "constexpr": "write `tc.Const`",
-}
-
 
 def lookup(cx: Context, name: str) -> Any:
     scope = cx.frame.scope.holder(name)
@@ -58,6 +44,9 @@ def lookup(cx: Context, name: str) -> Any:
     hint = "assign it before this line, or declare it with tc.dims if it is a dimension"
     if name in ("tc", "tilec"):
         hint = "start the file with `import tilec as tc`"
+    elif name in ("tl", "triton", "torch"):
+        used = cx.frame.source.lines[cx.location.line - 1].partition(f"{name}.")[2]
+        hint = instead_of("".join(takewhile(lambda letter: letter.isalnum() or letter == "_", used)))
     elif name in PACKAGE:
         hint = f"did you mean `tc.{name}`?"
     else:
@@ -68,10 +57,7 @@ def lookup(cx: Context, name: str) -> Any:
 def package_member(cx: Context, name: str) -> Any:
     if name not in PACKAGE:
         hint = suggestion(name, PACKAGE, f"it has {', '.join(sorted(PACKAGE))}", "tc.")
-        raise cx.error(
-            f"the kernel language has no `tc.{name}`",
-            "write `tc.bf16`" if name == "bfloat16" else _INSTEAD.get(name, hint),
-        )
+        raise cx.error(f"the kernel language has no `tc.{name}`", INSTEAD.get(name, hint))
     return PACKAGE[name]
 
 
@@ -96,7 +82,8 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
     elif isinstance(owner, Tiles):
         known = {"count": lambda: tiling.count(cx, owner)}
     elif isinstance(owner, TensorRef):
-        known = {"dtype": lambda: owner.tensor.dtype, "shape": lambda: owner.sizes}
+        known = {"dtype": lambda: getattr(owner, "packed", owner.tensor.dtype), "shape": lambda: owner.sizes}
+        known["view"] = lambda: Method(owner, name)
     elif isinstance(owner, Items):
         known = {"append": lambda: Method(owner, name)}
     elif is_numeric(owner):
@@ -104,6 +91,7 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
     if isinstance(owner, Tile):
         known["dtype"] = lambda: owner.dtype
         known["shape"] = lambda: tuple(_extent(cx, axis) for axis in owner.axes)
+        known["reshape"] = known["permute"] = lambda: Method(owner, name)
         known["T"] = lambda: rearranged(lambda tile: algebra.transpose(cx, tile), owner)
     if name in known:
         return known[name]()
@@ -113,12 +101,12 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
 def _attribute_hint(owner: Any, name: str, known: list[str]) -> str:
     if owner is None:
         return "guard an optional argument with `if ... is not None:`"
-    if isinstance(owner, TensorRef) and name in ("T", "to"):
+    if isinstance(owner, TensorRef) and name in ("T", "to", "reshape", "permute"):
         return f"load a tile first: `{owner.tensor.name}[...].{name}`"
     if isinstance(owner, Tile) and name in PACKAGE:
         return f"call it as a function: `tc.{name}(...)`"
     if isinstance(owner, Tile) and name in tiling.ATTRIBUTES:
         return "only the variable of a loop over tc.tiles(...) has it"
-    if isinstance(owner, Tile) and name in _INSTEAD:
-        return _INSTEAD[name]
+    if isinstance(owner, (Tile, TensorRef)) and name in INSTEAD:
+        return INSTEAD[name]
     return suggestion(name, known, f"it has {', '.join(known)}" if known else "it has no attributes")

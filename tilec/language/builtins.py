@@ -10,9 +10,20 @@ from typing import Any
 
 from tilec.errors import ArgumentError, CompileError
 from tilec.ir import DTYPES, F32, I64, Axis, DType, Empty, Iota, Print, Require, Tensor, Value
-from tilec.language import algebra, indexing, sizes, surface, tiling
+from tilec.ir.types import PACKED
+from tilec.language import algebra, bits, folds, indexing, reshaping, sizes, surface, tiling
 from tilec.language.arithmetic import FLOAT_FUNCTIONS, apply, truth, where
-from tilec.language.coercion import WIDEST, as_tile, cast, fit, need_integer, need_numeric, static, whole_axis
+from tilec.language.coercion import (
+    WIDEST,
+    as_tile,
+    cast,
+    fit,
+    need_dtype,
+    need_integer,
+    need_numeric,
+    static,
+    whole_axis,
+)
 from tilec.language.context import Context
 from tilec.language.lists import consume, iterate, one_shot, sequence, use
 from tilec.language.sizes import Size
@@ -22,6 +33,7 @@ from tilec.language.values import (
     Items,
     Launch,
     LoopTile,
+    Ragged,
     SharedTiling,
     TensorRef,
     Tile,
@@ -31,13 +43,6 @@ from tilec.language.values import (
     is_number,
     kind_of,
 )
-
-
-def need_dtype(cx: Context, dtype: Any) -> DType:
-    if not isinstance(dtype, DType):
-        hint = "use tc.f32, tc.f16, tc.bf16, tc.e4m3, tc.e5m2, tc.i32, tc.i64 or a tensor's `.dtype`"
-        raise cx.error(f"expected a dtype, not {describe(dtype)}", hint)
-    return dtype
 
 
 def _need_shape(cx: Context, shape: Any) -> list[Any]:
@@ -75,7 +80,9 @@ def _grid(cx: Context, *axes: Any) -> Launch:
     if not axes:
         raise cx.error("tc.grid needs at least one axis", "for a single iteration write `tc.grid(1)`")
     parts = (
-        axis if isinstance(axis, (Tiles, IntRange)) else IntRange(0, need_integer(cx, axis, "an axis of a grid"), 1)
+        axis
+        if isinstance(axis, (Tiles, IntRange, Ragged))
+        else IntRange(0, need_integer(cx, axis, "an axis of a grid"), 1)
         for axis in axes
     )
     return Launch(tuple(parts))
@@ -90,6 +97,14 @@ def _tiles(cx: Context, start: Any, stop: Any = None, /, *, size: Any = None) ->
         message = f"the size of a tile must be positive and less than 2 ** 30, not {fixed}"
         raise cx.error(message, "leave it out to let the schedule choose")
     return Tiles(bounds[0], bounds[1], SharedTiling(fixed))
+
+
+def _ragged(cx: Context, offsets: Any, *, size: Any = None) -> Ragged:
+    cx.need_host("tc.ragged")
+    if type(offsets) is not TensorRef or len(offsets.sizes) != 1 or offsets.tensor.dtype.kind != "int":
+        message = f"tc.ragged takes a tensor of integers with one axis, not {describe(offsets)}"
+        raise cx.error(message, "pass the offsets of the segments, as `cu_seqlens` holds them")
+    return Ragged(offsets, _tiles(cx, 0, size=size).shared)
 
 
 def _axis(cx: Context, size: Any) -> Axis | None:
@@ -239,7 +254,7 @@ def _unary(function: str) -> Callable[..., Any]:
 
 
 def _reduction(kind: str) -> Callable[..., Any]:
-    return lambda cx, tile, axis=None: algebra.reduce(cx, kind, tile, axis)
+    return lambda cx, tile, axis=None, keepdim=False: algebra.reduce(cx, kind, tile, axis, keepdim)
 
 
 def convert_to(cx: Context, item: Any, dtype: Any) -> Tile:
@@ -260,7 +275,15 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "where": where,
     "dot": algebra.dot,
     "cumsum": algebra.cumsum,
-    "cat": algebra.cat,
+    "scan": folds.scan,
+    "reduce": folds.reduce,
+    "argmax": lambda cx, x, axis=None, keepdim=False: folds.arg_extreme(cx, "max", x, axis, keepdim),
+    "argmin": lambda cx, x, axis=None, keepdim=False: folds.arg_extreme(cx, "min", x, axis, keepdim),
+    "topk": folds.topk,
+    "cat": reshaping.cat,
+    "stack": reshaping.stack,
+    "bitcast": bits.bitcast,
+    "rand": bits.rand,
     "arange": _arange,
     "zeros": lambda cx, shape, dtype=F32: _full(cx, shape, 0, dtype),
     "full": _full,
@@ -268,6 +291,7 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "require": _require,
     "grid": _grid,
     "tiles": _tiles,
+    "ragged": _ragged,
     "dims": _with_location(sizes.dims),
     "draw": _with_location(surface.draw),
     "python.abs": _unary("abs"),
@@ -291,5 +315,5 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
 PACKAGE: dict[str, Any] = {
     **{name: surface.Builtin(name) for name in (*IMPLEMENTATIONS, "kernel", "example") if "." not in name},
     **{name: getattr(surface, name) for name in ("Tensor", "Const", "inf")},
-    **{dtype.name: dtype for dtype in DTYPES if dtype.kind != "bool"},
+    **{dtype.name: dtype for dtype in (*DTYPES, *PACKED) if dtype.kind != "bool"},
 }

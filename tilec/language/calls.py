@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import inspect
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tilec.errors import CompileError
 from tilec.ir import Tensor, Value
-from tilec.language import limits, lists, tiling
+from tilec.language import bits, limits, lists, reshaping, tiling
 from tilec.language.builtins import IMPLEMENTATIONS, convert_to
+from tilec.language.coercion import rearranged
 from tilec.language.context import Context, Frame, suggestion
 from tilec.language.definition import Definition
+from tilec.language.habits import instead_of
 from tilec.language.python import convert, read_function
 from tilec.language.python_source import LIBRARIES
 from tilec.language.source import Function, parameters_of
 from tilec.language.surface import Builtin
-from tilec.language.values import Foreign, Method, TensorRef, Tile, Tiles, describe, is_number
+from tilec.language.values import Foreign, Method, Ragged, TensorRef, Tile, Tiles, describe, is_number
 
 _USE_TC = "a kernel can call tc's functions, and plain `def`s that are written in the kernel language"
 
@@ -28,7 +30,7 @@ def give_name(cx: Context, item: Any, name: str) -> None:
         _rename(item.value, name)
     elif isinstance(item, TensorRef) and not item.tensor.name:
         _rename(item.tensor, cx.tensor_names.fresh(name))
-    elif isinstance(item, Tiles):
+    elif isinstance(item, (Tiles, Ragged)):
         tiling.tiling_of(cx, item, name)
     elif isinstance(item, (tuple, list)):
         for number, part in enumerate(item):
@@ -65,20 +67,27 @@ def _signature(name: str) -> inspect.Signature:
 def _call_builtin(cx: Context, callee: Builtin, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     signature = _signature(callee.name)
     try:
-        signature.bind(*arguments, **keywords)
+        bound = signature.bind(*arguments, **keywords)
     except TypeError as error:
         raise cx.error(f"{callee}: {error}", f"it is called as {callee}{signature}") from None
     if callee.name != "python.len":
         lists.afford_walk(cx, (*arguments, *keywords.values()))
-    return IMPLEMENTATIONS[callee.name](cx, *arguments, **keywords)
+    if "combine" in bound.arguments:
+        bound.arguments["combine"] = partial(call, cx, bound.arguments["combine"], keywords={})
+    return IMPLEMENTATIONS[callee.name](cx, *bound.args, **bound.kwargs)
 
 
 def _call_method(cx: Context, method: Method, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     given = [*arguments, *keywords.values()]
+    if method.name in ("reshape", "permute"):
+        listed = list(given[0]) if len(given) == 1 and isinstance(given[0], (tuple, list)) else given
+        return rearranged(lambda tile: getattr(reshaping, method.name)(cx, tile, listed), method.owner)
     if len(given) != 1 or set(keywords) - {"dtype"}:
         raise cx.error(f"`.{method.name}` takes one argument", "write `x.to(tc.bf16)` or `items.append(x)`")
     if method.name == "to":
         return convert_to(cx, method.owner, given[0])
+    if method.name == "view":
+        return bits.view(cx, method.owner, given[0])
     return lists.append(cx, method.owner, given[0])
 
 
@@ -90,7 +99,7 @@ def _call_foreign(cx: Context, function: Any, arguments: list[Any], keywords: di
         except (ArithmeticError, ValueError, TypeError) as error:
             raise cx.error(f"math.{name}: {error}", "check its arguments") from None
     if not inspect.isfunction(function) or module.partition(".")[0] in LIBRARIES:
-        hint = f"use `tc.{name}`" if name in IMPLEMENTATIONS else _USE_TC
+        hint = instead_of(name, _USE_TC)
         raise cx.error(f"`{module}{'.' * bool(module)}{name}` cannot be called inside a kernel", hint)
     try:
         helper = read_function(function)

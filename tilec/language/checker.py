@@ -20,7 +20,7 @@ from tilec.language.races import check_races
 from tilec.language.sizes import evaluate, names_in
 from tilec.language.source import Scope, parameters_of
 from tilec.language.statements import Exit, run_body, run_statements
-from tilec.language.values import TensorRef, Tile, describe
+from tilec.language.values import PackedRef, TensorRef, Tile, describe
 
 
 def check(
@@ -93,7 +93,7 @@ def _returned(cx: Context, ending: Exit | None) -> Tensor | tuple[Tensor, ...] |
         return None
     several = isinstance(ending.item, (tuple, list))
     for item in ending.item if several else [ending.item]:
-        if not isinstance(item, TensorRef):
+        if not isinstance(item, TensorRef) or isinstance(item, PackedRef):
             hint = "allocate the result with tc.empty, and store into it inside a grid"
             if item is None:
                 hint = "return a shorter tuple under a compile-time `if`"

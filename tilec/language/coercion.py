@@ -7,14 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilec.errors import ArgumentError, CompileError
-from tilec.ir import BOOL, F32, I64, Arrange, Axis, Const, DType, Map, Value, Window
+from tilec.ir import BOOL, F32, I8, I32, I64, U8, Arrange, Axis, Const, DType, Map, Value, Window
+from tilec.ir.types import PACKED
 from tilec.language import limits
 from tilec.language.context import Context
 from tilec.language.sizes import Dim, Formula, Size, evaluate, names_in
 from tilec.language.values import (
+    DTYPE_NAMES,
     Axes,
     IntOrFloat,
     LoopTile,
+    Part,
     TensorRef,
     Tile,
     axes_of,
@@ -94,8 +97,7 @@ def _computed(cx: Context, size: Size) -> Tile:
 
 
 def _constant(cx: Context, number: float, dtype: DType) -> Tile:
-    bound = 2 ** (8 * dtype.itemsize - 1)
-    if dtype.kind == "int" and not -bound <= number < bound:
+    if dtype.kind == "int" and not dtype.least <= number < dtype.greatest + 1:
         raise cx.error(f"{number} does not fit in {dtype}", "use a float, or a smaller integer")
     return cx.make(Const, dtype, (), {"bool": bool, "int": int, "float": float}[dtype.kind](number))
 
@@ -107,6 +109,9 @@ def cast(cx: Context, item: Any, dtype: DType) -> Tile:
     if isinstance(item, IntOrFloat):
         item = item.integer if dtype.kind == "int" else item.real
     tile = _computed(cx, item) if isinstance(item, Size) else item
+    kinds = {each.kind for each in (tile.dtype, dtype)}
+    if kinds == {"int", "float"} and {I8, U8} & {tile.dtype, dtype}:  # so that every backend wraps alike
+        tile = cast(cx, tile, I32)
     return tile if tile.dtype == dtype else cx.make(Map, dtype, tile.axes, "cast", (tile.value,))
 
 
@@ -181,7 +186,7 @@ def anonymous_axis(size: int) -> Axis:
 
 
 def is_anonymous(axis: Axis) -> bool:
-    return axis.name.isdigit()
+    return axis.name.isdigit() or isinstance(axis, Part)
 
 
 def whole_axis(cx: Context, size: Any) -> Axis:
@@ -197,24 +202,38 @@ def whole_axis(cx: Context, size: Any) -> Axis:
 def matches(first: Axis | None, second: Axis | None) -> bool:
     if first is None or second is None or first == second:
         return first == second
+    if isinstance(first, Part) and isinstance(second, Part):
+        return (first.loop, first.size, first.step, first.split) == (
+            second.loop,
+            second.size,
+            second.step,
+            second.split,
+        )
     return first.size == second.size and (is_anonymous(first) or is_anonymous(second))
+
+
+def _prevailing(first: Axis | None, second: Axis | None) -> Axis | None:
+    """Of two axes that match, the one that a result has: that which lacks more elements, or else that with a name."""
+    if parts := [axis for axis in (first, second) if isinstance(axis, Part)]:
+        return max(parts, key=lambda part: part.first)
+    return first if first and not (second and is_anonymous(first)) else second
 
 
 def _padded(axes: Axes, rank: int) -> Axes:
     return (None,) * (rank - len(axes)) + axes
 
 
-def _joined(first: Axes, second: Axes) -> Axes | None:
+def joined_axes(first: Axes, second: Axes) -> Axes | None:
     rank = max(len(first), len(second))
     pairs = list(zip(_padded(first, rank), _padded(second, rank), strict=True))
     if any(a and b and not matches(a, b) for a, b in pairs):
         return None
-    return tuple(a if a and not (b and is_anonymous(a)) else b for a, b in pairs)
+    return tuple(_prevailing(a, b) for a, b in pairs)
 
 
 def _mismatch_hint(first: Axes, second: Axes) -> str:
     short, long = sorted((first, second), key=len)
-    if len(short) == 2 and _joined(short[::-1], long):
+    if len(short) == 2 and joined_axes(short[::-1], long):
         return "transpose one of them with `.T`"
     if len(short) == 1 and len(long) == 2 and matches(short[0], long[0]):
         return "axes line up from the right; index the vector with `[:, None]` to stretch it along the rows"
@@ -224,7 +243,7 @@ def _mismatch_hint(first: Axes, second: Axes) -> str:
 def broadcast_axes(cx: Context, items: Sequence[Any]) -> Axes:
     axes: Axes = ()
     for item in items:
-        joined = _joined(axes, axes_of(item))
+        joined = joined_axes(axes, axes_of(item))
         if joined is None:
             message = f"the axes {show_axes(axes)} and {show_axes(axes_of(item))} do not match"
             raise cx.error(message, _mismatch_hint(axes, axes_of(item)))
@@ -245,6 +264,9 @@ def stretch(cx: Context, tile: Tile, axes: Axes) -> Tile:
     """`tile`, relabelled and broadcast to `axes`, which it is known to fit."""
     tile = Tile(tile.value, _padded(tile.axes, len(axes)))
     for dim, (own, wanted) in enumerate(zip(tile.axes, axes, strict=True)):
+        if isinstance(own, Part) and _prevailing(wanted, own) != wanted:
+            message = f"the axis `{own}` may lack elements, so it cannot stand for `{wanted}`"
+            raise cx.error(message, "reduce it first, or reshape the tile back to its loop's axis")
         if own and own != wanted:
             relabelled = replaced(tile.axes, dim, wanted)
             tile = cx.make(Window, tile.dtype, relabelled, tile.value, position(tile.axes, dim), 0)
@@ -267,3 +289,38 @@ def fit(cx: Context, item: Any, dtype: DType, axes: Axes, what: str) -> Tile:
             hint = "reduce the extra axes first, with tc.sum, tc.max or tc.min"
         raise cx.error(f"a tile {show_axes(tile.axes)} does not fit {what} {show_axes(axes)}", hint)
     return stretch(cx, Tile(tile.value, own), axes)
+
+
+def need_tile(cx: Context, item: Any, what: str, hint: str = "load a tile by indexing with a loop tile or `:`") -> Tile:
+    need_numeric(cx, item)
+    if not isinstance(item, Tile) or not item.axes:
+        raise cx.error(f"{what} needs a tile, not {describe(item)}", hint)
+    return item
+
+
+def dim_of(cx: Context, axes: Axes, axis: Any) -> int:
+    if type(axis) is not int or not -len(axes) <= axis < len(axes):
+        raise cx.error(
+            f"a tile {show_axes(axes)} has no axis {axis if isinstance(axis, int) else describe(axis)}",
+            f"`axis` is a number from {-len(axes)} to {len(axes) - 1}; an index that is a scalar leaves no axis",
+        )
+    return axis % len(axes)
+
+
+def widened(cx: Context, tile: Tile) -> Tile:
+    warn_of_fraction(cx, tile)
+    return cast(cx, tile, F32 if tile.dtype.kind == "float" else I64)
+
+
+def need_flag(cx: Context, item: Any, name: str) -> bool:
+    if not isinstance(item, bool):
+        raise cx.error(f"`{name}` must be True or False, not {describe(item)}", "make it a tc.Const")
+    return item
+
+
+def need_dtype(cx: Context, dtype: Any) -> DType:
+    if not isinstance(dtype, DType):
+        raise cx.error(f"expected a dtype, not {describe(dtype)}", f"use {DTYPE_NAMES} or a tensor's `.dtype`")
+    if dtype in PACKED:
+        raise cx.error(f"no tile or tensor is of {dtype}", f"see a tensor of integers as `w.view(tc.{dtype})`")
+    return dtype

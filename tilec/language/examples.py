@@ -8,12 +8,13 @@ from dataclasses import fields, replace
 from typing import Any
 
 from tilec.errors import CompileError, Location
-from tilec.ir import F32, I32, DType
+from tilec.ir import DTYPES, F32, I32, DType
 from tilec.language.context import suggestion
 from tilec.language.definition import Example, Parameter
 from tilec.language.draw import Draw
 from tilec.language.python import convert
 from tilec.language.sizes import Size, evaluate, names_in
+from tilec.language.values import DTYPE_NAMES
 
 
 def _is_size(item: Any) -> bool:
@@ -39,11 +40,11 @@ def make_example(parameters: Sequence[Parameter], settings: Mapping[str, Any], l
         if name not in sizes or name in by_name and by_name[name].kind != "tensor"
     }
     dtype = convert(settings.get("dtype", F32))
-    if not isinstance(dtype, DType):
+    if dtype not in DTYPES:
         raise CompileError(
             "`dtype` must be one of the language's",
             location,
-            "use tc.f32, tc.f16, tc.bf16, tc.e4m3, tc.e5m2, tc.i32 or tc.i64",
+            f"use {DTYPE_NAMES}",
         )
     tensors, scalars, constants = {}, {}, {}
     for parameter in parameters:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilec.errors import CompileError
-from tilec.ir import Grid
+from tilec.ir import Grid, Range
 from tilec.language import limits, lists, tiling
 from tilec.language.branches import Branches, Mismatch
 from tilec.language.context import Context, Place
@@ -24,8 +24,9 @@ from tilec.language.expressions import (
 )
 from tilec.language.flow import retire
 from tilec.language.loops import Loop
+from tilec.language.ragged import RaggedAxis
 from tilec.language.source import Function
-from tilec.language.values import IntRange, Items, Launch, Tile, Tiles, describe
+from tilec.language.values import IntRange, Items, Launch, Ragged, Tile, Tiles, describe
 
 _INSTEAD_OF_BREAK = "compute the loop's bound first, or skip iterations with `continue`"
 
@@ -263,15 +264,20 @@ def _grid(cx: Context, node: ast.For, launch: Launch) -> None:
         hint = "add its axes to the outer tc.grid(...), or loop in order with tc.tiles(...) or range(...)"
         raise _error_at(cx, node.iter, "a grid cannot be inside a grid", hint)
     targets = node.target.elts if isinstance(node.target, (ast.Tuple, ast.List)) else [node.target]
+    if len(targets) == 2 and [type(part) for part in launch.parts] == [Ragged]:
+        targets = [node.target]
     if len(targets) != len(launch.parts):
         message = f"the grid has {len(launch.parts)} axes, but the loop names {len(targets)}"
         raise _error_at(cx, node.target, message, "give one name for each axis")
     pairs = list(zip(targets, launch.parts, strict=True))
-    ranges = tuple(tiling.open_range(cx, part, _name_of(cx, target)) for target, part in pairs)
+    axes = [_open_axis(cx, target, part) for target, part in pairs]
     cx.in_grid = True
     with cx.region() as region:
-        for (target, part), opened in zip(pairs, ranges, strict=True):
-            assign(cx, target, tiling.loop_variable(cx, part, opened))
+        for (target, part), axis in zip(pairs, axes, strict=True):
+            if isinstance(axis, RaggedAxis):
+                assign(cx, target, axis.enter())
+            elif not isinstance(part, Ragged):
+                assign(cx, target, tiling.loop_variable(cx, part, axis))
         _run_time_iteration(cx, node)
     cx.in_grid = False
     cx.keep_stale(region)
@@ -279,4 +285,17 @@ def _grid(cx: Context, node: ast.For, launch: Launch) -> None:
         what = f"`{place.key}`" if isinstance(place.key, str) else "a list from outside"
         message = f"{what} is assigned in the grid on line {node.lineno}, whose iterations are independent"
         retire(cx, place, message, "pass values out of a grid through a tensor from tc.empty")
-    cx.emit(Grid, ranges, tuple(region.ops))
+    body = tuple(region.ops)
+    for axis in reversed(axes):
+        body = axis.close(body) if isinstance(axis, RaggedAxis) else body
+    cx.emit(Grid, tuple(axis.range if isinstance(axis, RaggedAxis) else axis for axis in axes), body)
+
+
+def _open_axis(cx: Context, target: ast.expr, part: Tiles | IntRange | Ragged) -> Range | RaggedAxis:
+    if not isinstance(part, Ragged):
+        return tiling.open_range(cx, part, _name_of(cx, target))
+    if not isinstance(target, (ast.Tuple, ast.List)) or len(target.elts) != 2:
+        hint = "write `for (e, m), n in tc.grid(tc.ragged(offsets), tc.tiles(N))`"
+        raise _error_at(cx, target, "tc.ragged gives a segment's number and a tile", hint)
+    _, name = (_name_of(cx, each) for each in target.elts)
+    return RaggedAxis(cx, part, name)

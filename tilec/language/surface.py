@@ -1,4 +1,4 @@
-"""The names that a kernel reaches through `tc.`. Those that compute mean something only to the checker."""
+"""The names that a kernel reaches through `tc.`, but for those that compute, which `functions.py` declares."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tilec.errors import CompileError
-from tilec.ir import BF16, E4M3, E5M2, F16, F32, I32, I64, DType
+from tilec.ir import BF16, E4M3, E5M2, E8M0, F16, F32, I8, I32, I64, U8, DType
+from tilec.ir.types import E2M1, I4, U4
 from tilec.language.draw import Draw
 from tilec.language.sizes import Size
 
 AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
-f32, f16, bf16, e4m3, e5m2, i32, i64 = F32, F16, BF16, E4M3, E5M2, I32, I64
+f32, f16, bf16, e4m3, e5m2, e8m0 = F32, F16, BF16, E4M3, E5M2, E8M0
+i8, u8, i32, i64 = I8, U8, I32, I64
+u4, i4, e2m1 = U4, I4, E2M1
 inf = math.inf
 
 # Where `example` leaves its arguments on a Python function.
@@ -52,6 +55,9 @@ class Builtin:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         raise CompileError(f"{self!r} can be called only inside a kernel", hint="decorate the function with @tc.kernel")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Builtin, (self.name,)
+
     def __repr__(self) -> str:
         return self.name.removeprefix("python.") if "." in self.name else f"tc.{self.name}"
 
@@ -75,14 +81,3 @@ def example(**settings: Any) -> Callable[[AnyFunction], AnyFunction]:
         return function
 
     return record
-
-
-empty, require, grid, tiles = map(Builtin, ("empty", "require", "grid", "tiles"))
-zeros, full, arange, cat, dot = map(Builtin, ("zeros", "full", "arange", "cat", "dot"))
-sum, max, min, cumsum = map(Builtin, ("sum", "max", "min", "cumsum"))
-abs, maximum, minimum, where = map(Builtin, ("abs", "maximum", "minimum", "where"))
-exp, exp2, log, sqrt, rsqrt, tanh = map(Builtin, ("exp", "exp2", "log", "sqrt", "rsqrt", "tanh"))
-sigmoid, silu, gelu, gelu_tanh, softplus = map(Builtin, ("sigmoid", "silu", "gelu", "gelu_tanh", "softplus"))
-sin, cos, erf, log2, log1p, expm1 = map(Builtin, ("sin", "cos", "erf", "log2", "log1p", "expm1"))
-floor, ceil, round = map(Builtin, ("floor", "ceil", "round"))
-atomic_add, atomic_max, atomic_min = map(Builtin, ("atomic_add", "atomic_max", "atomic_min"))

@@ -8,22 +8,22 @@ from tilec.ir import I64, Axis, Iota, Range, TileSize, Tiling, Value
 from tilec.language.arithmetic import apply
 from tilec.language.coercion import cast
 from tilec.language.context import Context
-from tilec.language.values import IntRange, LoopTile, Tile, Tiles
+from tilec.language.values import IntRange, LoopTile, Ragged, Tile, Tiles
 
 
-def tiling_of(cx: Context, tiles: Tiles, name: str = "tiles") -> Tiling:
+def tiling_of(cx: Context, tiles: Tiles | Ragged, name: str = "tiles") -> Tiling:
     """The first variable that a `tc.tiles` meets names it in schedules."""
     if tiles.shared.tiling is None:
         tiles.shared.tiling = Tiling(cx.tiling_names.fresh(name), tiles.shared.fixed)
     return tiles.shared.tiling
 
 
-def _size(cx: Context, tiles: Tiles) -> Any:
+def size_of(cx: Context, tiles: Tiles | Ragged) -> Any:
     return tiles.shared.fixed or cx.make(TileSize, I64, (), tiling_of(cx, tiles))
 
 
 def count(cx: Context, tiles: Tiles) -> Any:
-    length, size = apply(cx, "sub", tiles.stop, tiles.start), _size(cx, tiles)
+    length, size = apply(cx, "sub", tiles.stop, tiles.start), size_of(cx, tiles)
     rounded = apply(cx, "floordiv", apply(cx, "add", length, apply(cx, "sub", size, 1)), size)
     return apply(cx, "maximum", rounded, 0)
 
@@ -33,13 +33,13 @@ def start(cx: Context, tile: LoopTile) -> Any:
 
 
 def stop(cx: Context, tile: LoopTile) -> Any:
-    unclipped = apply(cx, "add", tile.first, _size(cx, tile.tiles))
+    unclipped = apply(cx, "add", tile.first, size_of(cx, tile.tiles))
     return apply(cx, "add", apply(cx, "minimum", unclipped, tile.tiles.stop), tile.offset)
 
 
 def length(cx: Context, tile: LoopTile) -> Any:
     """How many real elements the tile holds."""
-    return apply(cx, "minimum", apply(cx, "sub", tile.tiles.stop, tile.first), _size(cx, tile.tiles))
+    return apply(cx, "minimum", apply(cx, "sub", tile.tiles.stop, tile.first), size_of(cx, tile.tiles))
 
 
 def index(cx: Context, tile: LoopTile) -> Any:
@@ -47,7 +47,7 @@ def index(cx: Context, tile: LoopTile) -> Any:
 
 
 def number(cx: Context, tile: LoopTile) -> Any:
-    return apply(cx, "floordiv", apply(cx, "sub", tile.first, tile.tiles.start), _size(cx, tile.tiles))
+    return apply(cx, "floordiv", apply(cx, "sub", tile.first, tile.tiles.start), size_of(cx, tile.tiles))
 
 
 ATTRIBUTES = {"index": index, "id": number, "start": start, "stop": stop}

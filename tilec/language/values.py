@@ -11,13 +11,30 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilec.errors import CompileError
-from tilec.ir import Axis, DType, Tensor, Tiling, Value
+from tilec.ir import DTYPES, Axis, DType, Tensor, Tiling, Value
 from tilec.language.definition import Definition
 from tilec.language.sizes import Size
 from tilec.language.source import Function
 from tilec.language.surface import Builtin
 
 Axes = tuple[Axis | None, ...]
+
+DTYPE_NAMES = ", ".join(f"tc.{dtype}" for dtype in DTYPES if dtype.kind != "bool")
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Part(Axis):
+    """Every `step`th element of a loop's tile from `first` on. If it was `split` off, other axes add to that place."""
+
+    loop: Axis
+    first: int
+    step: int
+    split: bool
+
+    @staticmethod
+    def of(loop: Axis, size: int, first: int, step: int, split: bool) -> Part:
+        name = f"{loop}[{first}:{first + size * step}{f':{step}' * (step > 1)}]"
+        return Part(name, size, loop=loop, first=first, step=step, split=split)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +77,13 @@ class TensorRef:
 
 
 @dataclass(frozen=True, eq=False)
+class PackedRef(TensorRef):
+    """A tensor of integers, seen as the `packed` values that they hold. Its last size counts those."""
+
+    packed: DType
+
+
+@dataclass(frozen=True, eq=False)
 class Elements:
     """`tensor[key]` as the first argument of an atomic, where it names a place and loads nothing."""
 
@@ -81,6 +105,12 @@ class Tiles:
     stop: Any
     shared: SharedTiling
     reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    offsets: TensorRef
+    shared: SharedTiling
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +137,7 @@ class IntRange:
 class Launch:
     """A `tc.grid`."""
 
-    parts: tuple[Tiles | IntRange, ...]
+    parts: tuple[Tiles | IntRange | Ragged, ...]
 
 
 class Items(list[Any]):
@@ -193,6 +223,7 @@ def show_axes(axes: Axes) -> str:
 
 _NOUNS: dict[type, str] = {
     Tiles: "a tc.tiles(...)",
+    Ragged: "a tc.ragged(...)",
     IntRange: "a range",
     Launch: "a tc.grid(...)",
     Package: "the tilec module",
@@ -206,6 +237,8 @@ def describe(item: Any) -> str:
     """A noun phrase for an error message."""
     if isinstance(item, Tile):
         return f"a tile {item.dtype}{show_axes(item.axes)}" if item.axes else f"a run-time {item.dtype} scalar"
+    if isinstance(item, PackedRef):
+        return f"the {item.packed} view of `{item.tensor.name}`"
     if isinstance(item, TensorRef):
         return f"the tensor `{item.tensor.name}`" if item.tensor.name else "a tensor"
     if isinstance(item, LoopTile):

@@ -10,6 +10,8 @@ from tilec.passes.algebra import algebra
 from tilec.passes.loops import split_masked_loops, unswitch
 from tilec.passes.mask import mask
 from tilec.passes.narrow import narrow
+from tilec.passes.repeat import load_repeats
+from tilec.passes.reshape import align_reshapes
 from tilec.passes.simplify import simplify
 from tilec.passes.specialise import specialise, tilings
 from tilec.passes.split import split
@@ -28,6 +30,7 @@ def canonical(variant: Variant, tiles: Mapping[str, int]) -> Program:
         ("check", lambda program: program),
         ("specialise", lambda program: specialise(program, tiles)),
         ("simplify", simplify),
+        ("repeat", lambda program: load_repeats(program, variant.wide)),
         ("unswitch", lambda program: unswitch(program, variant.wide)),
         ("algebra", algebra),
     )
@@ -40,6 +43,7 @@ def lower(variant: Variant, schedule: Schedule) -> Program:
     """
     return _run(
         canonical(variant, schedule.tiles),
+        ("reshape", align_reshapes),
         ("split", lambda program: split(program, schedule)),
         ("split_masked_loops", lambda program: split_masked_loops(program, variant.wide)),
         ("mask", mask),

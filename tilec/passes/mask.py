@@ -18,8 +18,25 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilec.ir import Arrange, Block, Const, Dot, DType, For, Load, Map, Mask, Op, Program, Reduce, Scan, Value
+from tilec.ir import (
+    Arrange,
+    Block,
+    Const,
+    Dot,
+    Fold,
+    For,
+    Load,
+    Map,
+    Mask,
+    Op,
+    Program,
+    Reduce,
+    Scan,
+    Value,
+    Window,
+)
 from tilec.ir.functions import FUNCTIONS
+from tilec.ir.ops import neutral
 from tilec.ir.walk import definitions, expand, map_blocks, results, uses, walk
 
 _SINK_DEPTH = 8  # how many definitions a mask may move up through
@@ -28,15 +45,6 @@ _SINK_DEPTH = 8  # how many definitions a mask may move up through
 def mask(program: Program) -> Program:
     masker = _Masker(program.body)
     return replace(program, body=tuple(masker.place(masker.rewrite(program.body))))
-
-
-def _neutral(kind: str, dtype: DType) -> int | float:
-    if kind == "sum":
-        return 0.0 if dtype.kind == "float" else 0
-    if dtype.kind == "float":
-        return -math.inf if kind == "max" else math.inf
-    half = 1 << (8 * dtype.itemsize - 1)
-    return -half if kind == "max" else half - 1
 
 
 class _Masker:
@@ -82,9 +90,14 @@ class _Masker:
             case Dot():
                 return replace(op, a=self.masked(op.a, 1, 0.0, op), b=self.masked(op.b, 0, 0.0, op))
             case Reduce():
-                return replace(op, operand=self.masked(op.operand, op.dim, _neutral(op.kind, op.operand.dtype), op))
+                return replace(op, operand=self.masked(op.operand, op.dim, neutral(op.kind, op.operand.dtype), op))
+            case Fold() if op.reverse or not op.running:
+                pairs = zip(op.operands, op.combiner.identity, strict=True)
+                return replace(op, operands=tuple(self.masked(tile, op.dim, fill, op) for tile, fill in pairs))
+            case Window() if op.operand.shape[op.dim].tiling:
+                return replace(op, operand=self.masked(op.operand, op.dim, 0, op))
             case Scan(reverse=True):  # padding comes last, so a forward scan never carries it into a real element
-                return replace(op, operand=self.masked(op.operand, op.dim, _neutral("sum", op.operand.dtype), op))
+                return replace(op, operand=self.masked(op.operand, op.dim, neutral("sum", op.operand.dtype), op))
         return op
 
     def masked(self, value: Value, dim: int, fill: int | float, user: Op, depth: int = 0) -> Value:

@@ -22,6 +22,7 @@ from tilec.ir import (
     Block,
     Const,
     DType,
+    Fold,
     For,
     Grid,
     If,
@@ -35,6 +36,7 @@ from tilec.ir import (
     Program,
     Range,
     Reduce,
+    Reshape,
     Scan,
     Span,
     Store,
@@ -69,7 +71,7 @@ class _Narrower:
         return value.dtype.kind == "int" and Interval(low, high + room).within(_I32_RANGE)
 
     def least(self, value: Value) -> DType:
-        return I32 if self.fits(value) else value.dtype
+        return I32 if value.dtype == I64 and self.fits(value) else value.dtype
 
     def define(self, value: Value, dtype: DType | None = None) -> Value:
         self.new[value] = replace(value, dtype=dtype or self.least(value))
@@ -95,8 +97,10 @@ class _Narrower:
                 return replace(op, result=self.define(op.result))
             case Map():
                 return self.map(op)
-            case Arrange() | Window() | Pick() | Mask() | Reduce() | Scan():
+            case Arrange() | Reshape() | Window() | Pick() | Mask() | Reduce() | Scan():
                 return self.movement(op)
+            case Fold():
+                return replace(op, operands=tuple(self.get(value, value.dtype) for value in op.operands))
             case Load():
                 return replace(op, indices=tuple(map(self.index, op.indices)))
             case Store():
@@ -130,7 +134,7 @@ class _Narrower:
         if op.function == "cast":
             operand = self.get(op.operands[0])
             return replace(op, result=self.define(op.result), operands=(operand,))
-        if not integers or integers[0].dtype == I32:
+        if not integers or integers[0].dtype != I64:
             return substitute(op, self.new)
         shifts_far = op.function in ("shl", "shr") and not self.bounds.interval(op.operands[1]).within(Interval(0, 31))
         dtype = I32 if all(map(self.fits, integers)) and not shifts_far else I64
@@ -163,7 +167,7 @@ class _Narrower:
             else build.map("mul", quotient, build.map("minimum", divisor, 1), name=op.result.name)
         )
 
-    def movement(self, op: Arrange | Window | Pick | Mask | Reduce | Scan) -> Op:
+    def movement(self, op: Arrange | Reshape | Window | Pick | Mask | Reduce | Scan) -> Op:
         dtype = self.least(op.result) if self.least(op.operand) == self.least(op.result) else op.result.dtype
         op = replace(op, operand=self.get(op.operand, dtype), result=self.define(op.result, dtype))
         if isinstance(op, Pick):

@@ -27,6 +27,7 @@ from tilec.ir import (
     Const,
     Dot,
     DType,
+    Fold,
     For,
     Grid,
     If,
@@ -98,6 +99,8 @@ class Simplifier:
                     self.loop(op)
                 case If():
                     self.branch(op)
+                case Fold():
+                    self.append(op)
                 case _ if results(op):
                     self.alias(results(op), (self.value_of(op),))
                 case _:
@@ -205,7 +208,7 @@ class Simplifier:
             return here
         depth = max((self.depths.get(value, _HOST) for value in uses(op)), default=_HOST)
         # A conversion costs the device less than another argument costs the launch.
-        for_host = isinstance(op, Map) and op.function != "cast" and not result.dtype.is_short_float
+        for_host = isinstance(op, Map) and op.function not in ("cast", "bitcast") and not result.dtype.is_short
         return depth if for_host else max(depth, min(here, _GRID))
 
     def arrange(self, op: Arrange) -> Value:
@@ -247,7 +250,7 @@ class Simplifier:
 
     def folded(self, op: Map) -> Value | None:
         numbers = [self.number(operand) for operand in op.operands]
-        if None in numbers:
+        if None in numbers or op.function == "bitcast":
             return None
         if op.function in _COMPARISONS or op.function == "cast":  # these can tell a double from an f32
             numbers = [fit(number or 0, operand.dtype) for number, operand in zip(numbers, op.operands, strict=True)]

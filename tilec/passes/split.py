@@ -29,6 +29,7 @@ from tilec.ir import (
     Block,
     Dot,
     Empty,
+    Fold,
     For,
     Grid,
     Index,
@@ -40,14 +41,16 @@ from tilec.ir import (
     Program,
     Range,
     Reduce,
+    Reshape,
     Scan,
     Span,
     Store,
     Tensor,
     Value,
+    Window,
 )
 from tilec.ir.builder import Builder
-from tilec.ir.walk import uses, walk
+from tilec.ir.walk import results, uses, walk
 from tilec.passes.dead_code import remove_dead_code
 from tilec.passes.rebuild import copied
 from tilec.passes.simplify import simplify
@@ -227,6 +230,8 @@ def _is_elementwise(grid: Grid, each: Range) -> bool:
                 return False
             moving.update(() if right.shape else (op.result,))
         elif isinstance(op, (Reduce, Scan, Pick)) and op.operand.shape[op.dim] == each.axis:
+            return False
+        elif isinstance(op, (Fold, Window, Reshape)) and any(each.axis in tile.shape for tile in (*used, *results(op))):
             return False
         elif isinstance(op, Dot) and each.axis in (*op.a.shape, *op.b.shape):
             return False

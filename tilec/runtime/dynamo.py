@@ -14,6 +14,7 @@ from torch._dynamo.source import GlobalStateSource
 from torch._guards import Guard, TracingContext
 
 from tilec.ir import DTYPES, DType
+from tilec.ir.types import PACKED
 from tilec.language.surface import Builtin
 from tilec.runtime.arguments import Call
 from tilec.runtime.registry import KERNELS
@@ -21,7 +22,7 @@ from tilec.runtime.registry import KERNELS
 _PLAIN = (torch.Tensor, bool, int, float, str, torch.dtype)
 _BUILTIN, _DTYPE, _OBJECT = "\0builtin ", "\0dtype ", "\0object "
 
-_objects: dict[str, object] = {_DTYPE + dtype.name: dtype for dtype in DTYPES}
+_objects: dict[str, object] = {_DTYPE + dtype.name: dtype for dtype in (*DTYPES, *PACKED)}
 
 
 def call_in_graph(token: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

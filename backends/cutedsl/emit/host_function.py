@@ -6,7 +6,7 @@ from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.emit.printer import Printer
 from tilec.backends.cutedsl.emit.signature import Signature, name_of
 from tilec.backends.cutedsl.emit.syntax import TYPES, call
-from tilec.ir import F32, Tensor, Value
+from tilec.ir import F32, I32, Tensor, Value
 
 
 def write_host_function(printer: Printer, name: str, kernel: str, signature: Signature) -> None:
@@ -45,7 +45,7 @@ def launch_object(host_function: str, plan: p.Plan, signature: Signature) -> str
 def _annotation(item: Tensor | Value) -> str:
     if isinstance(item, Tensor):
         return "cute.Tensor"
-    return TYPES[(F32 if item.dtype.kind == "float" else item.dtype).name]
+    return TYPES[(F32 if item.dtype.kind == "float" else I32 if item.dtype.is_short else item.dtype).name]
 
 
 def _launch(printer: Printer) -> str:

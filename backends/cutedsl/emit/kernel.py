@@ -35,7 +35,7 @@ def _write_arguments(printer: Printer, signature: Signature) -> None:
         name, unit_dim = printer.names.of(tensor), plan.variant.storage_of(tensor).unit_dim
         out.line(f"{name} = global_tensor({name}, {TYPES[tensor.dtype.name]}, unit_dim={unit_dim})")
     for scalar in signature.scalars:
-        if scalar.dtype.is_short_float:
+        if scalar.dtype.is_short:
             name = printer.text(scalar)
             out.line(f"{name} = cast({name}, {TYPES[scalar.dtype.name]})")
     for divisor in _divisors(plan):

@@ -9,6 +9,7 @@ from tilec.backends.cutedsl.emit import operations  # noqa: F401  (it registers 
 from tilec.backends.cutedsl.emit.host_function import launch_object, write_host_function
 from tilec.backends.cutedsl.emit.kernel import LOCALS, write_kernel
 from tilec.backends.cutedsl.emit.library import imports_for, library_for, reserved_names
+from tilec.backends.cutedsl.emit.operations.arithmetic import combiner_text
 from tilec.backends.cutedsl.emit.printer import Printer
 from tilec.backends.cutedsl.emit.renaming import reuse_names
 from tilec.backends.cutedsl.emit.signature import Signature
@@ -36,7 +37,7 @@ class _Launch:
     definition: str  # of that object
     signature: Signature
     functions: str  # its layouts, its kernel and its host function
-    layouts: tuple[str, ...]  # the names of those constants
+    globals: tuple[str, ...]  # the names of its layouts and combiners
 
 
 def emit_module(variant: Variant, schedule: Schedule, program: Program, plans: list[p.Plan]) -> str:
@@ -49,7 +50,7 @@ def emit_module(variant: Variant, schedule: Schedule, program: Program, plans: l
     launches: list[_Launch] = []
     for plan, each in zip(plans, titles, strict=True):
         launches.append(_print_launch(plan, program, Names(reserved), *each))
-        reserved += launches[-1].layouts
+        reserved += launches[-1].globals
     _write_entry_points(host, launches)
 
     kernels, entry_points = "".join(launch.functions + "\n\n" for launch in launches), out.text()
@@ -58,7 +59,7 @@ def emit_module(variant: Variant, schedule: Schedule, program: Program, plans: l
     sections = (
         f"# {title}\n# Schedule: {one_line(format_schedule(schedule))}\n# Call {host.entry}(), at the end.\n\n",
         f"{imports_for(kernels + library + entry_points)}\n",
-        LAYOUT_LEGEND if launches and launches[0].layouts else "\n",
+        LAYOUT_LEGEND if launches and launches[0].globals else "\n",
         wrap_lines(kernels),
         f"{LIBRARY_HEADING}\n\n{library}",
         f"{ENTRY_HEADING}\n\n{wrap_lines(entry_points)}",
@@ -75,9 +76,11 @@ def _print_launch(plan: p.Plan, program: Program, names: Names, kernel: str, hos
     kernel_text, printer.out = printer.out.text(), Writer()
     write_host_function(printer, host, kernel, signature)
     layouts = "".join(_layout_constant(name, layout) for layout, name in printer.layouts.items())
-    parts = (layouts, reuse_names(kernel_text, names), reuse_names(printer.out.text(), names))
+    combiners = (combiner_text(name, combiner) for combiner, name in printer.combiners.items())
+    parts = (layouts, *combiners, reuse_names(kernel_text, names), reuse_names(printer.out.text(), names))
     functions = "\n\n".join(filter(None, parts))
-    return _Launch(launch, launch_object(host, plan, signature), signature, functions, tuple(printer.layouts.values()))
+    defined = (*printer.layouts.values(), *printer.combiners.values())
+    return _Launch(launch, launch_object(host, plan, signature), signature, functions, defined)
 
 
 def _layout_constant(name: str, layout: Layout) -> str:

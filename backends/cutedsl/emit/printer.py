@@ -10,7 +10,7 @@ from tilec.backends.cutedsl.emit.names import ValueNames
 from tilec.backends.cutedsl.emit.syntax import TYPES, call, constant, without_brackets
 from tilec.backends.cutedsl.plan.layout import Layout
 from tilec.backends.naming import Names, Writer
-from tilec.ir import Arrange, Block, Const, For, If, Iota, Map, Op, Program, Shape, Value
+from tilec.ir import Arrange, Block, Combiner, Const, For, If, Iota, Map, Op, Program, Shape, Value
 from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import results, users
 
@@ -31,6 +31,7 @@ class Printer:
         self.plan, self.names, self.out = plan, names, Writer()
         self.values = ValueNames(program, plan)
         self.layouts: dict[Layout, str] = {}
+        self.combiners: dict[Combiner, str] = {}  # the names of their functions, which the module defines
         self._numbers = dict(constants)
         # Of the values that have no variable of their own.
         self._texts = {value: constant(number, value.dtype) for value, number in constants.items()}

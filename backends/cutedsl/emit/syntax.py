@@ -10,13 +10,13 @@ from tilec.ir.functions import Number
 
 TYPES = {
     "f32": "Float32", "f16": "Float16", "bf16": "BFloat16", "e4m3": "Float8E4M3FN", "e5m2": "Float8E5M2",
-    "i32": "Int32", "i64": "Int64", "bool": "Boolean",
+    "e8m0": "Float8E8M0FNU", "i8": "Int8", "u8": "Uint8", "i32": "Int32", "i64": "Int64", "bool": "Boolean",
 }  # fmt: skip
 
 
 def constant(number: Number, dtype: DType) -> str:
     """Device functions take Python's own numbers for bool, i32 and f32."""
-    if dtype.is_short_float:
+    if dtype.is_short:
         return f"cast({literal(number)}, {TYPES[dtype.name]})"
     return f"Int64({number})" if dtype == I64 else literal(number)
 

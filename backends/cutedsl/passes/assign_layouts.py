@@ -10,14 +10,16 @@ Everything is made where the tile was defined, which keeps accesses to memory in
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import dropwhile
 from math import prod
 
-from tilec.backends.cutedsl.passes.infer_layouts import LayoutInference
+from tilec.backends.cutedsl.passes.infer_layouts import LayoutInference, before_reshape
 from tilec.backends.cutedsl.plan import (
     Access,
     Buffer,
     CopyAsync,
     FmaDot,
+    FoldAcrossWarps,
     Fragment,
     Gather,
     LoadGlobal,
@@ -37,7 +39,7 @@ from tilec.backends.cutedsl.plan.layout import Layout
 from tilec.backends.cutedsl.plan.memory import transfer
 from tilec.backends.cutedsl.plan.registers import registers_of
 from tilec.errors import Location, ScheduleError
-from tilec.ir import Arrange, Block, Dot, For, If, Map, Op, Reduce, Scan, Value, Window
+from tilec.ir import I32, Arrange, Block, Dot, Fold, For, If, Map, Op, Reduce, Reshape, Scan, Value, Window
 from tilec.ir.walk import results, substitute, uses, walk
 
 LARGEST_FRAGMENT = 1024  # registers; beyond 255 they spill, and ptxas takes ever longer
@@ -128,6 +130,8 @@ class _Rewriter:
             case StoreShared():
                 layout = self.inferred.operand_layouts[op]
                 self.ops.append(replace(op, value=self.get(op.value, layout), transfer=transfer(op.view, layout)))
+            case Fold():
+                self.rewrite_fold(op)
             case _ if (result := getattr(op, "result", None)) in self.inferred.computed:
                 self.ops += [self.in_layout(op, layout) for layout in self.inferred.computed[result]]
                 self.record_view(op)
@@ -161,16 +165,20 @@ class _Rewriter:
             case Window():
                 shift = tuple(op.offset if dim == op.dim else 0 for dim in range(len(result.shape)))
                 return LoadShared(result, self.views[op.operand], shift, location=op.location)
+            case Reshape():
+                return replace(op, result=result, operand=self.get(op.operand, before_reshape(op, layout)))
             case Arrange():
                 return replace(op, result=result, operand=self.get(op.operand, layout.select(op.dims)))
         return replace(substitute(op, {value: self.get(value, layout) for value in uses(op)}), result=result)  # type: ignore[call-arg]
 
     def access(self, access: Access, layout: Layout) -> Access:
-        indices = list(access.indices)
-        for dim, tensor_dim in enumerate(access.tiled):
-            if isinstance(index := indices[tensor_dim], Gather):
-                indices[tensor_dim] = replace(index, indices=self.get(index.indices, layout.select([dim])))
-        return replace(access, indices=tuple(indices))
+        laid_out = {
+            index: replace(index, indices=self.get(index.indices, layout.select([dim])))
+            for index, dim in access.gathers
+        }
+        return replace(
+            access, indices=tuple(laid_out[each] if isinstance(each, Gather) else each for each in access.indices)
+        )
 
     def dot(self, op: Dot, result: Value) -> Op:
         accumulator = op.accumulator and self.get(op.accumulator, layout_of(result))
@@ -193,6 +201,18 @@ class _Rewriter:
         totals = axis[first].size if isinstance(op, Reduce) else prod(digit.size for digit in axis[first:])
         scratch = Buffer("totals", op.result.dtype, (totals * prod(layout.without(op.dim).extents),))
         return (ReduceAcrossWarps if isinstance(op, Reduce) else ScanAcrossWarps)(**vars(op), scratch=scratch)
+
+    def rewrite_fold(self, op: Fold) -> None:
+        layout = self.inferred.operand_layouts[op]
+        folded = tuple(self.new(value, self.inferred.computed[value][0]) for value in op.results)
+        new = replace(op, results=folded, operands=tuple(self.get(value, layout) for value in op.operands))
+        if layout.crosses_warps(op.dim):
+            totals = prod(digit.size for digit in dropwhile(lambda each: not each.across_warps, layout.axes[op.dim]))
+            words = sum(-(-value.dtype.itemsize // 4) for value in op.operands)
+            scratch = Buffer("totals", I32, (words * totals * prod(layout.without(op.dim).extents),))
+            new = FoldAcrossWarps(**vars(new), scratch=scratch)
+        self.ops.append(new)
+        self.convert(op.results, op.location)
 
     def rewrite_loop(self, op: For) -> None:
         layouts = [self.inferred.computed[value][0] for value in op.results]

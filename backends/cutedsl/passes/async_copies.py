@@ -15,7 +15,7 @@ from typing import Literal
 from tilec.analysis.dataflow import Dataflow, read_after_write, untransposed
 from tilec.backends.cutedsl.plan import AsyncLoad, LoadGlobal, MaskTail, Plan
 from tilec.errors import ScheduleError
-from tilec.ir import Arrange, Block, Dot, For, If, Map, Op, Reduce, Scan, Value, Window
+from tilec.ir import Arrange, Block, Dot, Fold, For, If, Map, Op, Reduce, Scan, Value, Window
 from tilec.ir.walk import blocks, defines, definitions, expand, walk
 
 LONGEST_INDEX_VECTOR = 256
@@ -75,7 +75,7 @@ def _computed_together(body: Block, plan: Plan) -> Iterator[Value]:
     for op in walk(body):
         for value in defines(op):
             extents = plan.geometry.extents(value.shape)
-            crosses_threads = isinstance(op, (Reduce, Scan, Window)) or (isinstance(op, (For, If)) and extents)
+            crosses_threads = isinstance(op, (Reduce, Scan, Fold, Window)) or (isinstance(op, (For, If)) and extents)
             if crosses_threads or len(extents) > 1 or any(extent > LONGEST_INDEX_VECTOR for extent in extents):
                 yield value
 
@@ -100,6 +100,10 @@ def _summed_dims(body: Block) -> dict[Value, set[int]]:
             case Reduce():
                 later = {dim + (dim >= op.dim) for dim in found.get(op.result, ())}
                 sources = [(op.operand, {op.dim, *later})]
+            case Fold():
+                sources = [(operand, {op.dim}) for operand in op.operands]
+            case Window() if op.operand.shape[op.dim].tiling:
+                sources = [(op.operand, {op.dim})]
             case Scan():
                 sources = [(op.operand, {op.dim})]
             case Map() if op.result in found:

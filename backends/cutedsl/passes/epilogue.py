@@ -68,7 +68,7 @@ def epilogue(plan: Plan) -> Plan:
 
 
 def _is_worth_staging(op: StoreGlobal) -> bool:
-    if op.value.dtype.itemsize != ELEMENT_BYTES or len(op.value.shape) != 2:
+    if op.atomic or op.value.dtype.itemsize != ELEMENT_BYTES or len(op.value.shape) != 2:
         return False
     layout = layout_of(op.value)
     whole = Buffer("", op.value.dtype, layout.extents, panel=8)

@@ -17,7 +17,6 @@ from tilec.backends.cutedsl.passes.select_atoms import k_major_dims
 from tilec.backends.cutedsl.plan import (
     Access,
     CopyAsync,
-    Gather,
     LoadGlobal,
     LoadShared,
     MaskTail,
@@ -26,13 +25,14 @@ from tilec.backends.cutedsl.plan import (
     StoreGlobal,
     StoreShared,
 )
-from tilec.backends.cutedsl.plan.layout import Layout, spread
-from tilec.ir import Arrange, Axis, Block, Dot, For, If, Map, Op, Reduce, Scan, Shape, Value, Window
+from tilec.backends.cutedsl.plan.layout import Layout, digits, spread
+from tilec.ir import Arrange, Axis, Block, Dot, Fold, For, If, Map, Op, Reduce, Reshape, Scan, Shape, Value, Window
 from tilec.ir.walk import blocks, definitions, walk
 from tilec.variant import ALIGNMENT
 
 SECTOR_BYTES = 32
 LEAST_GRAIN = 16  # elements; threads that repeated sooner would access memory in parts of sectors
+MOST_UNPACKED = 8  # elements that one loaded element gives, and that are still kept in the thread that loaded it
 SMALL_TILE = 512  # elements, below which scattered accesses cost less than a trip through shared memory
 
 
@@ -44,6 +44,7 @@ class LayoutInference:
         ops = list(walk(body))
         self.reduced = {op.operand.shape[op.dim] for op in ops if isinstance(op, (Reduce, Scan))}
         self.grains = self.window_grains([op for op in ops if isinstance(op, Window)])
+        self.reduced |= {op.operands[0].shape[op.dim] for op in ops if isinstance(op, Fold)}
         self.has_dots = any(isinstance(op, Dot) for op in ops)
         accesses = [(op.access.shape, op.access) for op in ops if isinstance(op, (LoadGlobal, StoreGlobal))]
         accesses.sort(key=lambda pair: (-len(pair[0]), -prod(self.geometry.extents(pair[0]))))
@@ -52,6 +53,7 @@ class LayoutInference:
             if shape and shape not in self.references:
                 self.references[shape] = self.coalesced(access)
 
+        self.refer_through([op for op in ops if isinstance(op, Reshape)])
         self.anchors: dict[Value, Layout] = {}
         self.products: dict[Shape, Layout] = {}
         self.carried: dict[Value, Layout] = {}
@@ -82,6 +84,22 @@ class LayoutInference:
             if grains == before:
                 break
         return {axis: grain for axis, grain in grains.items() if grain >= LEAST_GRAIN}
+
+    def refer_through(self, reshapes: list[Reshape]) -> None:
+        """A shape that no access has takes the layout of one that it is a reshape of, so that nothing moves."""
+        for op in (*reshapes, *reversed(reshapes)):
+            source, shape = op.operand.shape, op.result.shape
+            repeated = self.references.get(source[: op.dim + 1] + source[op.dim + 2 :])
+            if source in self.references:
+                if layout := reshaped(op, self.references[source]):
+                    self.references.setdefault(shape, layout)
+            elif shape in self.references:
+                if is_foldable(layout := before_reshape(op, self.references[shape])):
+                    self.references[source] = layout
+            elif repeated and not op.splits and op.inner.capacity <= MOST_UNPACKED:
+                inner = digits((op.inner.capacity, 0))
+                unpacked = Layout((*repeated.axes[: op.dim + 1], inner, *repeated.axes[op.dim + 1 :]))
+                self.references |= {source: unpacked, shape: unpacked.merged(op.dim)}
 
     def coalesced(self, access: Access) -> Layout:
         shape, contiguous = access.shape, self.plan.contiguous(access)
@@ -134,6 +152,11 @@ class LayoutInference:
                     self.inherit(op.result, *op.operands)
                 case MaskTail() | Scan():
                     self.inherit(op.result, op.operand)
+                case Fold() if anchors := [self.anchors[each] for each in op.operands if each in self.anchors]:
+                    layout = anchors[0] if op.running else anchors[0].without(op.dim)
+                    self.anchors |= {result: layout for result in op.results if result.shape}
+                case Reshape() if op.operand in self.anchors and (changed := reshaped(op, self.anchors[op.operand])):
+                    self.anchors[op.result] = changed
                 case Reduce() if op.operand in self.anchors and op.result.shape:
                     self.anchors[op.result] = self.anchors[op.operand].without(op.dim)
                 case Arrange() if op.operand in self.anchors and len(op.dims) == len(op.result.shape):
@@ -201,6 +224,15 @@ class LayoutInference:
                 layout = self.operand_layouts[op] = self.natural(op.operand)
                 self.want(op.operand, layout)
                 self.settle(op.result, layout if isinstance(op, Scan) else layout.without(op.dim))
+            case Fold():
+                layout = self.natural(max(op.operands, key=self.anchors.__contains__))
+                self.operand_layouts[op] = layout
+                for operand, folded in zip(op.operands, op.results, strict=True):
+                    self.want(operand, layout)
+                    self.settle(folded, layout if op.running else layout.without(op.dim))
+            case Reshape():
+                for layout in self.settle(op.result, self.anchors.get(op.result)):
+                    self.want(op.operand, before_reshape(op, layout))
             case StoreGlobal():
                 layout = self.natural(op.value)
                 if op.value not in self.anchors and self.scatters(op.access, layout):
@@ -250,9 +282,8 @@ class LayoutInference:
         return source if is_as_good and self.anchors.get(op.operand, source) == source else None
 
     def demand_indices(self, access: Access, layout: Layout) -> None:
-        for dim, tensor_dim in enumerate(access.tiled):
-            if isinstance(index := access.indices[tensor_dim], Gather):
-                self.want(index.indices, layout.select([dim]))
+        for index, dim in access.gathers:
+            self.want(index.indices, layout.select([dim]))
 
     def demand_dot(self, dot: Dot) -> None:
         accumulator, operand = self.geometry.accumulator(dot), self.geometry.register_operand(dot)
@@ -267,6 +298,22 @@ class LayoutInference:
             self.want(a, operand)
         else:
             self.shared.add(a)
+
+
+def before_reshape(op: Reshape, layout: Layout) -> Layout:
+    """The operand's layout that gives the result this one."""
+    return layout.merged(op.dim) if op.splits else layout.split(op.dim, op.inner.capacity)
+
+
+def reshaped(op: Reshape, layout: Layout) -> Layout | None:
+    """The result's layout if the operand has this one, unless it could not be reduced."""
+    result = layout.split(op.dim, op.inner.capacity) if op.splits else layout.merged(op.dim)
+    return result if is_foldable(result) else None
+
+
+def is_foldable(layout: Layout) -> bool:
+    """The warps exchange their totals once, so only one digit of an axis may count them."""
+    return all(sum(digit.across_warps for digit in axis) <= 1 for axis in layout.axes)
 
 
 def _positions(shape: Shape, reference: Shape) -> list[int] | None:

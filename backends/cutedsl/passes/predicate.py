@@ -15,7 +15,6 @@ from dataclasses import replace
 
 from tilec.analysis.aliasing import written_once
 from tilec.backends.cutedsl.plan import Access, Gather, LoadGlobal, MaskTail, Plan, Slice, StoreGlobal
-from tilec.errors import BackendError
 from tilec.ir import (
     F32,
     I32,
@@ -82,13 +81,10 @@ class _Predicator:
         match op:
             case Load():
                 return LoadGlobal(op.result, self.access(op), location=op.location)
-            case Store(atomic=str()):
-                raise BackendError("the CuTe DSL backend has no atomics", op.location, "use the Triton backend")
-            case Map(function="sin" | "cos" | "expm1" | "floor" | "ceil" | "round"):
-                raise BackendError(f"the CuTe DSL backend has no {op.function}", op.location, "use the Triton backend")
             case Store():
+                unordered = bool(op.atomic) or op.tensor in self.unordered
                 return StoreGlobal(
-                    self.access(op), op.value, unordered=op.tensor in self.unordered, location=op.location
+                    self.access(op), op.value, unordered=unordered, atomic=op.atomic, location=op.location
                 )
             case Mask():
                 count = self.count(op.operand.shape[op.dim])

@@ -16,7 +16,7 @@ from tilec.analysis.dataflow import Dataflow, read_after_write
 from tilec.backends.cutedsl.passes.hoist_loads import MOST_REGISTERS
 from tilec.backends.cutedsl.plan import LoadGlobal, Plan, Sync, buffers_of
 from tilec.backends.cutedsl.plan.registers import registers_of
-from tilec.ir import Block, For, Op, Range, Reduce, Scan, Value
+from tilec.ir import Block, Fold, For, Op, Range, Reduce, Scan, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
 from tilec.passes.rebuild import rebuild
@@ -40,7 +40,7 @@ def unroll(plan: Plan) -> Plan:
 def _factor(loop: For, stale: set[Value], plan: Plan) -> int:
     """A power of two. Loops in which threads wait for each other gain little, and are left alone."""
     ops = list(walk(loop.body))
-    if loop.range.axis or any(isinstance(op, (For, Reduce, Scan, Sync)) or buffers_of(op) for op in ops):
+    if loop.range.axis or any(isinstance(op, (For, Reduce, Scan, Fold, Sync)) or buffers_of(op) for op in ops):
         return 1
     late = Dataflow(loop.body).dependents([*loop.carried, *stale])
     registers = sum(registers_of(op.result) for op in loop.body if isinstance(op, LoadGlobal) and op.result not in late)

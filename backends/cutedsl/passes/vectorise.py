@@ -37,6 +37,8 @@ def _vectorised(body: Block, plan: Plan) -> Block:
         tensor, dim = op.access.tensor, plan.contiguous(op.access)
         if dim is None or not plan.variant.storage_of(tensor).aligned or tensor.dtype.kind == "bool":
             return (op,)
+        if isinstance(op, StoreGlobal) and op.atomic and (op.atomic != "add" or tensor.dtype.kind != "float"):
+            return (op,)  # `red` takes vectors only of floats, and its extremes of those drop NaN
         index = op.access.indices[op.access.tiled[dim]]
         assert isinstance(index, Slice)
         run = layout_of(op.result if isinstance(op, LoadGlobal) else op.value).run(dim)

@@ -1,8 +1,8 @@
 """The plan: a launch as roles of warps, with every buffer, barrier and wait written out.
 
 The emitter prints a finished plan and the simulator executes it, one operation at a time. Its bodies hold the
-operations of this package, and from the tile IR `Const`, `Map`, `Iota`, `Arrange`, `For` (never reversed), `If`, and
-those `Reduce`s and `Scan`s that stay inside a warp.
+operations of this package, and from the tile IR `Const`, `Map`, `Iota`, `Arrange`, `Reshape`, `For` (never
+reversed), `If`, and those `Reduce`s, `Scan`s and `Fold`s that stay inside a warp.
 
 Every tile is a `Fragment` of fixed, padded extents. What an operation leaves in the padding is unspecified unless it
 says otherwise.
@@ -42,6 +42,7 @@ from tilec.backends.cutedsl.plan.operations import (
     Divisor,
     FastDivide,
     FmaDot,
+    FoldAcrossWarps,
     Identity,
     LoadGlobal,
     LoadShared,
@@ -107,8 +108,8 @@ __all__ = [
     "CopyToGlobal",
     "Divisor",
     "FastDivide",
-    "Reciprocal",
     "FmaDot",
+    "FoldAcrossWarps",
     "Fragment",
     "FreeTmem",
     "Gather",
@@ -133,6 +134,7 @@ __all__ = [
     "ProducerTail",
     "ProxyFence",
     "QueryCancel",
+    "Reciprocal",
     "ReduceAcrossWarps",
     "RetrieveTmem",
     "Role",

@@ -80,6 +80,20 @@ class Layout:
         resized = digits(*lesser, (extent // self.period(dim), 0))
         return Layout((*self.axes[:dim], resized, *self.axes[dim + 1 :]))
 
+    def split(self, dim: int, inner: int) -> Layout:
+        """With axis `dim` as an outer axis and one of `inner` elements. All its digits are powers of two."""
+        lesser, greater = [], []
+        for size, stride in self.axes[dim]:
+            share = gcd(size, inner)
+            lesser.append((share, stride))
+            greater.append((size // share, stride * share))
+            inner //= share
+        return Layout((*self.axes[:dim], digits(*greater), digits(*lesser), *self.axes[dim + 1 :]))
+
+    def merged(self, dim: int) -> Layout:
+        """With axes `dim` and `dim + 1` as one."""
+        return Layout((*self.axes[:dim], digits(*self.axes[dim + 1], *self.axes[dim]), *self.axes[dim + 2 :]))
+
     def crosses_warps(self, dim: int) -> bool:
         return any(digit.across_warps for digit in self.axes[dim])
 

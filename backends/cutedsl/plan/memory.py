@@ -8,8 +8,8 @@ from math import gcd, prod
 
 from tilec.backends.cutedsl.plan.layout import Digit, Layout
 from tilec.backends.cutedsl.plan.pipelines import Pipeline
-from tilec.ir import Axis, DType, Op, Shape, Tensor, Value
-from tilec.ir.walk import Operand
+from tilec.ir import Axis, DType, Index, Op, Shape, Span, Tensor, Value
+from tilec.ir.walk import Operand, indexed_shape, tile_dims
 from tilec.variant import ALIGNMENT
 
 TMEM_LANES = 128  # the rows of a multiprocessor's TMEM; a warp reaches only its own quarter of them
@@ -63,13 +63,36 @@ class Access(Operand):
 
     @property
     def tiled(self) -> list[int]:
-        """The tensor's axis for each axis of the tile."""
-        return [dim for dim, index in enumerate(self.indices) if not isinstance(index, Value)]
+        """The tensor's axis for each axis of the tile; of paired gathers, the first one's."""
+        dims = self.dims
+        return [position for position, dim in enumerate(dims) if dim is not None and dim not in dims[:position]]
+
+    @property
+    def dims(self) -> list[int | None]:
+        """The tile's axis for each axis of the tensor."""
+        return tile_dims(self._plain_indices)
+
+    @property
+    def gathers(self) -> list[tuple[Gather, int]]:
+        """Each with the axis of the tile that it runs along."""
+        return [
+            (each, dim) for each, dim in zip(self.indices, self.dims) if isinstance(each, Gather) and dim is not None
+        ]
 
     @property
     def shape(self) -> Shape:
-        tiled = [index for index in self.indices if not isinstance(index, Value)]
-        return tuple(index.axis if isinstance(index, Slice) else index.indices.shape[0] for index in tiled)
+        return indexed_shape(self._plain_indices)
+
+    @property
+    def _plain_indices(self) -> tuple[Index, ...]:
+        return tuple(
+            Span(each.offset, each.axis)
+            if isinstance(each, Slice)
+            else each.indices
+            if isinstance(each, Gather)
+            else each
+            for each in self.indices
+        )
 
 
 # Shared memory and TMEM

@@ -7,7 +7,7 @@ from typing import Literal
 
 from tilec.backends.cutedsl.plan.memory import Access, Buffer, Transfer, View
 from tilec.backends.cutedsl.plan.mma import TiledMma
-from tilec.ir import Const, Map, Op, Reduce, Scan, Tensor, Value
+from tilec.ir import Atomic, Const, Fold, Map, Op, Reduce, Scan, Tensor, Value
 from tilec.ir.walk import Operand
 
 # Global memory
@@ -46,7 +46,8 @@ class StoreGlobal(Op):
     value: Value
     vector: int = 1
     streaming: bool = False  # the L2 evicts its lines first
-    unordered: bool = False  # the grid never reads the tensor, and an iteration writes no element twice
+    unordered: bool = False  # it is atomic, or the grid never reads the tensor and an iteration writes no element twice
+    atomic: Atomic | None = None  # `red`: the L2 combines the value with what is there
 
     @property
     def writes(self) -> tuple[Tensor]:
@@ -303,3 +304,8 @@ class ReduceAcrossWarps(AcrossWarps, Reduce):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ScanAcrossWarps(AcrossWarps, Scan):
     """A `Scan` along an axis that is spread over several warps."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FoldAcrossWarps(AcrossWarps, Fold):
+    """A `Fold` along an axis that is spread over several warps."""

@@ -12,7 +12,7 @@ from math import prod
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.layout import WARP, WARPGROUP, Layout
 from tilec.backends.cutedsl.plan.registers import LEAST_REALLOCATED, launch_registers
-from tilec.ir import Arrange, Dot, For, If, Load, Map, Mask, Op, Pick, Reduce, Scan, Store, Value, Window
+from tilec.ir import Arrange, Dot, Fold, For, If, Load, Map, Mask, Op, Pick, Reduce, Reshape, Scan, Store, Value, Window
 from tilec.ir.verify import Problem, name_of, scope_problems, type_problems
 from tilec.ir.walk import defines, walk
 
@@ -159,6 +159,13 @@ def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:
             yield op.operand, of(op.result).resized(op.dim, of(op.operand).extents[op.dim])
         case Reduce():
             yield op.result, of(op.operand).without(op.dim)
+        case Fold():
+            layout = of(op.operands[0])
+            yield from ((operand, layout) for operand in op.operands)
+            yield from ((result, layout if op.running else layout.without(op.dim)) for result in op.results)
+        case Reshape():
+            merged, parts = (op.operand, op.result) if op.splits else (op.result, op.operand)
+            yield parts, of(merged).split(op.dim, op.inner.capacity)
         case Arrange():
             yield op.operand, of(op.result).select(op.dims)
         case For():
@@ -173,9 +180,7 @@ def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:
                 if isinstance(op, p.CopyAsync)
                 else of(op.result if isinstance(op, p.LoadGlobal) else op.value)
             )
-            for dim, index in enumerate(op.access.indices[each] for each in op.access.tiled):
-                if isinstance(index, p.Gather):
-                    yield index.indices, layout.select([dim])
+            yield from ((index.indices, layout.select([dim])) for index, dim in op.access.gathers)
         case p.FmaDot():
             yield op.accumulator, of(op.result)
         case p.Mma():

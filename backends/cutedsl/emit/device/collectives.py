@@ -1,6 +1,7 @@
 """Reductions and scans, digit by digit: registers by a loop, lanes by shuffles, warps through shared memory."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,8 @@ from tilec.backends.cutedsl.emit.device.scalars import (
     typed,
 )
 from tilec.backends.cutedsl.emit.device.tiles import Layout, Tile, digit_of, from_array
+
+Parts = tuple[Scalar, ...]  # one element of each of the tiles that are folded together
 
 
 @dataclass(frozen=True)
@@ -122,42 +125,96 @@ def swap_halves(first: Any, second: Any, lanes: int, warp_group: WarpGroup) -> t
     return each(lambda a, b: choose(upper, b, a), first, second), each(lambda a, b: choose(upper, a, b), first, second)
 
 
-def scan_lanes(total: Scalar, size: int, stride: int, reverse: bool, thread: Scalar) -> tuple[Scalar, Scalar]:
-    """The sum of the totals in the lanes before this one, and in all of them."""
-    position, mode = digit_of(thread, size, stride), "down" if reverse else "up"
+def scan_lanes(
+    combine: Callable[..., Parts], total: Parts, identity: Parts, digit: tuple[int, int], reverse: bool, thread: Scalar
+) -> tuple[Parts, Parts]:
+    """The totals of the lanes before this one combined, and those of all of them."""
+    (size, stride), mode = digit, "down" if reverse else "up"
+    position = digit_of(thread, size, stride)
     rank = size - 1 - position if reverse else position
     for bit in range(size.bit_length() - 1):
-        total = choose(rank >= 1 << bit, typed(total) + shuffle(mode, total, stride << bit), total)
+        total = either(rank >= 1 << bit, combine(shuffled(mode, total, stride << bit), total), total)
     last = (thread & 31) + ((0 if reverse else size - 1) - position) * stride
-    return choose(rank > 0, shuffle(mode, total, stride), type(total)(0)), shuffle("idx", total, last)
+    return either(rank > 0, shuffled(mode, total, stride), identity), shuffled("idx", total, last)
 
 
-def scan(x: Tile, dim: int, reverse: bool, layout: Layout, warp_group: WarpGroup, scratch: Scalar = None) -> Tile:
-    """Before each digit, `scanned` is scanned within the blocks that the lesser digits span, which add to `totals`."""
-    add = np.frompyfunc(lambda a, b: typed(a) + b, 2, 1)
-    ordered = np.moveaxis(x.registers, dim, -1)
+def shuffled(mode: str, parts: Parts, lanes: Scalar) -> Parts:
+    return tuple(shuffle(mode, part, lanes) for part in parts)
+
+
+def either(condition: Scalar, first: Parts, second: Parts) -> Parts:
+    return tuple(choose(condition, a, b) for a, b in zip(first, second, strict=True))
+
+
+def exchange_parts(totals: Any, digit: tuple[int, int], layout: Layout, scratch: Scalar, group: WarpGroup) -> list[Any]:
+    """`exchange` for elements of several parts, which go as words under one barrier."""
+    dtypes = [type(part) for part in totals.flat[0]]
+    words = [word for total in totals.flat for part in total for word in to_words([part])]
+
+    def unpacked(theirs: Any) -> Any:
+        def part(dtype: Any) -> Scalar:
+            return from_words([next(theirs) for _ in range(-(-itemsize(dtype) // 4))], dtype, 1)[0]
+
+        return each(lambda _: tuple(map(part, dtypes)), totals)
+
+    return [
+        unpacked(iter(warp)) for warp in exchange(Tile(words, (len(words),)).registers, digit, layout, scratch, group)
+    ]
+
+
+def fold(
+    combiner: Callable[..., Parts],
+    tiles: tuple[Tile, ...],
+    identity: Parts,
+    dim: int,
+    layout: Layout,
+    warp_group: WarpGroup,
+    running: bool = False,
+    reverse: bool = False,
+    scratch: Scalar = None,
+) -> tuple[Any, ...]:
+    """Combines tiles in order, into their totals or a `running` scan.
+
+    Before each digit, `scanned` is scanned within the blocks that the lesser digits span, which combine to `totals`.
+    """
+
+    def combine(earlier: Parts, later: Parts) -> Parts:
+        return tuple(map(typed, combiner(*earlier, *later)))
+
+    def prefixed(before: Any, elements: Any) -> Any:
+        return each(combine, *np.broadcast_arrays(before, elements)) if running else elements
+
+    identity = tuple(map(typed, identity))
+    ordered = np.moveaxis(each(lambda *parts: tuple(map(typed, parts)), *(x.registers for x in tiles)), dim, -1)
     rows = math.prod(ordered.shape[:-1])
     scanned: Any = ordered.reshape(rows, -1, 1).copy()
     totals = ordered.reshape(rows, -1, 1)
-    zero = type(typed(scanned.flat[0]))(0)
-    for position, (size, stride) in enumerate(layout[dim]):
+    for position, digit in enumerate(layout[dim]):
+        size, stride = digit
         order = list(range(size))[:: -1 if reverse else 1]
         if not stride:
             scanned, parts = scanned.reshape(rows, -1, size, scanned.shape[-1]), totals.reshape(rows, -1, size, 1)
             totals = parts[:, :, order[0]]
             for i in order[1:]:
-                scanned[:, :, i], totals = add(scanned[:, :, i], totals), add(totals, parts[:, :, i])
+                scanned[:, :, i], totals = prefixed(totals, scanned[:, :, i]), each(combine, totals, parts[:, :, i])
             scanned = scanned.reshape(rows, totals.shape[1], -1)
         elif stride < 32:
-            pairs = each(lambda t, n=size, s=stride: scan_lanes(typed(t), n, s, reverse, warp_group.thread), totals)
-            scanned, totals = add(scanned, each(lambda pair: pair[0], pairs)), each(lambda pair: pair[1], pairs)
+            pairs = each(lambda t, d=digit: scan_lanes(combine, t, identity, d, reverse, warp_group.thread), totals)
+            scanned, totals = prefixed(each(lambda pair: pair[0], pairs), scanned), each(lambda pair: pair[1], pairs)
         else:
             varying = (*layout[:dim], layout[dim][position + 1 :], *layout[dim + 1 :])
-            theirs = exchange(totals, (size, stride), varying, scratch, warp_group)
+            theirs = exchange_parts(totals, digit, varying, scratch, warp_group)
             mine = digit_of(warp_group.thread, size, stride)
-            before = totals = each(lambda _: zero, totals)
-            for i in order:
-                before = each(lambda t, b, here=mine == i: choose(here, t, b), totals, before)
-                totals = add(totals, theirs[i])
-            scanned = add(scanned, before)
-    return from_array(np.moveaxis(scanned.reshape(ordered.shape), -1, dim))  # type: ignore[no-any-return]
+            before, totals = each(lambda _: identity, totals), theirs[order[0]]
+            for i in order[1:]:
+                before = each(lambda t, b, here=mine == i: either(here, t, b), totals, before)
+                totals = each(combine, totals, theirs[i])
+            scanned = prefixed(before, scanned)
+    result = np.moveaxis(scanned.reshape(ordered.shape), -1, dim) if running else totals.reshape(ordered.shape[:-1])
+    return tuple(from_array(each(operator.itemgetter(i), result)) for i in range(len(tiles)))
+
+
+def scan(x: Tile, dim: int, reverse: bool, layout: Layout, warp_group: WarpGroup, scratch: Scalar = None) -> Any:
+    """The running sum."""
+    zero = type(typed(x.registers.flat[0]))(0)
+    return fold(lambda a, b: (b + a,), (x,), (zero,), dim, layout, warp_group, True, reverse, scratch)[0]

@@ -7,17 +7,21 @@ from typing import Any
 
 import cutlass.cute as cute
 import numpy as np
-from cutlass import Int32, Int64
+from cutlass import BFloat16, Float32, Int32, Int64
 
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.scalars import (
     Scalar,
     all_of,
     anchored,
+    choose,
+    differs,
     from_words,
     itemsize,
     load_vector,
+    places,
     ptx,
+    reinterpret,
     store_vector,
     to_words,
     typed,
@@ -65,6 +69,15 @@ class Gather:
     high: Scalar = None
 
 
+@dataclass(frozen=True)
+class Paired:
+    """More indices along the tile's axis `dim`, which an earlier `Gather` gave. They too must be in `[0, size)`."""
+
+    indices: Tile
+    size: Scalar
+    dim: int
+
+
 def byte_offset(tensor: Global, dim: int, index: Scalar) -> Scalar:
     return Int64(index) * ((1 if dim == tensor.unit_dim else tensor.strides[dim]) * itemsize(tensor.dtype))
 
@@ -85,6 +98,11 @@ def addresses(
     base, vector_dim = tensor.address, None
     steps: list[dict[int, tuple[Scalar, Scalar]]] = []
     for dim, index in enumerate(indices):
+        if isinstance(index, Paired):
+            for n, row in enumerate(map(typed, index.indices.registers)):
+                offset, guard = steps[index.dim][n]
+                steps[index.dim][n] = offset + byte_offset(tensor, dim, row), all_of(guard, row >= 0, row < index.size)
+            continue
         if not isinstance(index, (Slice, Gather)):
             base = base + byte_offset(tensor, dim, index)
             continue
@@ -168,3 +186,44 @@ def store_global(
     valid, space = all_of(valid, first_holder(layout, warp_group)), "global.cs" if streaming else "global"
     for registers, address, guard in addresses(tensor, indices, layout, warp_group.thread, vector):
         store_vector(space, address, tensor.dtype, list(as_array(x)[registers].flat), all_of(guard, valid))
+
+
+def atomic(kind: str, address: Scalar, dtype: Any, elements: list[Scalar], guard: Scalar) -> None:
+    """`red` on consecutive elements. Only sums of floats may have more than one."""
+    guard = True if guard is None else guard
+    if dtype is Float32 and kind != "add":
+        # Floats that are not negative order as signed integers do, and the others as unsigned ones do in reverse.
+        # A NaN gets the sign with which it beats every number.
+        (x,), opposite = elements, "min" if kind == "max" else "max"
+        bits = choose(differs(x, x), 2**31 - 1 if kind == "max" else -1, reinterpret(x, Int32))
+        ptx(f"@$2 red.global.{kind}.s32 [$0], $1;", [], address, bits, (bits >= 0) & guard)
+        ptx(f"@$2 red.global.{opposite}.u32 [$0], $1;", [], address, bits, (bits < 0) & guard)
+        return
+    half = "bf16" if dtype is BFloat16 else "f16"
+    if dtype.width == 16 and len(elements) == 1:
+        text = f"{{.reg .b16 h; cvt.u16.u32 h, $1; @$2 red.global.add.noftz.{half} [$0], h;}}"
+        ptx(text, [], address, *to_words(elements), guard)
+        return
+    if dtype.width == 16:
+        operands, kind, name = to_words(elements), "add.noftz", f"{half}x2"
+    else:
+        operands, name = elements, "f32" if dtype is Float32 else f"{'u' if kind == 'add' else 's'}{dtype.width}"
+    count = len(operands)
+    form, values = (f"v{count}.{name}", places(1, count)) if count > 1 else (name, "$1")
+    ptx(f"@${count + 1} red.global.{kind}.{form} [$0], {values};", [], address, *operands, guard)
+
+
+def reduce_global(
+    kind: str,
+    tensor: Global,
+    indices: tuple[Any, ...],
+    x: Any,
+    layout: Layout,
+    warp_group: WarpGroup,
+    valid: Scalar = None,
+    vector: int = 1,
+) -> None:
+    """An atomic "add", "max" or "min" of a tile, by one of the threads that hold each element."""
+    valid = all_of(valid, first_holder(layout, warp_group))
+    for registers, address, guard in addresses(tensor, indices, layout, warp_group.thread, vector):
+        atomic(kind, address, tensor.dtype, list(as_array(x)[registers].flat), all_of(guard, valid))

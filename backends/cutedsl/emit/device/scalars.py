@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import BFloat16, Boolean, Float8E5M2, Float16, Float32, Int32, Int64
+from cutlass import BFloat16, Boolean, Float8E5M2, Float8E8M0FNU, Float16, Float32, Int8, Int32, Int64, Uint8
 from cutlass._mlir.dialects import arith, llvm
 
 from tilec.backends.cutedsl.emit.device.source_lines import source_location
 
 Scalar = Any  # a CuTe DSL number, a Half, or a Python literal
 
+BYTES = (Int8, Uint8, Float8E8M0FNU)
 CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l", Boolean: "b"}
 
 
@@ -19,6 +20,7 @@ class Half:
 
     Putting both off lets neighbours be rounded by one instruction, and be moved without unpacking.
     An 8-bit float is kept likewise. Its `word` is f16, and it remembers its `place` among the `loaded` bytes.
+    The types in `BYTES` are only ever such a place.
     """
 
     dtype: Any
@@ -97,12 +99,30 @@ def pack_bytes(elements: list[Half]) -> Scalar:
 
 
 def unpack_bytes(word: Scalar, dtype: Any) -> list[Half]:
+    if dtype in BYTES:
+        return [Half(dtype, loaded=word, place=i) for i in range(4)]
     split = f"{{.reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; cvt.rn.f16x2.{byte_pairs(dtype)} $0"
     pairs = [ptx(f"{split}, h{i};}}", [Int32], word, pure=True)[0] for i in (0, 1)]
     return [Half(dtype, word=pairs[i // 2], upper=bool(i % 2), loaded=word, place=i) for i in range(4)]
 
 
+def widen_byte(x: Half) -> Scalar:
+    """An e8m0 is an f32's exponent. 2 ** -127 is subnormal and becomes zero, as a load out of range must."""
+    if x.dtype is Int8:
+        return x.loaded << 24 - 8 * x.place >> 24
+    bits = x.loaded >> 8 * x.place & 255
+    return bits if x.dtype is Uint8 else reinterpret(choose(bits == 255, 2**31 - 1, bits << 23), Float32)
+
+
+def exponent_bits(x: Scalar) -> Scalar:
+    """Those of the e8m0 that is nearest to an f32."""
+    bits = reinterpret(instruction("min.f32", instruction("abs.f32", x), 2.0**127), Int32)
+    return choose(differs(x, x), 255, choose(bits > 0x400000, bits + 0x400000 >> 23, 0))
+
+
 def widen(x: Half) -> Scalar:
+    if x.dtype in BYTES:
+        return widen_byte(x)
     if x.word is None and x.dtype.width == 8:
         x = unpack_bytes(pack_bytes([x]), x.dtype)[0]
     word = pack(x, x) if x.word is None else x.word
@@ -115,9 +135,11 @@ def widen(x: Half) -> Scalar:
 def convert(x: Scalar, dtype: Any) -> Scalar:
     if isinstance(x, Half) and x.dtype is dtype and dtype.width == 8:
         return x
-    if isinstance(x, Half) and x.loaded is not None and dtype is Float16:
+    if isinstance(x, Half) and x.loaded is not None and x.dtype not in BYTES and dtype is Float16:
         return Half(dtype, word=x.word, upper=x.upper)
     x = widen(x) if isinstance(x, Half) else typed(x)
+    if dtype in BYTES:
+        return Half(dtype, loaded=exponent_bits(convert(x, Float32)) if dtype is Float8E8M0FNU else convert(x, Int32))
     if dtype.width in (8, 16):
         return Half(dtype, unrounded=convert(x, Float32))
     if dtype is Boolean and type(x) is not Boolean:

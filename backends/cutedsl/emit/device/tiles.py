@@ -26,6 +26,7 @@ from tilec.backends.cutedsl.emit.device.scalars import (
     operation,
     pack,
     pack_bytes,
+    to_words,
     typed,
     unpack_bytes,
     unsigned,
@@ -135,6 +136,11 @@ def arrange(x: Any, dims: tuple[int, ...], layout: Layout) -> Tile:
     return from_array(np.broadcast_to(ordered.reshape(unbroadcast), shape))
 
 
+def reshape(x: Tile, layout: Layout) -> Tile:
+    """Splits or merges axes, which moves nothing: the layouts have the same digits."""
+    return Tile(x.registers.flat, fragment_shape(layout))
+
+
 @contextmanager
 def when(condition: Scalar) -> Iterator[None]:
     """An `if` for device functions, which CuTe DSL does not rewrite."""
@@ -220,7 +226,15 @@ def hyperbolic_tangent(x: Scalar) -> Scalar:
     return choose(square < 0.09, series, 1.0 - 2.0 * instruction("rcp.approx.ftz.f32", growth + 1.0))
 
 
+def exp_minus_one(x: Scalar) -> Scalar:
+    """The exponential form cancels near zero, where a series takes over."""
+    rest = 1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040)))))
+    growth = instruction("ex2.approx.ftz.f32", x * (1 / math.log(2)))
+    return choose(instruction("abs.f32", x) < 0.4, x + x * x * rest, growth - 1.0)
+
+
 cast = elementwise(convert)
+bitcast = elementwise(lambda x, dtype: from_words(to_words([x]), dtype, 1)[0])
 where = elementwise(choose)
 less = elementwise(lambda a, b: typed(a) < b)
 less_equal = elementwise(lambda a, b: typed(a) <= b)
@@ -250,3 +264,9 @@ erf = elementwise(lambda x: Float32(cute.math.erf(typed(x))))
 log1p = elementwise(lambda x: log_one_plus(typed(x)))
 tanh = elementwise(lambda x: hyperbolic_tangent(typed(x)))
 power = elementwise(lambda a, b: Float32(cute.math.pow(typed(a), typed(b))))
+expm1 = elementwise(lambda x: exp_minus_one(typed(x)))
+sin = elementwise(lambda x: Float32(cute.math.sin(typed(x))))
+cos = elementwise(lambda x: Float32(cute.math.cos(typed(x))))
+round_down = elementwise(lambda x: instruction("cvt.rmi.f32.f32", x))
+round_up = elementwise(lambda x: instruction("cvt.rpi.f32.f32", x))
+round_to_even = elementwise(lambda x: instruction("cvt.rni.f32.f32", x))

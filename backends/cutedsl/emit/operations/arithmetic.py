@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.emit.library import reserved_names
 from tilec.backends.cutedsl.emit.printer import Printer, spell
 from tilec.backends.cutedsl.emit.syntax import TYPES, call, constant
-from tilec.backends.naming import tuple_of
-from tilec.ir import I64, Arrange, Iota, Map, Reduce, Scan
+from tilec.backends.naming import Names, tuple_of
+from tilec.ir import I64, Arrange, Combiner, Const, Fold, Iota, Map, Reduce, Reshape, Scan
 from tilec.ir.functions import FUNCTIONS
 
 _BUILT_IN_IDENTITIES = {"block": "cute.arch.block_idx()[0]", "blocks": "cute.arch.grid_dim()[0]"}
@@ -15,16 +16,20 @@ _BUILT_IN_IDENTITIES = {"block": "cute.arch.block_idx()[0]", "blocks": "cute.arc
 @spell.register
 def elementwise(op: Map, printer: Printer) -> str:
     operands = [printer.text(operand) for operand in op.operands]
-    if op.function == "cast" and op.operands[0].dtype != op.result.dtype:
-        return call("cast", operands[0], TYPES[op.result.dtype.name])
     function, first = FUNCTIONS[op.function], op.operands[0]
-    if first.dtype.kind == "int":
+    if first.dtype.kind == "int" and op.function != "cast":
         if op.result.dtype.kind == "bool" and not op.result.shape:  # CuTe DSL's own comparisons take no tiles
             return function.python.format(*operands)
         addend = printer.number(op.operands[1]) if op.function == "add" else None
         if addend and -(2**31) < addend < 0:
             return f"{operands[0]} - {constant(-addend, first.dtype)}"
-    return function.cutedsl.format(*operands)
+    return _applied(op, operands)
+
+
+def _applied(op: Map, operands: list[str]) -> str:
+    if op.function in ("cast", "bitcast") and op.operands[0].dtype != op.result.dtype:
+        return call(op.function, operands[0], TYPES[op.result.dtype.name])
+    return FUNCTIONS[op.function].cutedsl.format(*operands)
 
 
 @spell.register
@@ -88,7 +93,46 @@ def scan(op: Scan, printer: Printer) -> str:
     return call("scan", operand, op.dim, op.reverse, layout, "warp_group", scratch=_scratch(op, printer))
 
 
-def _scratch(op: Reduce | Scan, printer: Printer) -> str | None:
+@spell.register
+def fold(op: Fold, printer: Printer) -> None:
+    if op.combiner not in printer.combiners:
+        printer.combiners[op.combiner] = printer.names.fresh("combine")
+    identity = (constant(number, tile.dtype) for number, tile in zip(op.combiner.identity, op.operands, strict=True))
+    folded = call(
+        "fold",
+        printer.combiners[op.combiner],
+        tuple_of(map(printer.text, op.operands)),
+        tuple_of(identity),
+        op.dim,
+        printer.layout(op.operands[0]),
+        "warp_group",
+        running=op.running,
+        reverse=op.reverse,
+        scratch=_scratch(op, printer),
+    )
+    printer.statement(f"{tuple_of(map(printer.text, op.results))} = {folded}")
+
+
+def combiner_text(name: str, combiner: Combiner) -> str:
+    """A function of the module, on single registers."""
+    names = Names(reserved_names())
+    texts = {value: names.of(value) for value in combiner.parameters}
+    lines = [f"def {call(name, *texts.values())}:"]
+    for op in combiner.steps:
+        if isinstance(op, Const):
+            texts[op.result] = constant(op.value, op.result.dtype)
+        else:
+            texts[op.result] = names.of(op.result, op.result.name or "term")
+            lines.append(f"    {texts[op.result]} = {_applied(op, [texts[operand] for operand in op.operands])}")
+    return "\n".join([*lines, f"    return {tuple_of(texts[value] for value in combiner.yields)}\n"])
+
+
+@spell.register
+def reshape(op: Reshape, printer: Printer) -> str:
+    return call("reshape", printer.text(op.operand), printer.layout(op.result))
+
+
+def _scratch(op: Reduce | Scan | Fold, printer: Printer) -> str | None:
     return next((f"{printer.buffer(buffer)}.address" for buffer in p.buffers_of(op)), None)
 
 

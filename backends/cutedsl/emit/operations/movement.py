@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.emit.printer import Printer, spell
 from tilec.backends.cutedsl.emit.syntax import call, unless_one
@@ -27,7 +29,8 @@ def load_global(op: p.LoadGlobal, printer: Printer) -> str:
 @spell.register
 def store_global(op: p.StoreGlobal, printer: Printer) -> str:
     return call(
-        "store_global",
+        "reduce_global" if op.atomic else "store_global",
+        *([repr(op.atomic)] if op.atomic else []),
         *_access(op.access, printer),
         printer.text(op.value),
         printer.layout(op.value),
@@ -59,15 +62,18 @@ def copy_async(op: p.CopyAsync, printer: Printer) -> str:
 
 def _access(access: p.Access, printer: Printer) -> tuple[str, str]:
     """The tensor and its indices."""
-    return printer.names.of(access.tensor), tuple_of(_index(index, printer) for index in access.indices)
+    pairs = [None if position in access.tiled else dim for position, dim in enumerate(access.dims)]
+    return printer.names.of(access.tensor), tuple_of(map(partial(_index, printer), access.indices, pairs))
 
 
-def _index(index: p.Slice | p.Gather | Value, printer: Printer) -> str:
+def _index(printer: Printer, index: p.Slice | p.Gather | Value, paired: int | None) -> str:
     if isinstance(index, Value):
         return printer.text(index)
     high = printer.optional(index.high)
     if isinstance(index, p.Slice):
         return call("Slice", printer.text(index.offset), low=printer.optional(index.low), high=high)
+    if paired is not None:
+        return call("Paired", printer.text(index.indices), printer.text(index.size), paired)
     return call("Gather", printer.text(index.indices), printer.text(index.size), high=high)
 
 
