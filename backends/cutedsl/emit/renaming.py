@@ -39,9 +39,20 @@ class _Renamer:
         """`outside` has the new name for each old one that is bound before the block. `index` is its loop's."""
         last_use = {node.id: position for position, each in enumerate(statements) for node in _names_in(each)}
         bound = dict(outside)
+        busy_until = dict.fromkeys(outside.values(), len(statements))  # the last statement that needs each new name
+
+        def bind(target: ast.expr, position: int) -> None:
+            for node in _names_in(target):
+                if node.id not in bound:
+                    free = (name for name in self.candidates(node.id) if busy_until.get(name, -1) <= position)
+                    name = bound[node.id] = next(free)
+                    # Even a value that is never read keeps its name from the other targets of its statement.
+                    needed = len(statements) if target is index else last_use[node.id]
+                    busy_until[name] = max(needed, position + 1)
+                self.renamed[node] = bound[node.id]
+
         if index:
-            self.bind(index, bound, busy=set(bound.values()))
-        fixed = set(bound.values())
+            bind(index, -1)
         for position, statement in enumerate(statements):
             match statement:
                 case ast.For():
@@ -53,21 +64,14 @@ class _Renamer:
                     self.block(statement.orelse, bound)
                 case ast.Assign(targets=[target]):
                     self.read(statement.value, bound)
-                    live = {new for old, new in bound.items() if last_use.get(old, -1) > position}
-                    self.bind(target, bound, busy=fixed | live)
+                    bind(target, position)
                 case _:
                     self.read(statement, bound)
 
     def read(self, tree: ast.AST, bound: dict[str, str]) -> None:
         for node in _names_in(tree):
+            assert isinstance(node.ctx, ast.Load), f"{node.id} is assigned by a kind of statement that is not known"
             self.renamed[node] = bound.get(node.id, node.id)
-
-    def bind(self, target: ast.expr, bound: dict[str, str], busy: set[str]) -> None:
-        for node in _names_in(target):
-            if node.id not in bound or bound[node.id] not in busy:
-                bound[node.id] = next(name for name in self.candidates(node.id) if name not in busy)
-            busy.add(bound[node.id])
-            self.renamed[node] = bound[node.id]
 
     def candidates(self, name: str) -> Iterator[str]:
         """The names with its stem, but not those of globals. A name that was not made by `names` stays."""
