@@ -39,6 +39,7 @@ def interpreted(module: ModuleType, kernels: Sequence[str]) -> Callable[..., Any
     names = {
         **vars(module),
         "range": _range,
+        "aligned": lambda pointer, size: pointer,
         "pinned": lambda vector: vector,
         "opaque": lambda tile: tile,
         "fmod": lambda a, b: a % b,  # exact in the interpreter, which has no libdevice

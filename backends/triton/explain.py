@@ -8,6 +8,7 @@ from tilec.analysis.grid import Step
 from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.operands import Await, Copy
 from tilec.backends.triton.plan import Plan, plan_launches
+from tilec.backends.triton.sparse import SparseFor
 from tilec.backends.triton.targets import tf32_precision
 from tilec.ir import F32, Dot, Load, Span, Store, Value
 from tilec.schedule import Schedule
@@ -58,6 +59,8 @@ def _decision(plan: Plan, each: Step) -> str | None:
             return "wait for the dot at once, as an operand has other readers and Triton would refill it too early"
         case Copy():
             return f"copy {_shape(plan, op.result)}, as Triton may refill its memory before the dot has read it"
+        case SparseFor():
+            return "visit only the iterations that enter the `if`, so that their loads can be prefetched"
         case Barrier():
             return "barrier, to keep accesses to one tensor in order"
     return None
@@ -80,4 +83,6 @@ def _method(plan: Plan, op: Load | Store) -> str:
         return "in vectors, as Triton 3.6 lacks the workaround for a driver fault in Blackwell's TMA"
     if storage.unit_dim is None or not isinstance(op.indices[storage.unit_dim], Span):
         return "element by element, as the tile has no contiguous axis"
+    if plan.is_in_words(op):
+        return "in vectors of 4 or 8 bytes, as the tensor is not aligned to 16"
     return "in vectors" if storage.aligned else "element by element, as the tensor is not aligned to 16 bytes"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 
 from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.folds import write_fold
@@ -12,7 +12,7 @@ from tilec.backends.triton.memory import Memory
 from tilec.backends.triton.operands import Await, Copy
 from tilec.backends.triton.pins import Pin
 from tilec.backends.triton.prelude import called_by
-from tilec.backends.triton.survey import reads_its_stores
+from tilec.backends.triton.sparse import SparseFor
 from tilec.backends.triton.targets import tf32_precision
 from tilec.backends.triton.values import Values, bracketed, converted, reinterpreted, stretched, widened
 from tilec.backends.triton.window import window
@@ -166,27 +166,46 @@ class KernelBody:
             self.out.line(f"{', '.join(map(self.names.of, targets))} = {', '.join(map(self.values.whole, sources))}")
 
     def loop(self, op: For) -> None:
-        each, index = op.range, self.names.of(op.range.index)
         for carried, initial, result in zip(op.carried, op.initial, op.results, strict=True):
             self.assign([carried], [initial])
             self.values.texts[result] = self.names.of(carried)
+        with self.sparse_iterations(op) if isinstance(op, SparseFor) else self.iterations(op):
+            self.enter(op.range)
+            self.block(op.body)
+            self.assign(op.carried, op.yields)
+
+    @contextmanager
+    def iterations(self, op: For) -> Iterator[None]:
+        each, index = op.range, self.names.of(op.range.index)
         write = self.values.loose if each.index.dtype == I32 else self.values.typed
-        start, stop, step = write(each.start), write(each.stop), each.axis.capacity if each.axis else 1
+        start, stop, step = write(each.start), write(each.stop), each.step
         variable = self.names.fresh(f"{each.index.name}_forward") if each.reverse else index
-        bounds = f"{start}, {stop}" + (f", {step}" if step > 1 else "")
-        in_order = self.plan.stages > 1 and reads_its_stores(op)
-        indices = f"tl.range({bounds}, num_stages=1)" if in_order else f"range({bounds})"
-        guarded = op in self.plan.guarded
-        with (
-            self.out.block(f"if {start} < {stop}:") if guarded else nullcontext(),
-            self.out.block(f"for {variable} in {indices}:"),
-        ):
+        with self.header(op, variable, start, stop, step):
             if each.reverse:
                 last = f"{stop} - 1" if step == 1 else f"{start} + ({stop} - 1 - {start}) // {step} * {step}"
                 self.out.line(f"{index} = {last} - ({variable} - {start})")
-            self.enter(each)
-            self.block(op.body)
-            self.assign(op.carried, op.yields)
+            yield
+
+    @contextmanager
+    def sparse_iterations(self, op: SparseFor) -> Iterator[None]:
+        each, pending = op.range, self.names.fresh("pending")
+        self.out.line(f"{pending} = {self.values.typed(op.bits)}")
+        with self.header(op, self.names.fresh("visit"), "0", self.values.typed(op.count), 1):
+            distance = f"{converted(f'lowest_bit({pending})', I32, each.index.dtype)} * {each.step}"
+            sign = "-" if each.reverse else "+"
+            self.out.line(f"{self.names.of(each.index)} = {self.values.typed(op.first)} {sign} {distance}")
+            self.out.line(f"{pending} = {pending} & ({pending} - 1)")
+            yield
+
+    @contextmanager
+    def header(self, op: For, variable: str, start: str, stop: str, step: int) -> Iterator[None]:
+        bounds, stages = f"{start}, {stop}" + (f", {step}" if step > 1 else ""), self.plan.stages_of(op)
+        indices = f"range({bounds})" if stages is None else f"tl.range({bounds}, num_stages={stages})"
+        with (
+            self.out.block(f"if {start} < {stop}:") if op in self.plan.guarded else nullcontext(),
+            self.out.block(f"for {variable} in {indices}:"),
+        ):
+            yield
 
     def branch(self, op: If) -> None:
         with self.out.block(f"if {self.values.typed(op.condition)}:"):

@@ -118,6 +118,7 @@ class _LaunchWriter:
     def __init__(self, launch: Launch, host: Host, names: Names, kernels: Writer) -> None:
         self.launch, self.plan, self.host, self.names, self.kernels = launch, launch.plan, host, names, kernels
         self.parameters: list[Parameter] = []
+        self.units: dict[Tensor, str] = {}  # the constexprs that say how many elements of a tensor move at once
         self.prologue: dict[str, str] = {}  # the variables that are set from parameters, and to what
 
     def write(self) -> None:
@@ -126,6 +127,8 @@ class _LaunchWriter:
             signature, aligned = f"*{_SIGNATURES[tensor.dtype]}", plan.variant.storage_of(tensor).aligned
             argument = self.host.name(tensor) + ".view(torch.uint8)" * (tensor.dtype == E8M0)
             self.add(Parameter(self.names.of(tensor), signature, argument, aligned=aligned))
+        for tensor in plan.in_words:
+            self.narrow_vectors(tensor)
         for descriptor in dict.fromkeys(plan.descriptors.values()):
             self.descriptor(descriptor)
         for value in plan.scalars:
@@ -165,13 +168,29 @@ class _LaunchWriter:
             return
         self.add(Parameter(name, _SIGNATURES[passed], argument, TYPES[passed]))
         if vector := self.plan.vectors.get(value):
-            multiple, choice = self.names.fresh(f"{name}_multiple"), f"1 if {argument} % {vector} else {vector}"
+            multiple = self.names.fresh(f"{name}_multiple")
+            all_or_one = f"1 if {argument} % {vector} else {vector}"
+            choice = f"math.gcd({argument}, {vector})" if self.plan.in_words else all_or_one
             self.add(Parameter(multiple, "constexpr", choice, "tl.constexpr", usual=vector))
             self.prologue[name] = f"{name} // {multiple} * {multiple}"
+
+    def narrow_vectors(self, tensor: Tensor) -> None:
+        """Triton knows of a pointer only whether it is a multiple of 16, so the launch tells it of 8 and 4."""
+        name, given, itemsize = self.names.of(tensor), self.host.name(tensor), tensor.dtype.itemsize
+        unit_dim, most = self.plan.variant.storage_of(tensor).unit_dim, ALIGNMENT // 2 // itemsize
+        strides = [self.host.stride(tensor, dim, tidy=False) for dim in range(len(tensor.sizes)) if dim != unit_dim]
+        common = ", ".join([str(most), f"{given}.data_ptr() // {itemsize}", *strides])
+        self.units[tensor] = unit = self.names.fresh(f"{tensor.name}_vector")
+        self.add(Parameter(unit, "constexpr", f"math.gcd({common})", "tl.constexpr", usual=most))
+        self.prologue[name] = f"aligned({name}, {unit} * {itemsize})"
 
     def stride(self, tensor: Tensor, dim: int) -> str:
         """An aligned stride is passed in units of 16 bytes, so that Triton can see that it is aligned."""
         stride, hint = self.host.stride(tensor, dim, tidy=False), f"{tensor.name}_stride{dim}"
+        if tensor in self.units and not stride.isdigit():
+            name = self.scalar(hint, I64, stride)
+            self.prologue[name] = f"{name} // {self.units[tensor]} * {self.units[tensor]}"
+            return name
         if stride.isdigit() or not self.plan.variant.storage_of(tensor).aligned:
             return self.scalar(hint, I64, stride)
         unit = ALIGNMENT // tensor.dtype.itemsize

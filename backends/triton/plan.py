@@ -12,7 +12,8 @@ from tilec.backends.triton.barriers import insert_barriers
 from tilec.backends.triton.operands import Pipeliner, leading_to_dots, protect_operands
 from tilec.backends.triton.pins import pin_vectors
 from tilec.backends.triton.prefetch import prefetch_vectors
-from tilec.backends.triton.survey import Survey, byte_size, elements
+from tilec.backends.triton.sparse import skip_idle_iterations
+from tilec.backends.triton.survey import Survey, byte_size, elements, reads_its_stores
 from tilec.backends.triton.targets import (
     ADA,
     BLACKWELL,
@@ -53,7 +54,7 @@ from tilec.ir.verify import Checks, program_problems, refuse
 from tilec.ir.walk import results, walk, written
 from tilec.passes import lower, options_of
 from tilec.schedule import GridSchedule, Schedule
-from tilec.variant import ALIGNMENT, Variant
+from tilec.variant import ALIGNMENT, WORD, Variant
 
 _MOST_ELEMENTS = 2**20  # Triton's limit on a tile
 _MOST_THREADS = 1024  # in a block
@@ -74,7 +75,7 @@ class Descriptor:
 
 
 def plan_launches(variant: Variant, schedule: Schedule) -> tuple[Program, list[Plan]]:
-    program = lower(variant, schedule)
+    program = lower(variant, schedule, peels=True)
     bounds = Bounds(program, variant.wide)
     grids = [op for op in program.body if isinstance(op, Grid)]
     return program, [Plan(variant, program, bounds, grid, options_of(grid, schedule)) for grid in grids]
@@ -110,6 +111,7 @@ class Plan:
         self.pointers = list(dict.fromkeys(op.tensor for op in by_pointer))
         needed = dict.fromkeys([*scalar_inputs(program, grid), *self._sizes_in_masks(by_pointer)])
         self.scalars = [value for value in needed if value not in self.constants]
+        self.in_words = list(dict.fromkeys(op.tensor for op in by_pointer if self.is_in_words(op)))
         self.vectors = self._vector_scalars(by_pointer)
 
     def _check_stages(self) -> None:
@@ -126,6 +128,12 @@ class Plan:
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         optional = {"maxnreg": self.registers, "launch_pdl": self.overlaps}
         return options | {name: value for name, value in optional.items() if value}
+
+    def stages_of(self, loop: For) -> int | None:
+        """What a loop must say for itself. By default Triton gives the launch's stages to the loops that have dots."""
+        if self.stages > 1 and reads_its_stores(loop):
+            return 1
+        return self.stages if self.stages > 1 and loop in self.survey.streaming_loops else None
 
     def size(self, axis: Axis) -> int:
         """Triton's axes are powers of two."""
@@ -147,6 +155,7 @@ class Plan:
         """The grid after this backend's own passes."""
         passes: dict[str, Callable[[Block], Block]] = {"pin_vectors": pin_vectors}
         if self.stages > 1:
+            passes["skip_idle_iterations"] = partial(skip_idle_iterations, host=program.body)
             passes["prefetch_vectors"] = prefetch_vectors
         if self.stages > 1 and has_asynchronous_dots(self.variant.target):
             pipeliner = Pipeliner(
@@ -180,12 +189,18 @@ class Plan:
             return False
         return self.bounds.multiple(index.offset) * op.result.dtype.itemsize >= ALIGNMENT
 
+    def is_in_words(self, op: Load | Store) -> bool:
+        """Whether the rows of a tile are contiguous, and their tensor is aligned to 4 or 8 bytes but not to 16."""
+        storage = self.variant.storage_of(op.tensor)
+        index = None if storage.unit_dim is None else op.indices[storage.unit_dim]
+        return storage.alignment == WORD and isinstance(index, Span) and op.tensor.dtype.itemsize <= WORD
+
     def _keeps_wgmmas_in_flight(self, loop: For) -> bool:
         accumulating = any(isinstance(op, Dot) and self.survey.only_accumulates(op) for op in loop.body)
         return self.uses_wgmma and self.stages > 1 and accumulating
 
     def _pipelined_loads(self) -> list[Load]:
-        steps = filter(self.survey.is_pipelined, self.survey.steps)
+        steps = filter(self.survey.is_pipelined, self.survey.steps if self.survey.dots else ())
         loads = [each.op for each in steps if isinstance(each.op, Load)]
         if self.capability < BLACKWELL:
             return loads
@@ -237,7 +252,8 @@ class Plan:
             and op.result.dtype != E8M0
             and len(op.indices) <= _TMA_RANK
             and len(spans) == len(op.result.shape) == 2
-            and all(self.size(axis) <= _TMA_BOX for axis in op.result.shape)
+            # Triton itself cuts the contiguous axis into boxes of one swizzle's width.
+            and all(self.size(span.axis) <= _TMA_BOX for dim, span in spans.items() if dim != storage.unit_dim)
             and byte_size(op.result, self.size) >= _SMALLEST_TMA_BYTES
         )
         if not suits:
@@ -281,7 +297,7 @@ class Plan:
         for op in accesses:
             storage = self.variant.storage_of(op.tensor)
             span = None if storage.unit_dim is None else op.indices[storage.unit_dim]
-            if storage.unit_dim is None or not storage.aligned or not isinstance(span, Span):
+            if storage.unit_dim is None or not isinstance(span, Span) or not (storage.aligned or self.is_in_words(op)):
                 continue
             pending, seen = [span.offset, op.tensor.sizes[storage.unit_dim]], set()
             each: Range | None = self.ranges.get(span.axis)

@@ -22,7 +22,7 @@ from tilec.ir.walk import definitions, expand, substitute, uses, written
 
 def prefetch_vectors(body: Block) -> Block:
     stored = written(body)
-    return expand(body, lambda op: _prefetched(op, stored) if isinstance(op, For) else [op])
+    return expand(body, lambda op: _prefetched(op, stored) if type(op) is For else [op])
 
 
 def _prefetched(loop: For, stored: Collection[Tensor]) -> Iterator[Op]:

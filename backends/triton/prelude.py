@@ -115,6 +115,19 @@ def element(x, index, count):
 
 
 @triton.jit
+def aligned(pointer, size: tl.constexpr):
+    """`pointer`, which is a multiple of `size`. Triton ignores such a hint on a parameter itself."""
+    return tl.multiple_of((pointer.to(tl.int64) // size * size).to(pointer.dtype), size)
+
+
+@triton.jit
+def lowest_bit(bits):
+    """The place of the lowest bit that is set, which is the exponent of that bit as a float."""
+    exponent = (bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255
+    return exponent - 127
+
+
+@triton.jit
 def latter(a, b):
     return b
 

@@ -10,9 +10,10 @@ from typing import Any
 from tilec.analysis.grid import Workload, lengths_at
 from tilec.backends.plain import VARIATIONS, plain_schedule
 from tilec.backends.triton.cost_model import Tiled
+from tilec.backends.triton.sparse import without_skipped_branches
 from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, next_power_of_two
 from tilec.backends.triton.targets import lanes_of
-from tilec.ir import For, Grid, If, Range, Value
+from tilec.ir import For, Grid, If, Program, Range, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import Number
 from tilec.passes import canonical
@@ -73,7 +74,7 @@ class _Chooser:
         tile_sizes(variant.program, {**self.usual, **pinned.tiles})
         program = canonical(variant, self.usual)
         known = evaluate_host(program, read_sizes(program, sizes), lambda _: _USUAL_TILE)
-        self.grids = [_GridChooser(variant, op, known) for op in program.body if isinstance(op, Grid)]
+        self.grids = [_GridChooser(variant, program, op, known) for op in program.body if isinstance(op, Grid)]
 
     def complete(self, pinned: Schedule, room: float = 1) -> Schedule:
         tiles, options = dict(pinned.tiles), dict(enumerate(pinned.grids))
@@ -90,13 +91,15 @@ def _extents(grid: Grid, host: Mapping[Value, Number]) -> dict[Range, int]:
 
 
 class _GridChooser:
-    def __init__(self, variant: Variant, grid: Grid, host: Mapping[Value, Number]) -> None:
+    def __init__(self, variant: Variant, program: Program, grid: Grid, host: Mapping[Value, Number]) -> None:
+        can_split = isinstance(reduction_loop(grid), For)
+        grid = replace(grid, body=without_skipped_branches(grid.body, program.body))
         self.workload, extents = Workload(grid, host, variant), _extents(grid, host)
         self.variant, self.target, self.survey = variant, variant.target, Survey(grid)
         self.runs = all(extents[each] for each in grid.ranges)
         self.extents = {each: max(extent, 1) for each, extent in extents.items()}
         loop = reduction_loop(grid)
-        self.loop = loop if isinstance(loop, For) else None
+        self.loop = loop if can_split and isinstance(loop, For) else None
         self.longest: dict[str, int] = {}  # for each tiling that a schedule sizes, the largest size that is of use
         for each in self.survey.ranges:
             if name := _tiling_name(each):

@@ -46,7 +46,9 @@ class Survey(GridAnalysis):
         self._byte_depths = {dot.a.shape[1] for dot in self.dots if dot.a.dtype.itemsize == 1}
         self.tiles = [value for each in self.steps for value in results(each.op) if value.shape]
         self._feeding = self._ancestors([value for dot in self.dots for value in (dot.a, dot.b)])
-        loops = filter(_can_pipeline, self.loops)
+        plain = list(filter(_can_pipeline, self.loops))
+        self.streaming_loops = [] if self.dots else plain
+        loops = [loop for loop in plain if not self.dots or any(isinstance(op, Dot) for op in loop.body)]
         self._in_pipelines = {op for loop in loops for op in loop.body}
         self._products: set[Value] = set()  # and what is computed from them elementwise
         for each in self.steps:
@@ -63,8 +65,9 @@ class Survey(GridAnalysis):
         return isinstance(op, Load)
 
     def is_pipelined(self, each: Step) -> bool:
-        """Triton prefetches the loads that a dot of the same loop depends on."""
-        return isinstance(each.op, Load) and each.op in self._in_pipelines and each.op.result in self._feeding
+        """Triton prefetches the loads that a dot of the same loop depends on, and all those of a streaming loop."""
+        op = each.op
+        return isinstance(op, Load) and op in self._in_pipelines and (op.result in self._feeding or not self.dots)
 
     def padded(self, axis: Axis, size: int) -> int:
         least = SMALLEST_DOT_AXIS * (2 if axis in self._byte_depths else 1) if axis in self.dot_axes else 1
@@ -121,5 +124,4 @@ def reads_its_stores(loop: For) -> bool:
 
 
 def _can_pipeline(loop: For) -> bool:
-    plain = not any(isinstance(op, (For, Barrier)) for op in walk(loop.body)) and not reads_its_stores(loop)
-    return plain and any(isinstance(op, Dot) for op in loop.body)
+    return not any(isinstance(op, (For, Barrier)) for op in walk(loop.body)) and not reads_its_stores(loop)

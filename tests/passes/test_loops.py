@@ -241,3 +241,28 @@ def test_the_backends_run_what_the_passes_make(statement, device):
     on_device = {name: item.to(device) if torch.is_tensor(item) else item for name, item in arguments.items()}
     result = product.with_schedule(tilec.Schedule(tiles))(**on_device)
     torch.testing.assert_close(result.cpu(), expected, rtol=1e-5, atol=1e-4)
+
+
+SOFTMAX = """
+    out = tc.empty([M, N])
+    for m in tc.grid(tc.tiles(M)):
+        peak, total = tc.full([m], -tc.inf), tc.zeros([m])
+        for n in tc.tiles(N):
+            scores = tc.where(m.index[:, None] >= n.index, {}, -tc.inf)
+            new = tc.maximum(peak, tc.max(scores, axis=1))
+            peak, total = new, total * tc.exp(peak - new) + tc.sum(tc.exp(scores - new[:, None]), axis=1)
+        out[m, :] = tc.where(tc.arange(N) == 0, peak[:, None], total[:, None])
+    return out
+"""
+
+
+@pytest.mark.parametrize("c", [0.3, -0.3, 0.0, math.inf, math.nan])
+@pytest.mark.parametrize("scores", ["(a[m, :] @ b[:, n]) * c", "(a[m, :] @ b[:, n]) / c", "0.2 * (a[m, :] @ b[:, n])"])
+def test_a_softmax_scales_each_score_once_whatever_the_sign(scores, c):
+    unmasked, _ = compared(SOFTMAX.format(scores), inputs(M=45, K=5, N=45, c=c)).loops
+    on_matrices = [op.function for op in unmasked.body if isinstance(op, Map) and len(op.result.shape) == 2]
+    assert on_matrices == ["mul", "sub", "exp2"]
+
+
+def test_a_negative_constant_stays_inside_the_maximum():
+    compared(SOFTMAX.format("-0.2 * (a[m, :] @ b[:, n])"), inputs(M=45, K=5, N=45))

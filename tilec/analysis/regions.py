@@ -92,7 +92,7 @@ class Regions:
             return None if self._every else EVERYWHERE
 
     def _solved(self, condition: Value, truth: bool) -> Region | None:
-        if self._is_at_hand(condition):
+        if self.is_at_hand(condition):
             return self._gate(condition, truth)
         match self._definition(condition):
             case Arrange(operand=operand):
@@ -154,7 +154,7 @@ class Regions:
         """A scalar that no element of `value` passes, in any iteration."""
         if value.dtype != I64 or value in self.varying:
             raise _Unsolved
-        if self._is_at_hand(value):
+        if self.is_at_hand(value):
             return value
         match self._exact_definition(value):
             case Iota():
@@ -179,7 +179,8 @@ class Regions:
         ends = (self.range.stop, self.range.start)
         return Region(high=self._apply("where", condition, *(ends if truth else ends[::-1])))
 
-    def _is_at_hand(self, value: Value) -> bool:
+    def is_at_hand(self, value: Value) -> bool:
+        """Whether `value` is a scalar that may be used before the loop."""
         return not (value.shape or value in self.own or value in self.varying or value in self.unusable)
 
     def _definition(self, value: Value) -> Op | None:
@@ -190,7 +191,7 @@ class Regions:
         return self._definition(value) if value.dtype == I64 and self._interval(value).within(_MODERATE) else None
 
     def _positive(self, value: Value) -> Value:
-        if not self._is_at_hand(value) or self._interval(value).low < 1:
+        if not self.is_at_hand(value) or self._interval(value).low < 1:
             raise _Unsolved
         return value
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from tilec.ir import Grid, Program
 from tilec.ir.verify import Checks, program_problems, refuse
 from tilec.passes.algebra import algebra
-from tilec.passes.loops import split_masked_loops, unswitch
+from tilec.passes.loops import peel_short_tiles, split_masked_loops, unswitch
 from tilec.passes.mask import mask
 from tilec.passes.narrow import narrow
 from tilec.passes.repeat import load_repeats
 from tilec.passes.reshape import align_reshapes
 from tilec.passes.simplify import simplify
+from tilec.passes.softmax import fold_scales
 from tilec.passes.specialise import specialise, tilings
 from tilec.passes.split import split
 from tilec.schedule import GridSchedule, Schedule
@@ -36,17 +37,20 @@ def canonical(variant: Variant, tiles: Mapping[str, int]) -> Program:
     )
 
 
-def lower(variant: Variant, schedule: Schedule) -> Program:
+def lower(variant: Variant, schedule: Schedule, peels: bool = False) -> Program:
     """The variant's program with sized tiles, masked padding and narrow integers.
 
     Every `Const` of the result is in the host program, and is meant to be printed where it is used.
+    A backend that cannot peel a loop's short last tile by itself asks for that with `peels`.
     """
     return _run(
         canonical(variant, schedule.tiles),
         ("reshape", align_reshapes),
         ("split", lambda program: split(program, schedule)),
         ("split_masked_loops", lambda program: split_masked_loops(program, variant.wide)),
+        ("fold_scales", fold_scales),
         ("mask", mask),
+        ("peel_short_tiles", lambda program: peel_short_tiles(program, variant.wide) if peels else program),
         ("narrow", lambda program: narrow(program, variant.wide)),
         ("simplify", simplify),  # `mask` and `narrow` leave behind what they replaced, and a cast at each use
     )

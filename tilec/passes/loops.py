@@ -26,17 +26,18 @@ from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import Dataflow, read_after_write
 from tilec.analysis.grid import axes_of
 from tilec.analysis.regions import EVERYWHERE, Region, Regions
-from tilec.ir import BOOL, Arrange, Axis, Block, Const, Dot, For, Grid, If, Map, Op, Program, Range, Value
+from tilec.ir import BOOL, Arrange, Axis, Block, Const, Dot, For, Grid, If, Map, Mask, Op, Program, Range, Reduce, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, map_blocks, substitute, walk
 from tilec.passes.rebuild import copied
 from tilec.passes.simplify import Simplifier, simplify
+from tilec.passes.softmax import made_positive, scale_of, scaled_product
 
 _MOST_CONDITIONS = 3  # of one loop, each of which may double it
 _MOST_TRIED = 16  # conditions of one loop, as each try folds its whole body
 _FEWEST_ITERATIONS = 4  # a loop that is no longer than this is not worth a second copy
 
-_Facts = Mapping[Value, bool]
+_Facts = Mapping[Value, bool | Value]  # the truth of every element of a condition, or a value that is equal
 
 
 def unswitch(program: Program, wide: bool) -> Program:
@@ -50,6 +51,11 @@ def unswitch(program: Program, wide: bool) -> Program:
 
 def split_masked_loops(program: Program, wide: bool) -> Program:
     return _rewritten(program, wide, _Cutter.unmasked)
+
+
+def peel_short_tiles(program: Program, wide: bool) -> Program:
+    """After `mask`, gives a short last tile a loop of its own, if its padding would need a mask on a matrix."""
+    return _rewritten(program, wide, _Cutter.peeled)
 
 
 def _rewritten(program: Program, wide: bool, rule: Callable[[_Cutter, For], Block | None]) -> Program:
@@ -127,11 +133,11 @@ class _Cutter:
                     continue
                 is_exact = regions.surely(condition, truth) == outer
                 facts = {condition: truth} if is_exact else {}
-                if self.is_idle(loop, {condition: not truth}):
+                if is_idle(loop, {condition: not truth}, self.program.body):
                     tried.add((loop.range.index, condition))
                     return self.trimmed(loop, regions, outer, facts)
                 holds_dot = condition in branches and _has((branches[condition],), Dot)
-                if is_exact and holds_dot and _can_be_copied(loop) and not self.is_idle(loop, facts):
+                if is_exact and holds_dot and _can_be_copied(loop) and not is_idle(loop, facts, self.program.body):
                     return self.cut(loop, regions, outer, facts, {condition: not truth})
         return None
 
@@ -141,14 +147,37 @@ class _Cutter:
         if regions is None:
             return None
         common: Region | None = EVERYWHERE
-        facts = {}
+        facts: dict[Value, bool | Value] = {}
         for mask, truth in masks.items():
             for part in self.conjuncts(mask, truth):
                 if (region := regions.surely(part, truth)) is not None:
                     common, facts[part] = regions.intersection(common, region), truth
         if common is None or regions.varying.isdisjoint(facts):
             return None
+        # The masked loop can take any iteration, so the other may also count on its scales being positive.
+        for scale in filter(regions.is_at_hand, self.scales(loop)):
+            facts[scale], is_equal = made_positive(regions.builder, scale)
+            common = regions.intersection(common, regions.surely(is_equal, True))
+        assert common is not None
         return self.cut(loop, regions, common, facts, {})
+
+    def scales(self, loop: For) -> list[Value]:
+        """The run-time factors of the products in a loop that takes a maximum."""
+        if not any(isinstance(op, Reduce) and op.kind == "max" for op in loop.body):
+            return []
+        scaled = (scaled_product(op.result, self.definitions) for op in loop.body if isinstance(op, Map))
+        scales = dict.fromkeys(scale_of(op) for op in scaled if op)
+        return [scale for scale in scales if not isinstance(self.definitions.get(scale), Const)]
+
+    def peeled(self, loop: For) -> Block | None:
+        each = loop.range
+        masks = (op for op in walk(loop.body) if isinstance(op, Mask) and len(op.result.shape) > 1)
+        if not any(op.result.shape[op.dim] == each.axis for op in masks) or not _can_be_copied(loop):
+            return None
+        follows_cut = any(other.range.full and loop.initial == other.results for other in _loops(self.program.body))
+        if follows_cut or self.bounds.is_full(each) or self.is_short(each) or not (regions := self.regions(loop)):
+            return None
+        return self.cut(loop, regions, Region(high=each.stop), {}, {})
 
     def masks(self, loop: For) -> dict[Value, bool]:
         """The conditions that put a constant in place of some elements, with the truth at which they do not."""
@@ -193,13 +222,6 @@ class _Cutter:
         elif op.function in ("add", "sub") and (number := self.bounds.constant(op.operands[1])) is not None:
             shift = number if op.function == "add" else -number
             yield from ((base, offset + shift) for base, offset in self.offsets(op.operands[0], through, depth - 1))
-
-    def is_idle(self, loop: For, facts: _Facts) -> bool:
-        """Whether an iteration changes nothing if the facts hold."""
-        assumed, simplifier = _assuming(loop, facts), Simplifier()
-        simplifier.visit((*(op for op in self.program.body if isinstance(op, Const)), *assumed.body))
-        has_effect = any(op.has_effect for op in walk(simplifier.scopes[0].ops))
-        return not has_effect and simplifier.resolve(assumed.yields) == loop.carried
 
     def trimmed(self, loop: For, regions: Regions, region: Region, facts: _Facts) -> Block:
         build, each = regions.builder, loop.range
@@ -252,12 +274,20 @@ def _index_at(build: Builder, each: Range, position: Value) -> Value:
 def _assuming(loop: For, facts: _Facts) -> For:
     """The loop with constants in place of these conditions."""
     build = Builder(loop.location)
-    constants = {condition: build.const(truth, BOOL) for condition, truth in facts.items()}
+    constants = {value: fact if isinstance(fact, Value) else build.const(fact, BOOL) for value, fact in facts.items()}
     for condition, constant in constants.items():
-        if condition.shape:
+        if condition.shape != constant.shape:
             constants[condition] = build.define(Arrange(replace(condition), constant, (), location=loop.location))
 
     def replaced(block: Block) -> Block:
         return tuple(map_blocks(substitute(op, constants), replaced) for op in block)
 
     return replace(loop, body=(*build.finish(), *replaced(loop.body)))
+
+
+def is_idle(loop: For, facts: _Facts, host: Block) -> bool:
+    """Whether an iteration changes nothing if the facts hold. `host` is the program's body."""
+    assumed, simplifier = _assuming(loop, facts), Simplifier()
+    simplifier.visit((*(op for op in host if isinstance(op, Const)), *assumed.body))
+    has_effect = any(op.has_effect for op in walk(simplifier.scopes[0].ops))
+    return not has_effect and simplifier.resolve(assumed.yields) == loop.carried

@@ -306,11 +306,13 @@ class Simplifier:
         return self.apply(op, "div", self.constant(1, base.dtype), base) if exponent == -1 else None
 
     def offset_identity(self, op: Map) -> Value | None:
-        """`(a + b) - a` is `b`, and the indices of one tile compare as their positions in it do."""
+        """`(a + b) - a` and `a + (b - a)` are `b`, and a tile's indices compare as their positions in it do."""
         left, right = op.operands
         if op.function == "sub":
             return self.constant(0, left.dtype) if left is right else self.terms(left).get(right)
         first, second = self.definitions.get(left), self.definitions.get(right)
+        if op.function == "add" and isinstance(second, Map) and second.function == "sub" and second.operands[1] is left:
+            return second.operands[0]
         if op.function not in _COMPARISONS or not isinstance(first, Arrange) or not isinstance(second, Arrange):
             return None
         first_terms, second_terms = self.terms(first.operand), self.terms(second.operand)
