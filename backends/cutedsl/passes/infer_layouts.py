@@ -47,6 +47,7 @@ class LayoutInference:
         self.reduced |= {op.operands[0].shape[op.dim] for op in ops if isinstance(op, Fold)}
         self.has_dots = any(isinstance(op, Dot) for op in ops)
         accesses = [(op.access.shape, op.access) for op in ops if isinstance(op, (LoadGlobal, StoreGlobal))]
+        accesses.sort(key=lambda pair: plan.contiguous(pair[1]) is None)  # A strided access is slow in any layout.
         accesses.sort(key=lambda pair: (-len(pair[0]), -prod(self.geometry.extents(pair[0]))))
         self.references: dict[Shape, Layout] = {}  # the best layout for the first access of each shape, largest first
         for shape, access in accesses:

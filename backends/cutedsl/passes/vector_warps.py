@@ -86,7 +86,8 @@ class _Vectors:
         for op in walk(body):
             if isinstance(op, (For, If, Window)):
                 seeds += [value for value in results(op) if value.shape]
-            if isinstance(op, For):
+            # Every role can repeat a loop with no dot, such as a search for the bounds of the main one.
+            if isinstance(op, For) and any(isinstance(inner, Dot) for inner in walk(op.body)):
                 seeds += op.carried
         return dataflow.dependents([*seeds, *read_after_write(body)])
 

@@ -45,9 +45,7 @@ def _vectorised(body: Block, plan: Plan) -> Block:
         limits = [limit for limit in (index.offset, index.low, index.high) if limit]
         known = {each: int(constants[each]) if each in constants else plan.bounds.constant(each) for each in limits}
         vector = gcd(run, ALIGNMENT // tensor.dtype.itemsize, *(number or 0 for number in known.values()))
-        unknown = [limit for limit in limits if known[limit] is None]
-        if index.offset in unknown and plan.bounds.multiple(index.offset) % vector == 0:
-            unknown.remove(index.offset)
+        unknown = [limit for limit in limits if known[limit] is None and plan.bounds.multiple(limit) % vector]
         if vector == 1 or not unknown:
             return (replace(op, vector=vector),)
         return _either(op, vector, unknown)
