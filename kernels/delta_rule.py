@@ -1,4 +1,4 @@
-"""The gated delta rule: decode and prefill."""
+"""The gated delta rule and KDA: decode and prefill."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import torch
 
 import tilec as tc
 from tilec.kernels.keywords import check_keywords, warn
+from tilec.kernels.segments import delta_span
 
 _kernels = tc.load(Path(__file__).with_name("gdn_decode.tile"))
-_prefill = tc.load(Path(__file__).with_name("gdn_prefill.tile")).gdn_prefill
+gdn_prefill = tc.load(Path(__file__).with_name("gdn_prefill.tile")).gdn_prefill
+kda_prefill = tc.load(Path(__file__).with_name("kda_prefill.tile")).kda_prefill
 
 # The keywords of other libraries' functions of these names that would change the result, and their neutral values.
 _UNSUPPORTED_IN_DECODE: dict[str, object] = {
@@ -37,6 +39,7 @@ _UNSUPPORTED_IN_PREFILL: dict[str, object] = {
     "beta_is_logit": False,
 }
 _HARMLESS_IN_PREFILL = ("chunk_size", "chunk_offsets")
+_HARMLESS_IN_KDA = ("chunk_size", "chunk_indices")
 _STATE_ORDER = "SGLang and vLLM keep states as [sequences, HV, V, K], which needs state_v_first=True here"
 
 
@@ -131,32 +134,107 @@ def chunk_gated_delta_rule(
         check_keywords(
             chunk_gated_delta_rule, ignored, _UNSUPPORTED_IN_PREFILL, _HARMLESS_IN_PREFILL, allow_misspelling=True
         )
-    for name, flag in (
-        ("output_final_state", output_final_state),
-        ("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel),
-    ):
-        if isinstance(flag, torch.Tensor) and flag.ndim > 0:
-            hint = "the positions are fla-core's, which differ from SGLang's and vLLM's after initial_state"
-            raise tc.ArgumentError(f"{name} must be a bool, not a tensor", hint=hint)
     if cp_context is not None or return_intermediate_states or head_first:
         raise NotImplementedError("cp_context, return_intermediate_states and head_first are not supported")
-    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
-        raise tc.ArgumentError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
     if not use_gate_in_kernel:
         A_log = dt_bias = None
     elif A_log is None:
         raise tc.ArgumentError("use_gate_in_kernel needs A_log")
     keys_first = not (state_v_first or transpose_state_layout)
-    has_states = initial_state is not None or output_final_state
+    has_states = initial_state is not None or output_final_state is not False
     if keys_first and has_states and ignored.get("chunk_offsets") is not None:
         warn(f"chunk_gated_delta_rule: `chunk_offsets` is not fla-core's keyword. {_STATE_ORDER}")
+    return _prefill(
+        gdn_prefill, (q, k, v, g, beta), scale, initial_state, cu_seqlens, (A_log, dt_bias),
+        _most_beta(use_beta_sigmoid_in_kernel, allow_neg_eigval), use_qk_l2norm_in_kernel, output_final_state,
+        keys_first,
+    )  # fmt: skip
+
+
+def chunk_kda(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    scale: float | None = None,
+    initial_state: torch.Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    cu_seqlens_cpu: torch.Tensor | None = None,
+    cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    transpose_state_layout: bool = False,
+    **ignored: object,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Prefill with a decay for each key channel, `g` `[B, T, HV, K]`, and fla-core's arguments.
+
+    The rest is as for `chunk_gated_delta_rule`. Any decay is safe, so `safe_gate` changes nothing.
+    """
+    if ignored:
+        check_keywords(chunk_kda, ignored, _UNSUPPORTED_IN_PREFILL, _HARMLESS_IN_KDA, allow_misspelling=True)
+    if cp_context is not None or return_intermediate_states:
+        raise NotImplementedError("cp_context and return_intermediate_states are not supported")
+    if g.ndim != 4:
+        raise tc.ArgumentError(f"g must be [B, T, HV, K], not {list(g.shape)}")
+    if lower_bound is not None and not lower_bound < 0:
+        raise tc.ArgumentError(f"lower_bound must be negative, not {lower_bound}")
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    elif A_log is None:
+        A_log = g.new_zeros(g.shape[2])
+    if dt_bias is not None and dt_bias.shape == (g.shape[2] * g.shape[3],):
+        dt_bias = dt_bias.unflatten(0, g.shape[2:])
+    return _prefill(
+        kda_prefill, (q, k, v, g, beta), scale, initial_state, cu_seqlens, (A_log, dt_bias),
+        _most_beta(use_beta_sigmoid_in_kernel, allow_neg_eigval), use_qk_l2norm_in_kernel, output_final_state,
+        not (state_v_first or transpose_state_layout), lower_bound=lower_bound,
+    )  # fmt: skip
+
+
+def _most_beta(use_beta_sigmoid_in_kernel: bool, allow_neg_eigval: bool) -> int | None:
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise tc.ArgumentError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
+    return (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else None
+
+
+def _prefill(
+    kernel: tc.Kernel,
+    inputs: tuple[torch.Tensor, ...],
+    scale: float | None,
+    initial_state: torch.Tensor | None,
+    cu_seqlens: torch.Tensor | None,
+    gate_parameters: tuple[torch.Tensor | None, torch.Tensor | None],
+    most_beta: int | None,
+    normalise: bool,
+    keep_final: bool,
+    keys_first: bool,
+    **options: object,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    _, k, v, _, _ = inputs
+    for name, flag in (("output_final_state", keep_final), ("use_qk_l2norm_in_kernel", normalise)):
+        if isinstance(flag, torch.Tensor) and flag.ndim > 0:
+            hint = "the positions are fla-core's, which differ from SGLang's and vLLM's after initial_state"
+            raise tc.ArgumentError(f"{name} must be a bool, not a tensor", hint=hint)
     if initial_state is not None and initial_state.ndim == 4 and not keys_first:
         initial_state = initial_state.mT
     if scale is None:
         scale = max(k.shape[-1], 1) ** -0.5
-    most_beta = (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else None
-    result = _prefill(
-        q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias, most_beta,
-        bool(use_qk_l2norm_in_kernel), bool(output_final_state), keys_first,
+    result = kernel(
+        *inputs, scale, initial_state, cu_seqlens, *gate_parameters, most_beta, bool(normalise), bool(keep_final),
+        keys_first, delta_span(v), **options,
     )  # fmt: skip
-    return result if output_final_state else (result, None)
+    return result if keep_final else (result, None)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -168,6 +170,156 @@ def chunk_gated_delta_rule(
     return out.view(v.shape), (states if state_v_first else states.mT) if output_final_state else None
 
 
+def chunk_kda(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    lower_bound: float | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if use_gate_in_kernel:
+        biased = g.double() + (0 if dt_bias is None else dt_bias.double().reshape(g.shape[2:]))
+        rate = 1.0 if A_log is None else A_log.double().exp()[:, None]
+        g = -rate * functional.softplus(biased) if lower_bound is None else lower_bound * (rate * biased).sigmoid()
+    return chunk_gated_delta_rule(q, k, v, g, beta, **options)
+
+
+def selective_state_update(
+    state: torch.Tensor,
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    D: torch.Tensor | None = None,
+    z: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    dt_softplus: bool = False,
+    state_batch_indices: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Every argument has its axis of heads or groups."""
+    delta = dt.double() if dt_bias is None else dt.double() + dt_bias.double()
+    delta = functional.softplus(delta) if dt_softplus else delta
+    B, C = (u.double().repeat_interleave(x.shape[1] // u.shape[1], dim=1)[:, :, None] for u in (B, C))
+    y = x.new_zeros(x.shape, dtype=torch.float64)
+    for i, slot in enumerate(range(len(x)) if state_batch_indices is None else state_batch_indices.tolist()):
+        if slot >= 0:
+            updated = state[slot] * torch.exp(delta[i, ..., None] * A) + (delta[i] * x[i])[..., None] * B[i]
+            y[i] = (updated * C[i]).sum(-1) + (0 if D is None else D.double() * x[i])
+            state[slot] = updated
+    return y if z is None else y * functional.silu(z.double())
+
+
+def mamba2_mixer(
+    xBC: torch.Tensor,
+    dt: torch.Tensor,
+    z: torch.Tensor,
+    *,
+    conv_weight: torch.Tensor,
+    conv_bias: torch.Tensor | None = None,
+    A: torch.Tensor,
+    D: torch.Tensor,
+    dt_bias: torch.Tensor,
+    norm_weight: torch.Tensor | None,
+    groups: int,
+    eps: float = 1e-5,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    norm_before_gate: bool = False,
+    norm_groups: int | None = None,
+    token_mask: torch.Tensor | None = None,
+    **sequences: Any,
+) -> torch.Tensor:
+    heads, inner, out = dt.shape[1], z.shape[1], z.new_zeros(z.shape, dtype=torch.float64)
+    for tokens, mixed, initial, final in _convolved_sequences(xBC, conv_weight, conv_bias, **sequences):
+        mixed = mixed if token_mask is None else torch.where(token_mask[tokens, None] != 0, mixed, 0.0)
+        x = mixed[None, :, :inner].unflatten(2, (heads, -1))
+        B, C = mixed[None, :, inner:].unflatten(2, (2, groups, -1)).unbind(2)
+        y, state = mamba_chunk_scan_combined(
+            x, dt[None, tokens], A, B, C, 0, D, None, dt_bias, initial, None, None, True, dt_limit, True
+        )
+        if final is not None:
+            final.copy_(state)
+        y, gate, parts = y[0].flatten(1), functional.silu(z[tokens].double()), norm_groups or groups
+        if norm_weight is None:
+            out[tokens] = y * gate
+        else:
+            normed = _rms_norm(y, parts, eps) * gate if norm_before_gate else _rms_norm(y * gate, parts, eps)
+            out[tokens] = normed * norm_weight
+    return out
+
+
+def delta_mixer(
+    qkv: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    z: torch.Tensor,
+    *,
+    conv_weight: torch.Tensor,
+    A_log: torch.Tensor,
+    dt_bias: torch.Tensor,
+    norm_weight: torch.Tensor,
+    key_heads: int,
+    eps: float = 1e-6,
+    conv_bias: torch.Tensor | None = None,
+    gate: str = "silu",
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    **sequences: Any,
+) -> torch.Tensor:
+    heads, inner, out = b.shape[1], z.shape[1], z.new_zeros(z.shape, dtype=torch.float64)
+    for tokens, mixed, initial, final in _convolved_sequences(qkv, conv_weight, conv_bias, **sequences):
+        q, k = mixed[None, :, :-inner].unflatten(2, (2, key_heads, -1)).unbind(2)
+        o, state = chunk_kda(
+            q, k, mixed[None, :, -inner:].unflatten(2, (heads, -1)), torch.atleast_3d(a)[None, tokens], b[None, tokens],
+            use_gate_in_kernel=True, A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound, initial_state=initial,
+            output_final_state=True, use_qk_l2norm_in_kernel=True, use_beta_sigmoid_in_kernel=True,
+            allow_neg_eigval=allow_neg_eigval, state_v_first=True,
+        )  # fmt: skip
+        if final is not None and state is not None:
+            final.copy_(state)
+        gates = z[tokens].double().sigmoid() if gate == "sigmoid" else functional.silu(z[tokens].double())
+        out[tokens] = _rms_norm(o[0].flatten(1), heads, eps) * norm_weight.repeat(heads) * gates
+    return out
+
+
+def _convolved_sequences(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    conv_states: torch.Tensor | None = None,
+    states: torch.Tensor | None = None,
+    slots: torch.Tensor | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    has_initial_state: torch.Tensor | None = None,
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor | None, torch.Tensor | None]]:
+    """For each sequence but padding: its tokens, their convolution, its initial state and the place for its last."""
+    bounds = list(range(len(x) + 1)) if cu_seqlens is None else cu_seqlens.tolist()
+    for i, slot in enumerate(range(len(bounds) - 1) if slots is None else slots.tolist()):
+        if slot < 0:
+            continue
+        tokens, length = slice(bounds[i], bounds[i + 1]), bounds[i + 1] - bounds[i]
+        place = None if states is None else states[slot : slot + 1]
+        history, initial = x.new_zeros(weight.shape[1] - 1, x.shape[1]), None
+        if conv_states is not None and (has_initial_state is None or has_initial_state[i]):
+            history, initial = conv_states[slot].T, place
+        inputs = torch.cat([history.double(), x[tokens].double()])
+        if conv_states is not None:
+            conv_states[slot] = inputs[length:].T
+        total = torch.stack([inputs[tap : tap + length] * weight[:, tap] for tap in range(weight.shape[1])]).sum(0)
+        yield tokens, functional.silu(total if bias is None else total + bias), initial, place
+
+
+def _rms_norm(y: torch.Tensor, groups: int, eps: float) -> torch.Tensor:
+    y = y.unflatten(1, (groups, -1))
+    return (y * torch.rsqrt(y.square().mean(2, keepdim=True) + eps)).flatten(1)
+
+
 def _bounds(v: torch.Tensor, cu_seqlens: torch.Tensor | None) -> list[int]:
     return [i * v.shape[1] for i in range(len(v) + 1)] if cu_seqlens is None else cu_seqlens.tolist()
 
@@ -185,8 +337,8 @@ def _queries_and_keys(
 def _delta_step(
     state: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, decay: torch.Tensor, beta: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """One token's output, and the state `[HV, V, K]` after it."""
-    state = state * decay[:, None, None]
+    """One token's output, and the state `[HV, V, K]` after it. `decay` is `[HV]` or `[HV, K]`."""
+    state = state * decay.reshape(len(state), 1, -1)
     v_new = beta[:, None] * (v - (state * k[:, None, :]).sum(-1))
     state = state + v_new[..., None] * k[:, None, :]
     return (state * q[:, None, :]).sum(-1), state

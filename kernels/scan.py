@@ -1,9 +1,10 @@
-"""Mamba-2's chunk scan."""
+"""Mamba-2's chunk scan, and its step for one token."""
 
 from __future__ import annotations
 
 import math
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ import torch
 import tilec as tc
 from tilec.kernels.keywords import check_keywords
 from tilec.kernels.scan_gradients import differentiable_scan, scan
+from tilec.kernels.segments import multiprocessors
+
+_update = tc.load(Path(__file__).with_name("mamba2_update.tile")).mamba2_update
 
 _STATE_BYTES = 65536  # The largest state, in x's dtype, that fits in shared memory beside a chunk.
 _LARGEST_CHUNK = 128  # Segments are multiples of this, so that only the last one has a short chunk.
@@ -28,6 +32,14 @@ _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(["return_intermediate_states", "return_track_states"], False),
 }
 _HARMLESS = ("chunk_indices", "chunk_offsets")
+# The same for SGLang's and vLLM's selective_state_update.
+_UNSUPPORTED_IN_UPDATE: dict[str, object] = {
+    **dict.fromkeys(["out", "intermediate_states_buffer", "intermediate_state_indices", "retrieve_parent_token"]),
+    **dict.fromkeys(["dst_state_batch_indices", "num_accepted_tokens", "cu_seqlens", "null_block_id"]),
+    **dict.fromkeys(["disable_state_update", "enable_stochastic_rounding"], False),
+    "pad_slot_id": -1,
+}
+_HARMLESS_IN_UPDATE = ("cache_steps", "cache_philox_rounds")
 
 
 def mamba_chunk_scan_combined(
@@ -87,6 +99,39 @@ def mamba_chunk_scan_combined(
     return y, *states
 
 
+def selective_state_update(
+    state: torch.Tensor,
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    D: torch.Tensor | None = None,
+    z: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    dt_softplus: bool = False,
+    state_batch_indices: torch.Tensor | None = None,
+    **keywords: object,
+) -> torch.Tensor:
+    """Advances `state` `[slots, H, P, N]` in place by one token, with mamba-ssm's arguments. Returns `y`.
+
+    The axis of heads, and that of B's and C's groups, may be left out. A negative index is padding.
+    """
+    if keywords:
+        check_keywords(selective_state_update, keywords, _UNSUPPORTED_IN_UPDATE, _HARMLESS_IN_UPDATE)
+    has_heads = state.ndim > 3
+    state = state if has_heads else state[:, None]
+    x, dt, B, C, z = (_with_axis(each, 3, 1) for each in (x, dt, B, C, z))
+    A, D, dt_bias = _with_axis(A, 3, 0), _with_axis(D, 2, 0), _with_axis(dt_bias, 2, 0)
+    tied = A.stride()[1:] == (0, 0) and dt.stride(-1) == 0 and (dt_bias is None or dt_bias.stride(-1) == 0)
+    y = _update(state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, bool(dt_softplus), tied)
+    return y if has_heads else y[:, 0]
+
+
+def _with_axis(tensor: torch.Tensor | None, rank: int, dim: int) -> Any:
+    return tensor.unsqueeze(dim) if tensor is not None and tensor.ndim == rank - 1 else tensor
+
+
 def _halves(tensor: torch.Tensor | None, dim: int) -> Any:
     return (None, None) if tensor is None else tensor.tensor_split(2, dim)
 
@@ -122,5 +167,4 @@ def _traced_segment_length(scans: int, length: int, device: torch.device) -> int
 
 
 def _blocks_per_wave(device: torch.device) -> int:
-    sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-    return _BLOCKS_PER_SM * sms
+    return _BLOCKS_PER_SM * multiprocessors(device)

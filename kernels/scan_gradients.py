@@ -50,3 +50,25 @@ def _chunk(x: torch.Tensor, B: torch.Tensor) -> int:
 
 
 differentiable_scan = scan.with_backward(_backward)
+
+
+def _packed_backward(
+    dy: torch.Tensor,
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    D: torch.Tensor,
+    dt_bias: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    dt_min: float,
+    dt_max: float,
+) -> dict[str, torch.Tensor | None]:
+    tokens = torch.arange(x.shape[1], dtype=cu_seqlens.dtype, device=x.device)
+    seq_idx = torch.searchsorted(cu_seqlens.contiguous(), tokens, right=True, out_int32=True)[None]
+    found = _backward(dy, x, dt, A, B, C, 0, D, None, None, dt_bias, None, seq_idx, True, dt_min, dt_max)
+    return {name: found[name] for name in ("x", "dt", "A", "B", "C", "D", "dt_bias")}
+
+
+packed_scan = tc.load(Path(__file__).with_name("mamba2_packed.tile")).mamba2_packed.with_backward(_packed_backward)

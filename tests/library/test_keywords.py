@@ -19,6 +19,8 @@ def arguments_of(name):
         PREFILL: prefill_arguments("cpu", length=5),
         DECODE: decode_arguments("cpu"),
         SCAN: scan_arguments("cpu", length=5),
+        "chunk_kda": prefill_arguments("cpu", length=5, g=-torch.rand(1, 5, 2, 32)),
+        "selective_state_update": dict.fromkeys(["x", "dt", "A", "B", "C"], square) | {"state": torch.ones(8, 8, 8)},
         "matmul": {"a": square, "b": square},
         "dual_gemm": {"x": square, "gate_up_weight": square},
         "scaled_matmul": {"a": small, "b": small, "scale_a": one, "scale_b": one},
@@ -30,7 +32,7 @@ def call(name, **keywords):
     return getattr(kernels, name)(**arguments_of(name) | keywords)
 
 
-@pytest.mark.parametrize("name", kernels.__all__)
+@pytest.mark.parametrize("name", [name for name in kernels.__all__ if not name.endswith("_mixer")])  # no namesakes
 def test_an_unknown_keyword_warns_at_the_callers_line(name):
     with pytest.warns(UserWarning, match=f"{name} ignores the unknown keyword `colour`") as caught:
         result = call(name, colour=3)

@@ -86,7 +86,8 @@ class _Loader:
             self.texts[name] = _read(path)
         if name not in self.scopes:
             self.scopes[name] = self.load(self.texts[name], path)[1]
-        known, found = self.scopes[name], {}
+        known = self.scopes[name]
+        found: dict[str, Any] = {}
         for alias in node.names:
             if alias.name == "*":
                 found |= {each: item for each, item in known.items() if not each.startswith("_")}
