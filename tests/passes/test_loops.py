@@ -73,7 +73,9 @@ SUMS = [
     "acc += tc.where(r[m, n] > 0, 0.0, x @ y)",
     "acc += (-x).to(x.dtype) @ y",
     "acc += x @ (y.T * 0.25).to(x.dtype).T",
-    "if at[k.id % 4] != 0:\n    acc -= 3.0 * (x @ y)",
+    "if at[k.id % 4] != 0:\n    acc -= c * (x @ y)",
+    "acc = acc if at[k.id % 4] == 0 else acc + x @ y",
+    "acc -= x @ y if at[k.id % 4] != 0 else 0.0",
     "if at[k.id % 4] != 0:\n    acc -= x @ y\nelse:\n    acc += a[m + 1, k] @ y",
 ]
 
@@ -228,6 +230,7 @@ def test_any_condition_keeps_its_meaning(seed):
     "statement",
     [
         "acc -= c * (x @ y) - a[m + 8, k] @ y",
+        "if at[k.id % 4] != 0:\n    acc += c * (x @ y)",
         "if k.start < m.stop and at[1] > 0:\n    acc -= x @ y",
         "if k.id < at[1]:\n    acc += x @ y\nelse:\n    acc += a[m + 8, k] @ y",
         masking("(m.index[:, None] >= k.index) & (m.index[:, None] - k.index < 200)"),

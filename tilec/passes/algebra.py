@@ -15,12 +15,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tilec.analysis.dataflow import Dataflow, untransposed
-from tilec.ir import BF16, E5M2, F32, Arrange, Block, Const, Dot, For, Grid, If, Load, Map, Op, Program, Value
+from tilec.ir import BF16, BOOL, E5M2, F32, Arrange, Block, Const, Dot, For, Grid, If, Load, Map, Op, Program, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import blocks, definitions, expand, results, substitute, uses, walk, written
 from tilec.passes.dead_code import remove_dead_code
@@ -51,7 +51,15 @@ class _Coefficient(NamedTuple):
         return _Coefficient(self.negative, (*self.steps, step))
 
 
+class _Total(NamedTuple):
+    """An accumulator, and whether any product has been added to it."""
+
+    tile: Value
+    has_terms: Value
+
+
 _Term = tuple[Value, _Coefficient]
+_Totals = dict[_Coefficient, _Total]
 
 
 @dataclass
@@ -108,9 +116,6 @@ class _Algebra:
         rest = self.terms([(loop.yields[position], _Coefficient())], loop.body, found)
         coefficients = {coefficient for _, coefficient in found.products.values()}
         if rest != [(carried, _Coefficient())] or found.is_plain or not 0 < len(coefficients) <= _MOST_ACCUMULATORS:
-            return None
-        # Where a branch may add nothing, an infinite factor must not meet the zero that the sum starts from.
-        if found.has_branches and not all(self.is_finite(step) for each in coefficients for step in each.steps):
             return None
         partial = Dataflow(loop.body).dependents([carried])
         readers = [value for op in walk(loop.body) if op.has_effect for value in uses(op)]
@@ -242,34 +247,35 @@ class _Algebra:
         shapes = {coefficient: dot.result.shape for dot, coefficient in found.products.values()}
         # The starting value needs no registers of its own if an accumulator can begin with it.
         host = min((each for each in shapes if not each.steps), default=None)
-        initial = {each: before.arrange(before.const(0, F32), shape) for each, shape in shapes.items()}
+        starts = {each: before.arrange(before.const(0, F32), shape) for each, shape in shapes.items()}
         if host:
-            initial[host] = before.map("neg", first) if host.negative and self.number(first) != 0 else first
-        carried = {each: Value(F32, shape, result.name) for each, shape in shapes.items()}
-        sums = {each: replace(value) for each, value in carried.items()}
+            starts[host] = before.map("neg", first) if host.negative and self.number(first) != 0 else first
+        initial = {each: _Total(tile, before.const(False, BOOL)) for each, tile in starts.items()}
+        carried, totals = _fresh(initial, result.name), _fresh(initial, result.name)
         body, yields = _accumulated(loop.body, found, carried)
 
+        has_run = after.map("lt", loop.range.start, loop.range.stop)
         total = after.const(0, F32) if host else self.again(first, loop, after)
-        for coefficient, tile in sums.items():
+        for coefficient, (tile, has_terms) in totals.items():
             for step in reversed(coefficient.steps):
-                tile = self.applied(step, tile, loop, after)
+                tile = self.applied(step, tile, has_terms if found.has_branches else has_run, loop, after)
             total = after.map("sub" if coefficient.negative else "add", total, tile)
         after.emit(Map(result, "cast", (total,), location=loop.location))
         return replace(
             loop,
-            results=(*(replace(each) if each is result else each for each in loop.results), *sums.values()),
-            initial=(*loop.initial, *initial.values()),
-            carried=(*loop.carried, *carried.values()),
+            results=(*(replace(each) if each is result else each for each in loop.results), *_values(totals)),
+            initial=(*loop.initial, *_values(initial)),
+            carried=(*loop.carried, *_values(carried)),
             body=body,
-            yields=(*loop.yields, *yields.values()),
+            yields=(*loop.yields, *_values(yields)),
         )
 
-    def applied(self, step: _Step, tile: Value, loop: For, build: Builder) -> Value:
+    def applied(self, step: _Step, tile: Value, has_terms: Value, loop: For, build: Builder) -> Value:
         if step.other is None:
             return build.arrange(tile, tile.shape[::-1], _TRANSPOSED)
         other = self.again(step.other, loop, build)
-        if not self.is_finite(step):  # a loop with no iterations adds nothing, whatever the factor is
-            other = build.map("where", build.map("lt", loop.range.start, loop.range.stop), other, 1.0)
+        if not self.is_finite(step):  # a sum with no terms is zero, whatever the factor is
+            other = build.map("where", has_terms, other, 1.0)
         other = build.arrange(other, tile.shape, step.dims)
         if step.function in ("mul", "div"):
             return build.map(step.function, tile, other)
@@ -299,27 +305,33 @@ def _with_results(op: Op, values: Iterable[Value]) -> Op:
     return replace(op, **changes)  # type: ignore[arg-type]
 
 
-def _accumulated(
-    block: Block, found: _Sum, before: Mapping[_Coefficient, Value]
-) -> tuple[Block, dict[_Coefficient, Value]]:
+def _fresh(totals: _Totals, name: str) -> _Totals:
+    return {key: _Total(replace(tile, name=name), Value(BOOL, name="has_terms")) for key, (tile, _) in totals.items()}
+
+
+def _values(totals: _Totals) -> list[Value]:
+    return [value for total in totals.values() for value in total]
+
+
+def _accumulated(block: Block, found: _Sum, before: _Totals) -> tuple[Block, _Totals]:
     """`block` with each product also added to its coefficient's accumulator, and the accumulators at its end."""
-    build, sums = Builder(), dict(before)
+    build, totals = Builder(), dict(before)
     for op in block:
+        build.location = op.location
         if isinstance(op, Dot) and op.result in found.products:
             dot, coefficient = found.products[op.result]
-            build.location = op.location
-            a, b = _facing(build, dot.a, op.a), _facing(build, dot.b, op.b)
-            total = sums[coefficient]
-            sums[coefficient] = build.define(replace(dot, result=replace(total), a=a, b=b, accumulator=total))
+            a, b, tile = _facing(build, dot.a, op.a), _facing(build, dot.b, op.b), totals[coefficient].tile
+            tile = build.define(replace(dot, result=replace(tile), a=a, b=b, accumulator=tile))
+            totals[coefficient] = _Total(tile, build.const(True, BOOL))
         elif isinstance(op, If) and found.parts.intersection(op.results):
-            then, first = _accumulated(op.then, found, sums)
-            otherwise, second = _accumulated(op.otherwise, found, sums)
-            sums = {coefficient: replace(value) for coefficient, value in sums.items()}
-            op = replace(op, results=(*op.results, *sums.values()), then=then, otherwise=otherwise)
-            op = replace(op, then_yields=(*op.then_yields, *first.values()))
-            op = replace(op, otherwise_yields=(*op.otherwise_yields, *second.values()))
+            then, first = _accumulated(op.then, found, totals)
+            otherwise, second = _accumulated(op.otherwise, found, totals)
+            totals = _fresh(totals, op.results[0].name)
+            op = replace(op, results=(*op.results, *_values(totals)), then=then, otherwise=otherwise)
+            op = replace(op, then_yields=(*op.then_yields, *_values(first)))
+            op = replace(op, otherwise_yields=(*op.otherwise_yields, *_values(second)))
         build.emit(op)
-    return build.finish(), sums
+    return build.finish(), totals
 
 
 def _facing(build: Builder, tile: Value, operand: Value) -> Value:

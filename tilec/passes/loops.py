@@ -28,7 +28,7 @@ from tilec.analysis.grid import axes_of
 from tilec.analysis.regions import EVERYWHERE, Region, Regions
 from tilec.ir import BOOL, Arrange, Axis, Block, Const, Dot, For, Grid, If, Map, Mask, Op, Program, Range, Reduce, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import definitions, expand, map_blocks, substitute, walk
+from tilec.ir.walk import definitions, expand, map_blocks, substitute, users, walk
 from tilec.passes.rebuild import copied
 from tilec.passes.simplify import Simplifier, simplify
 from tilec.passes.softmax import made_positive, scale_of, scaled_product
@@ -41,6 +41,7 @@ _Facts = Mapping[Value, bool | Value]  # the truth of every element of a conditi
 
 
 def unswitch(program: Program, wide: bool) -> Program:
+    program = _with_branches(program)
     tried: set[tuple[Value, Value]] = set()  # a loop's index and a condition that has given it bounds
     for _ in range(_MOST_CONDITIONS):
         before, program = program, _rewritten(program, wide, lambda cutter, loop: cutter.unswitched(loop, tried))
@@ -56,6 +57,31 @@ def split_masked_loops(program: Program, wide: bool) -> Program:
 def peel_short_tiles(program: Program, wide: bool) -> Program:
     """After `mask`, gives a short last tile a loop of its own, if its padding would need a mask on a matrix."""
     return _rewritten(program, wide, _Cutter.peeled)
+
+
+def _with_branches(program: Program) -> Program:
+    """`acc + a @ b if live else acc` is a select, which computes both of its arms. This makes it skip the dot."""
+    defined, readers = definitions(program.body), users(program.body)
+    zeros = {op.result for op in program.body if isinstance(op, Const) and op.value == 0}
+    branches: dict[Op, Block] = {}
+    for loop in _loops(program.body):
+        for op in loop.body:
+            if not isinstance(op, Map) or op.function != "where" or op.operands[0].shape:
+                continue
+            condition, *arms = op.operands
+            for position, (product, other) in enumerate((arms, arms[::-1])):
+                dot = defined.get(product)
+                if not isinstance(dot, Dot) or dot not in loop.body or len(readers[product]) > 1:
+                    continue
+                if other is dot.accumulator or other in zeros:
+                    build = Builder(op.location)
+                    skipped = other if other.shape else build.arrange(other, product.shape)
+                    live = build.map("not", condition) if position else condition
+                    build.emit(If((op.result,), live, (dot,), (product,), (), (skipped,), location=op.location))
+                    branches |= {dot: (), op: build.finish()}
+    if not branches:
+        return program
+    return simplify(replace(program, body=expand(program.body, lambda op: branches.get(op, (op,)))))
 
 
 def _rewritten(program: Program, wide: bool, rule: Callable[[_Cutter, For], Block | None]) -> Program:
