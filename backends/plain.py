@@ -20,6 +20,7 @@ WARP = 32
 LONG_LOOP = 64  # iterations over integers, from which a block's time is that of its loop
 SERIAL_BLOCKS_EACH = 2  # that such a grid keeps for each multiprocessor
 GROWN_TILINGS = 8  # any more take a middling size
+LIVE_TILES = 4  # that a thread is taken to hold at once
 VARIATIONS = [(warps, scale) for warps in (None, 2, 4, 8, 1, 16) for scale in (1, 0.5, 2, 0.25, 4)]  # for tuning
 
 

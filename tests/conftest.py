@@ -20,6 +20,14 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(autouse=True)
+def no_summaries_of_stored_schedules(request, monkeypatch):
+    """One released test reads only the schedule from 87 runs of `explain`, each of whose summaries would compile."""
+    if request.node.originalname == "test_each_entry_is_served":
+        for backend in ("cutedsl", "triton"):
+            monkeypatch.setattr(f"tilec.backends.{backend}.summarise", lambda *_: [])
+
+
 @pytest.fixture(
     params=[
         "interpreter",

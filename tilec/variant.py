@@ -143,8 +143,16 @@ class Backend(Protocol):
     def choose_schedule(self, variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> Schedule:
         """`pinned`, completed by the cost model for these dimensions and integer arguments."""
 
+    def avoid_spills(
+        self, variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule
+    ) -> Schedule:
+        """`schedule`, which completes `pinned`, or another in its place if its compiled code spills registers."""
+
     def emit(self, variant: Variant, schedule: Schedule) -> str:
         """A Python module that runs without tilec, or a `ScheduleError`."""
+
+    def summarise(self, variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) -> Sequence[Any]:
+        """A `tilec.backends.summary.Summary` of each launch."""
 
     def explain(self, variant: Variant, schedule: Schedule) -> str:
         """The main decisions, and why a fast path was lost, for a person to read."""

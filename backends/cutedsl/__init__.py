@@ -2,18 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
-from tilec.backends.cutedsl.build import compile_launches, load_module
+from tilec.backends.cutedsl.build import compile_launches, launch_binary, load_module
 from tilec.backends.cutedsl.emit.module import emit_module
 from tilec.backends.cutedsl.planner import plan_program
 from tilec.backends.cutedsl.report import explain_plans
-from tilec.backends.cutedsl.tuning.search import candidates, choose_schedule
+from tilec.backends.cutedsl.summary import summarise
+from tilec.backends.cutedsl.tuning.lengths import serving_sizes
+from tilec.backends.cutedsl.tuning.search import alternatives, candidates, choose_schedule
+from tilec.backends.cutedsl.tuning.workload import workloads
+from tilec.backends.resources import resources_of
+from tilec.backends.spills import least_spilling
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
 
-__all__ = ["binaries", "candidates", "choose_schedule", "emit", "explain", "load", "plan_program"]
+__all__ = [
+    "avoid_spills",
+    "binaries",
+    "candidates",
+    "choose_schedule",
+    "emit",
+    "explain",
+    "load",
+    "plan_program",
+    "serving_sizes",
+    "summarise",
+]
+
+
+def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule) -> Schedule:
+    def spilled_by(position: int, schedule: Schedule) -> int:
+        program, plans = plan_program(variant, schedule)
+        number = [plan.grid.position for plan in plans].index(position)
+        return resources_of(launch_binary(emit_module(variant, schedule, program, plans), number)).spilled
+
+    for position, work in enumerate(workloads(variant, sizes)):
+        if work.runs and find_spec("cutlass"):
+            others = partial(alternatives, variant, sizes, pinned, schedule, position)
+            schedule = least_spilling(schedule, partial(spilled_by, position), others)
+    return schedule
 
 
 def emit(variant: Variant, schedule: Schedule) -> str:

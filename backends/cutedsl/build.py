@@ -67,16 +67,14 @@ def artefact(source: str, position: int, suffix: str) -> Path:
     return cached_file(key(suffix), suffix, build)
 
 
+def launch_binary(source: str, position: int) -> Binary:
+    name = module_from_source(source).LAUNCHES[position].function.__name__.rpartition("_host")[0]
+    assembly = artefact(source, position, ".ptx").read_text().rstrip("\0")
+    return Binary(name, assembly, artefact(source, position, ".cubin").read_bytes())
+
+
 def compile_launches(source: str) -> list[Binary]:
-    launches = module_from_source(source).LAUNCHES
-    return [
-        Binary(
-            launch.function.__name__.rpartition("_host")[0],
-            artefact(source, position, ".ptx").read_text().rstrip("\0"),
-            artefact(source, position, ".cubin").read_bytes(),
-        )
-        for position, launch in enumerate(launches)
-    ]
+    return [launch_binary(source, position) for position in range(len(module_from_source(source).LAUNCHES))]
 
 
 def load_module(source: str) -> Callable[..., Any]:

@@ -9,13 +9,34 @@ from typing import Any
 
 import torch
 
-from tilec.backends.cutedsl import binaries, candidates, choose_schedule, emit, explain, plan_program
+from tilec.backends.cutedsl import (
+    avoid_spills,
+    binaries,
+    candidates,
+    choose_schedule,
+    emit,
+    explain,
+    plan_program,
+    summarise,
+)
 from tilec.backends.simulator.faults import Fault
 from tilec.backends.simulator.launch import simulate
 from tilec.schedule import Schedule
 from tilec.variant import Variant
 
-__all__ = ["Fault", "binaries", "candidates", "choose_schedule", "emit", "explain", "load", "plan_program", "simulate"]
+__all__ = [
+    "Fault",
+    "avoid_spills",
+    "binaries",
+    "candidates",
+    "choose_schedule",
+    "emit",
+    "explain",
+    "load",
+    "plan_program",
+    "simulate",
+    "summarise",
+]
 
 MULTIPROCESSORS = 4  # so few that a persistent block takes several tiles of a small problem
 

@@ -8,19 +8,34 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
+from tilec.backends.resources import resources_of
+from tilec.backends.spills import least_spilling
 from tilec.backends.triton.explain import explain
 from tilec.backends.triton.module import write_module
-from tilec.backends.triton.schedule import candidates, choose_fitting
+from tilec.backends.triton.schedule import alternatives, candidates, choose_fitting, running_grids
+from tilec.backends.triton.summary import summarise
 from tilec.backends.triton.targets import triton_version
 from tilec.errors import BackendError
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
 
-__all__ = ["binaries", "candidates", "choose_schedule", "emit", "explain", "load", "tool_version", "unavailable"]
+__all__ = [
+    "avoid_spills",
+    "binaries",
+    "candidates",
+    "choose_schedule",
+    "emit",
+    "explain",
+    "load",
+    "summarise",
+    "tool_version",
+    "unavailable",
+]
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -45,6 +60,20 @@ def choose_schedule(variant: Variant, sizes: Mapping[str, int], pinned: Schedule
         return all(kernel.metadata.shared <= target.shared_bytes for kernel in compiled)
 
     return choose_fitting(variant, sizes, pinned, fits if tool_version() else lambda *_: True)
+
+
+def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule) -> Schedule:
+    def spilled_by(position: int, schedule: Schedule) -> int:
+        from tilec.backends.triton.compiler import checked_binary
+
+        module = write_module(variant, schedule)
+        launch = next(each for each in module.launches if each.plan.grid.position == position)
+        return resources_of(checked_binary(module, launch, variant.target)).spilled
+
+    for position in running_grids(variant, sizes) if tool_version() else ():
+        others = partial(alternatives, variant, sizes, pinned, schedule, position)
+        schedule = least_spilling(schedule, partial(spilled_by, position), others)
+    return schedule
 
 
 def emit(variant: Variant, schedule: Schedule) -> str:

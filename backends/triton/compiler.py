@@ -26,16 +26,21 @@ _SMALLER = "use smaller tiles or fewer stages"
 
 
 def compile_module(module: Module, target: Target) -> list[Binary]:
-    found = []
-    for launch in module.launches:
-        kernel = compile_launch(module, launch, target)
-        if (shared := kernel.metadata.shared) > target.shared_bytes:
-            message = f"this grid needs {shared} bytes of shared memory, and {target.arch} has {target.shared_bytes}"
-            raise ScheduleError(message, launch.plan.grid.location, _SMALLER)
-        _refuse_hazard(kernel, launch)
-        assembly, code = ("ptx", "cubin") if "cubin" in kernel.asm else ("amdgcn", "hsaco")
-        found.append(Binary(launch.name, kernel.asm[assembly], kernel.asm[code]))
-    return found
+    return [checked_binary(module, launch, target) for launch in module.launches]
+
+
+def checked_binary(module: Module, launch: Launch, target: Target) -> Binary:
+    kernel = compile_launch(module, launch, target)
+    if (shared := kernel.metadata.shared) > target.shared_bytes:
+        message = f"this grid needs {shared} bytes of shared memory, and {target.arch} has {target.shared_bytes}"
+        raise ScheduleError(message, launch.plan.grid.location, _SMALLER)
+    _refuse_hazard(kernel, launch)
+    return binary_of(kernel, launch)
+
+
+def binary_of(kernel: Any, launch: Launch) -> Binary:
+    assembly, code = ("ptx", "cubin") if "cubin" in kernel.asm else ("amdgcn", "hsaco")
+    return Binary(launch.name, kernel.asm[assembly], kernel.asm[code])
 
 
 def _refuse_hazard(kernel: Any, launch: Launch) -> None:

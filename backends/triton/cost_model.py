@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping
 
 from tilec.analysis.grid import Step, size_of
+from tilec.backends.summary import ARITHMETIC, MEMORY, TENSOR_CORES
 from tilec.backends.triton.survey import Survey, byte_size, elements
 from tilec.backends.triton.targets import REGISTERS, THREAD_REGISTERS, WARP_GROUP_ROWS, WARP_GROUP_WARPS, lanes_of
 from tilec.ir import F32, Axis, Dot, Fold, For, Load, Map, Pick, Range, Reduce, Scan, Span, Store, Value
@@ -175,6 +176,18 @@ class Tiled:
             partial_bytes = parts * self.blocks * sum(byte_size(value, self.size) for value in accumulators)
             total += _LAUNCH_LATENCY + 2 * partial_bytes / memory_rate  # they are written and then read
         return total
+
+    def busy(self, warps: int) -> dict[str, float]:
+        """For how many cycles each unit works, if the blocks are spread evenly."""
+        share = self.blocks / self.target.multiprocessors
+        busy = {
+            TENSOR_CORES: 0.0,
+            ARITHMETIC: share * self.elementwise / _ELEMENTWISE_RESULTS,
+            MEMORY: self.memory_bytes / (_MEMORY_BYTES * self.target.multiprocessors),
+        }
+        by_threads = any(_kind(dot) == "f32" for dot, _ in self.dots)
+        busy[ARITHMETIC if by_threads else TENSOR_CORES] += share * self.dot_cycles(warps)
+        return busy
 
     def _block_cycles(self, warps: int, stages: int, parts: int) -> tuple[float, float]:
         """How long a block takes by itself, and for how long it occupies its multiprocessor's busiest unit."""

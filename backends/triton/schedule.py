@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilec.analysis.grid import Workload, lengths_at
-from tilec.backends.plain import VARIATIONS, plain_schedule
+from tilec.backends.plain import LIVE_TILES, VARIATIONS, plain_schedule
+from tilec.backends.spills import Alternative
+from tilec.backends.summary import Prediction
 from tilec.backends.triton.cost_model import Tiled
 from tilec.backends.triton.sparse import without_skipped_branches
-from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, next_power_of_two
+from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, elements, next_power_of_two
 from tilec.backends.triton.targets import lanes_of
 from tilec.ir import For, Grid, If, Program, Range, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
@@ -66,6 +68,37 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
                 grids = tuple(choice.options if other == position else GridSchedule() for other in range(len(choices)))
                 found.append(chooser.complete(Schedule({**best.tiles, **choice.tiles}, grids)))
     return list(dict.fromkeys(found))[:_CANDIDATES]
+
+
+def running_grids(variant: Variant, sizes: Mapping[str, int]) -> list[int]:
+    return [position for position, grid in enumerate(_Chooser(variant, sizes, Schedule()).grids) if grid.runs]
+
+
+def alternatives(
+    variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule, position: int
+) -> Iterator[Alternative]:
+    """Other choices for one grid of a complete schedule, fastest first. Tiles that other dots use stay as they are."""
+    grids = _Chooser(variant, sizes, pinned).grids
+    grid, options = grids[position], pinned.grid(position)
+    shared = {name for other in grids if other is not grid and other.survey.dots for name in other.longest}
+    free = grid.longest.keys() - shared - pinned.tiles.keys()
+    kept = {name: size for name, size in schedule.tiles.items() if name not in free}
+    present = grid.choices(schedule.tiles, schedule.grid(position))[0]
+    for choice in grid.lighter(kept, options, present):
+        slowdown = choice.cost[1] / present.cost[1] if grid.survey.dots else 1
+        changed = (*schedule.grids[:position], choice.options, *schedule.grids[position + 1 :])
+        freed = grid.registers(present) - grid.registers(choice)
+        yield Alternative(Schedule({**schedule.tiles, **choice.tiles}, changed), slowdown, freed)
+
+
+def predictions(variant: Variant, sizes: Mapping[str, int], schedule: Schedule) -> list[Prediction | None]:
+    """For each grid that has dots."""
+    found: list[Prediction | None] = []
+    for position, grid in enumerate(_Chooser(variant, sizes, schedule).grids):
+        choice = grid.choices(schedule.tiles, schedule.grid(position))[0]
+        busy = grid.tiled(schedule.tiles).busy(choice.options.warps or 4) if grid.survey.dots else None
+        found.append(Prediction(choice.cost[1], busy) if busy else None)
+    return found
 
 
 class _Chooser:
@@ -125,6 +158,24 @@ class _GridChooser:
         if not self.survey.dots:
             return [self.streaming(tiles, pinned)]
         return sorted(self.search(tiles, pinned, room), key=lambda choice: choice.cost)
+
+    def lighter(self, tiles: Mapping[str, int], pinned: GridSchedule, present: _Choice) -> list[_Choice]:
+        """Where to look for a choice that takes fewer registers than the present one."""
+        if self.survey.dots:
+            return [choice for choice in self.choices(tiles, pinned) if choice.cost[0] == 0]
+        warps = present.options.warps or 4
+        shares = ((warps, 0.5), (2 * warps, 0.5), (4 * warps, 0.25))
+        return [
+            self.streaming(tiles, replace(pinned, warps=pinned.warps or min(count, _MOST_WARPS)), scale)
+            for count, scale in shares
+        ]
+
+    def registers(self, choice: _Choice) -> float:
+        tiled, warps = self.tiled(choice.tiles), choice.options.warps or 4
+        if self.survey.dots:
+            return tiled.registers(warps)
+        largest = max((elements(tile, tiled.size) for tile in self.survey.tiles), default=0)
+        return LIVE_TILES * largest / (warps * lanes_of(self.target))
 
     def alternatives(self) -> list[_Choice]:
         if not self.survey.dots:

@@ -137,7 +137,7 @@ def test_an_operand_that_was_also_stored_is_copied():
 def test_a_padded_tile_is_stored_from_its_registers():
     """Staged, it would take the slow copy that is meant for a tensor's last tile."""
     plan = planned("product", f"m=48 n=48 k=64 warps=4 {PLAIN}")
-    assert not plan.ops(p.CopyToGlobal) and "its tile is padded" in plan.plans[0].notes[0]
+    assert not plan.ops(p.CopyToGlobal) and "its tile is padded" in plan.plans[0].losses[0].text
     plan.check()
 
 

@@ -116,10 +116,15 @@ class Workload(GridAnalysis):
 
     def __init__(self, grid: Grid, host: Mapping[Value, Number], variant: Variant) -> None:
         super().__init__(grid)
-        self.variant = variant
+        self.host, self.variant = host, variant
         self.lengths = lengths_at(grid, host, progress=0.5)
         first, last = (sum(lengths_at(grid, host, progress).values()) for progress in (0, 1))
         self.is_even = abs(first - last) <= min(first, last) / 8  # its iterations take about equally long
+
+    @property
+    def runs(self) -> bool:
+        """Whether the grid has any iteration."""
+        return all(self.lengths[each] for each in self.grid.ranges)
 
     def count(self, each: Range, tiles: Mapping[str, int]) -> int:
         """How many iterations a range has."""

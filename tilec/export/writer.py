@@ -70,7 +70,7 @@ def export(calls: Sequence[Call], target: Target, folder: Path, pinned: str | No
 
 def _variants(call: Call, target: Target, pinned: str | None) -> Iterator[tuple[Variant, Schedule]]:
     """An unaligned call stands for every alignment. If it gains from whole words, a general variant follows its own."""
-    variant, schedule = plan(call, BACKEND, target, pinned)
+    variant, schedule = plan(call, BACKEND, target, pinned, assembles=True)
     yield variant, schedule
     in_words = {name: replace(each, alignment=1) for name, each in variant.storage.items() if each.alignment == WORD}
     if in_words:

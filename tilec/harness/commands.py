@@ -8,7 +8,7 @@ import sys
 import traceback
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ import tilec
 from tilec import cache
 from tilec.backends.cutedsl.plan.printer import print_plans
 from tilec.backends.cutedsl.planner import plan_program
+from tilec.backends.summary import format_summaries
 from tilec.errors import ArgumentError, CompileError, TilecError
 from tilec.export.writer import export
 from tilec.harness import report, startup, tune, verify
@@ -59,7 +60,9 @@ def run_compile(options: Namespace) -> int:
         if options.backend == "triton":
             raise TilecError("only the cutedsl backend has plans", hint="use --emit ir, or `tilec explain`")
         options.backend = "cutedsl"
-    backend, plans = _plans(options)
+    # The IR and plans are for finding faults, so they must print even if the code cannot be compiled.
+    backend, calls = _plans(options, assembles=options.emit not in ("ir", "plan"))
+    plans = {name: (variant, schedule) for name, (variant, schedule, _) in calls.items()}
     if options.emit in ("source", "ir", "plan"):
         if options.emit == "source":
             text = bundle({name: backend.emit(*each) for name, each in plans.items()})
@@ -101,9 +104,11 @@ def run_export(options: Namespace) -> int:
 
 
 def run_explain(options: Namespace) -> int:
-    backend, plans = _plans(options)
-    for name, (variant, schedule) in plans.items():
+    backend, plans = _plans(options, assembles=True)
+    for name, (variant, schedule, sizes) in plans.items():
         print(f"{name} for {variant.target.arch}, with --schedule '{format_schedule(schedule)}'\n")
+        print(format_summaries(backend.summarise(variant, schedule, sizes)))
+    for variant, schedule, _ in plans.values():
         print(backend.explain(variant, schedule).rstrip() + "\n")
     return 0
 
@@ -297,12 +302,18 @@ def _value(setting: str, text: str) -> Any:
         raise ArgumentError(f"cannot read the value in --set {setting}", hint=hint) from None
 
 
-def _plans(options: Namespace) -> tuple[Backend, dict[str, tuple[Variant, Schedule]]]:
+def _plans(
+    options: Namespace, assembles: bool
+) -> tuple[Backend, dict[str, tuple[Variant, Schedule, Mapping[str, int]]]]:
+    """By kernel, its variant, schedule and sizes."""
     definitions = _definitions([options.file], options.kernel)
     changes, target = _changes(options.set, definitions), target_named(options.arch)
     calls = [example_call(each, _example(each, options.example), changes)[0] for each in definitions]
     backend = options.backend or fastest_backend(target)
-    plans = {call.definition.name: plan(call, backend, target, options.schedule) for call in calls}
+    plans = {
+        call.definition.name: (*plan(call, backend, target, options.schedule, assembles=assembles), call.sizes)
+        for call in calls
+    }
     return backend_module(backend), plans
 
 

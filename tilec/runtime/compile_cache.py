@@ -7,6 +7,7 @@ text of tilec itself.
 from __future__ import annotations
 
 import hashlib
+import json
 import pickle
 import time
 from collections.abc import Callable, Mapping
@@ -26,28 +27,66 @@ _WORTH_KEEPING = 0.02  # seconds. A quicker choice is made again, so that every 
 _EXACT_BELOW = 512
 _EXACT_STEP = 128
 
-_chosen: dict[object, Schedule] = {}
+_chosen: dict[object, str] = {}
 
 
-def choose_schedule(backend: str, variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> Schedule:
-    """The cost model's choice. Similar sizes share one, so that varying sequence lengths seldom cause a search."""
+def choose_schedule(
+    backend: str, variant: Variant, sizes: Mapping[str, int], pinned: Schedule, *, assembles: bool = False
+) -> Schedule:
+    """The cost model's choice. Similar sizes share one, so that varying sequence lengths seldom cause a search.
+
+    If it `assembles`, the choice is compiled, and gives way to another if it spills registers.
+    """
     module = backend_module(backend)
-    bounding = {name: _representative(sizes[name]) for name in sorted(loop_sizes(variant.program))}
+    bounding = _bounding(variant, sizes)
     # A backend may compile a candidate to see whether it fits, so its choice depends on that compiler's version.
     tool = _tool_version(backend)
-    key = ("schedule", backend, tool, fingerprint(variant), tuple(bounding.items()), format_schedule(pinned))
+    key = ("schedule", backend, tool, fingerprint(variant), tuple(bounding.items()), format_schedule(pinned), assembles)
 
-    def choose() -> Schedule:
-        if path := find_file(key, ".schedule"):
-            grids = sum(isinstance(op, Grid) for op in variant.program.body)
-            return parse_schedule(path.read_text(encoding="utf-8"), grids)
-        start = time.process_time()
+    def choose() -> str:
         schedule = module.choose_schedule(variant, {**sizes, **bounding}, pinned)
-        if time.process_time() - start > _WORTH_KEEPING:
-            cached_file(key, ".schedule", lambda draft: draft.write_bytes(format_schedule(schedule).encode()))
-        return schedule
+        if assembles and schedule != pinned:
+            schedule = module.avoid_spills(variant, {**sizes, **bounding}, pinned, schedule)
+        return format_schedule(schedule)
 
-    return once(_chosen, key, choose)
+    grids = sum(isinstance(op, Grid) for op in variant.program.body)
+    return parse_schedule(_remembered(key, ".schedule", choose), grids)
+
+
+def serving_sizes(
+    backend: str, variant: Variant, sizes: Mapping[str, int], stored: Mapping[str, Mapping[int, str]]
+) -> Mapping[str, int]:
+    """The sizes whose schedule a call is to use, if the backend lets many share one. `stored` has its neighbours'."""
+    module = backend_module(backend)
+    if not hasattr(module, "serving_sizes"):
+        return sizes
+    bounding = _bounding(variant, sizes)
+    key = ("sizes", backend, fingerprint(variant), tuple(bounding.items()), json.dumps(stored, sort_keys=True))
+
+    def choose() -> str:
+        serving = module.serving_sizes(variant, {**sizes, **bounding}, stored)
+        return json.dumps({name: serving[name] for name in bounding})
+
+    return {**sizes, **json.loads(_remembered(key, ".sizes", choose))}
+
+
+def _bounding(variant: Variant, sizes: Mapping[str, int]) -> dict[str, int]:
+    return {name: _representative(sizes[name]) for name in sorted(loop_sizes(variant.program))}
+
+
+def _remembered(key: tuple[object, ...], suffix: str, choose: Callable[[], str]) -> str:
+    """A choice's text, from memory or the disk if it was made before."""
+
+    def read_or_choose() -> str:
+        if path := find_file(key, suffix):
+            return path.read_text(encoding="utf-8")
+        start = time.process_time()
+        text = choose()
+        if time.process_time() - start > _WORTH_KEEPING:
+            cached_file(key, suffix, lambda draft: draft.write_bytes(text.encode()))
+        return text
+
+    return once(_chosen, key, read_or_choose)
 
 
 def source(backend: str, variant: Variant, schedule: Schedule) -> str:

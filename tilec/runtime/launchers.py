@@ -7,7 +7,7 @@ import logging
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ def launcher(call: Call, backend: str, pinned: Schedule | str | None = None) -> 
     if backend == "interpreter":
         return _interpreted(call, read_schedule(call.program, pinned))
     with on_device(call.device):
-        variant, schedule = plan(call, backend, target_of(call.device), pinned)
+        variant, schedule = plan(call, backend, target_of(call.device), pinned, assembles=call.device.type == "cuda")
         log.debug("%s on %s: %s", call.definition.name, backend, format_schedule(schedule))
         key = (backend, call.device, call.program, frozenset(variant.storage.items()), variant.wide, schedule)
         run = once(_loaded, key, lambda: compile_cache.load(backend, variant, schedule))
@@ -52,12 +52,20 @@ def launcher(call: Call, backend: str, pinned: Schedule | str | None = None) -> 
     return Launcher(run, schedule)
 
 
-def plan(call: Call, backend: str, target: Target, pinned: Schedule | str | None = None) -> tuple[Variant, Schedule]:
-    """What a backend is to compile for this call. It needs no device."""
+def plan(
+    call: Call, backend: str, target: Target, pinned: Schedule | str | None = None, *, assembles: bool = False
+) -> tuple[Variant, Schedule]:
+    """What a backend is to compile for this call. It needs no device. Code for a GPU `assembles`, to avoid spills."""
     variant = describe(call.program, call.arguments, target)
     schedule = None if pinned else _stored_schedule(call, backend, variant)
+    sizes = call.sizes
+    if schedule is None and not pinned:
+        sizes = compile_cache.serving_sizes(backend, variant, sizes, stored.neighbours(call, backend, variant))
+        if stored.lookup(call, backend, variant) is None:
+            schedule = _stored_schedule(replace(call, sizes=sizes), backend, variant)
     if schedule is None:
-        schedule = compile_cache.choose_schedule(backend, variant, call.sizes, read_schedule(call.program, pinned))
+        given = read_schedule(call.program, pinned)
+        schedule = compile_cache.choose_schedule(backend, variant, sizes, given, assembles=assembles)
     check_host(call.program, call.arguments, schedule.tiles)
     return variant, schedule
 

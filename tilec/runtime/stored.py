@@ -8,7 +8,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -58,13 +58,28 @@ class Place:
 def lookup(call: Call, backend: str, variant: Variant) -> str | None:
     """The schedule of the call's shape class, or else of the nearest that is a little larger."""
     place = Place.of(call, backend, variant)
-    private, beside = (_read(path).get(backend, {}) for path in place.files)
-    table = beside | private
+    table = _table(place)
     if not table:
         return None
     ratios = {name: _work_ratio(place.shape_class, name) for name in table}
     nearest = min(ratios, key=ratios.__getitem__)
     return table[nearest] if ratios[nearest] <= _LARGEST_WORK_RATIO else None
+
+
+def neighbours(call: Call, backend: str, variant: Variant) -> dict[str, dict[int, str]]:
+    """By dimension and its value, the stored schedules of the calls that differ from this one in that alone."""
+    found: dict[str, dict[int, str]] = {}
+    for shape_class in _table(Place.of(call, backend, variant)):
+        for name, bound in re.findall(r"(\S+)<=(\d+)", shape_class):
+            other = replace(call, sizes={**call.sizes, name: int(bound)})
+            if _work_ratio(_shape_class(other, variant), shape_class) <= _LARGEST_WORK_RATIO:
+                found.setdefault(name, {})[int(bound)] = lookup(other, backend, variant) or ""
+    return found
+
+
+def _table(place: Place) -> dict[str, str]:
+    private, beside = (_read(path).get(place.backend, {}) for path in place.files)
+    return beside | private
 
 
 def store(place: Place, schedule: Schedule, folder: Path | None = None) -> Path:

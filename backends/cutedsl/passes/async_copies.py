@@ -14,6 +14,7 @@ from typing import Literal
 
 from tilec.analysis.dataflow import Dataflow, read_after_write, untransposed
 from tilec.backends.cutedsl.plan import AsyncLoad, LoadGlobal, MaskTail, Plan
+from tilec.backends.summary import Loss
 from tilec.errors import ScheduleError
 from tilec.ir import Arrange, Block, Dot, Fold, For, If, Map, Op, Reduce, Scan, Value, Window
 from tilec.ir.walk import blocks, defines, definitions, expand, walk
@@ -22,14 +23,16 @@ LONGEST_INDEX_VECTOR = 256
 
 
 def async_copies(plan: Plan) -> Plan:
-    chosen, notes = _choose(plan) if plan.options.stages != 0 else ({}, [])
+    chosen, losses = _choose(plan)
+    if chosen and plan.options.stages == 0:
+        chosen, losses = {}, [Loss(plan.grid.location.line, "no load is pipelined, as the schedule has stages=0")]
     if plan.options.pingpong and not chosen:
         raise ScheduleError("ping-pong needs a pipeline of loads, and there is none", plan.grid.location)
     body = expand(plan.compute.body, lambda op: (chosen.get(op, op),))
-    return plan.with_compute(body).with_notes(*notes)
+    return plan.with_compute(body).with_losses(*losses)
 
 
-def _choose(plan: Plan) -> tuple[dict[Op, AsyncLoad], list[str]]:
+def _choose(plan: Plan) -> tuple[dict[Op, AsyncLoad], list[Loss]]:
     body = plan.compute.body
     dataflow, defined, summed = Dataflow(body), definitions(body), _summed_dims(body)
     operands = {untransposed(operand, defined) for dot in plan.dots for operand in (dot.a, dot.b)}
@@ -53,7 +56,7 @@ def _choose(plan: Plan) -> tuple[dict[Op, AsyncLoad], list[str]]:
         return (None, obstacle) if obstacle else ("cp.async", "")
 
     chosen: dict[Op, AsyncLoad] = {}
-    notes = []
+    losses = []
     for load, loop in _loads(body, None):
         is_operand = load.result in operands
         beside_dot = loop and any(isinstance(op, Dot) for op in loop.body)
@@ -66,8 +69,8 @@ def _choose(plan: Plan) -> tuple[dict[Op, AsyncLoad], list[str]]:
             chosen[load] = AsyncLoad(**vars(load), method=method, operand=is_operand, summed=dims)
         else:
             name = load.access.tensor.name
-            notes.append(f"line {load.location.line}: {name} is loaded without a pipeline: {obstacle}")
-    return chosen, notes
+            losses.append(Loss(load.location.line, f"`{name}` is loaded without a pipeline: {obstacle}"))
+    return chosen, losses
 
 
 def _computed_together(body: Block, plan: Plan) -> Iterator[Value]:

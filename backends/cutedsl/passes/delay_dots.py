@@ -22,6 +22,7 @@ from tilec.backends.cutedsl.plan import Advance, Mma, Plan, View
 from tilec.backends.cutedsl.plan.dots import instruction_operands
 from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, reallocated_registers, register_pressure
 from tilec.backends.cutedsl.plan.rewriting import shared_pipelines_in
+from tilec.backends.summary import Loss
 from tilec.ir import F16, Block, Dot, For, If, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, free_values, results, users, walk
@@ -47,7 +48,8 @@ def delay_dots(plan: Plan) -> Plan:
     warps = plan.compute.warps * (2 if plan.options.pingpong else 1)
     available = reallocated_registers(plan.architecture, warps, plan.resident, SPARE_REGISTERS)
     if register_pressure(body) + ADDRESS_REGISTERS > available > register_pressure(plan.compute.body):
-        return plan.with_notes("no dot overlaps the arithmetic before it: its operand would take too many registers")
+        text = "no dot overlaps the arithmetic before it: its operand would take too many registers"
+        return plan.with_losses(Loss(plan.grid.location.line, text))
     return plan.with_compute(body)
 
 

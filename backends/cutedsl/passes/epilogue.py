@@ -38,6 +38,7 @@ from tilec.backends.cutedsl.plan.layout import Layout
 from tilec.backends.cutedsl.plan.memory import transfer
 from tilec.backends.cutedsl.plan.pipelines import counter
 from tilec.backends.cutedsl.plan.tma import origin_of, tensor_map
+from tilec.backends.summary import Loss
 from tilec.errors import ScheduleError
 from tilec.ir import BOOL, I32, Block, If, Op, Value
 from tilec.ir.builder import Builder
@@ -56,15 +57,20 @@ def epilogue(plan: Plan) -> Plan:
     for op in walk(plan.compute.body):
         if isinstance(op, StoreGlobal) and _is_worth_staging(op):
             if obstacle := _obstacle(op, plan):
-                plan = plan.with_notes(
-                    f"line {op.location.line}: {op.access.tensor.name} is stored directly: {obstacle}"
-                )
+                plan = plan.with_losses(_direct(op, obstacle))
             else:
                 staged.add(op)
     if not staged:
         return plan
     # Larger subtiles take fewer barriers, but are not worth a stage of a shallow main loop.
-    return max((_staged(plan, staged, size) for size in SUBTILE_BYTES), key=_mainloop_depth)
+    best = max((_staged(plan, staged, size) for size in SUBTILE_BYTES), key=_mainloop_depth)
+    if _mainloop_depth(best) < 0 <= _mainloop_depth(plan):
+        return plan.with_losses(*(_direct(op, "shared memory has no room for its staging") for op in staged))
+    return best
+
+
+def _direct(op: StoreGlobal, reason: str) -> Loss:
+    return Loss(op.location.line, f"`{op.access.tensor.name}` is stored by the threads, and not by TMA: {reason}")
 
 
 def _is_worth_staging(op: StoreGlobal) -> bool:

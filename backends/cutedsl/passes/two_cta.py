@@ -31,6 +31,7 @@ from tilec.backends.cutedsl.plan import (
 from tilec.backends.cutedsl.plan.memory import TMEM_LANES
 from tilec.backends.cutedsl.plan.rewriting import shared_pipelines_in, with_properties
 from tilec.backends.cutedsl.plan.tma import box_rows
+from tilec.backends.summary import Loss
 from tilec.ir import I32, Block, If, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import expand, walk
@@ -41,7 +42,7 @@ def two_cta(plan: Plan) -> Plan:
     if plan.cluster == 1 or not dots or not all(dot.tiled.atom.pairs for dot in dots):
         return plan
     if obstacle := next(_obstacles(plan, dots), None):
-        return plan.with_notes(f"each block runs its dots alone: {obstacle}")
+        return plan.with_losses(Loss(dots[0].location.line, f"each block runs its dots alone: {obstacle}"))
     pairing = _Pairing(plan, dots)
     return with_properties(plan.map_roles(pairing.body), pairing.pipelines(), pairing.halves)
 

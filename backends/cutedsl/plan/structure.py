@@ -10,6 +10,7 @@ from tilec.backends.cutedsl.plan.geometry import Geometry
 from tilec.backends.cutedsl.plan.memory import LEAST_TMEM_COLUMNS, Access, SharedLayout, Slice
 from tilec.backends.cutedsl.plan.pipelines import Pipeline
 from tilec.backends.cutedsl.targets import Architecture, MmaAtom
+from tilec.backends.summary import Loss
 from tilec.ir import Block, Dot, Grid, Op, Value
 from tilec.ir.walk import walk
 from tilec.schedule import GridSchedule
@@ -66,6 +67,7 @@ class Plan:
     epilogue: Block = ()
     packing: Packing = Packing()
     notes: tuple[str, ...] = ()  # the reasons for choices, for `tilec explain`
+    losses: tuple[Loss, ...] = ()  # the fast paths that were not taken, with which `tilec explain` opens
 
     # Reading
 
@@ -179,6 +181,9 @@ class Plan:
 
     def with_pipelines(self, *added: Pipeline) -> Plan:
         return replace(self, pipelines=(*self.pipelines, *added))
+
+    def with_losses(self, *added: Loss) -> Plan:
+        return replace(self, losses=(*self.losses, *added))
 
     def with_notes(self, *added: str) -> Plan:
         return replace(self, notes=tuple(dict.fromkeys((*self.notes, *added))))

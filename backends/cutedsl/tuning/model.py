@@ -235,7 +235,7 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule) -> float | 
     copies, groups = 2 if options.pingpong else 1, (options.warps or 4) // 4
     room = shared_budget(work.architecture, work.variant, blocks) - one.fixed * copies
     stages = min(room // max(one.stage, 1), options.stages or 8)
-    if stages < min(2, options.stages or 2):
+    if stages < (options.stages or 2):
         return None
     if cluster > 1 and not (one.shareable and one.neighbours > 1):
         return None
@@ -285,12 +285,17 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule) -> float | 
         total *= 1 + DRIFT * from_l2 / tensor
     if split > 1 and not work.has_ragged_loop:
         total += total * SPLIT_COST + LAUNCH_CYCLES + items * partial / PARTIAL_BYTES_PER_CYCLE
-    warps = 4 * groups * copies
+    return total * (SPILL_FACTOR if spare_registers(work, one, options) < SPARE_REGISTERS else 1)
+
+
+def spare_registers(work: DotWorkload, one: Footprint, options: GridSchedule) -> int:
+    """How many of a computing thread's registers its tiles leave free."""
+    warps, blocks = (options.warps or 4) * (2 if options.pingpong else 1), options.blocks or 1
     registers = max(
         launch_registers(work.architecture, warps + 1, blocks),
         reallocated_registers(work.architecture, warps, blocks, 32 if warps > 8 else 40),
     )
-    return total * (SPILL_FACTOR if one.registers + SPARE_REGISTERS > min(registers, MOST_REALLOCATED) else 1)
+    return min(registers, MOST_REALLOCATED) - one.registers
 
 
 def _soft_maximum(limits: Iterable[float], norm: float) -> float:

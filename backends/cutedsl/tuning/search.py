@@ -4,40 +4,45 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
+from math import inf, prod
 
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.grid import free_tiling, size_of
 from tilec.backends.cutedsl.plan.pipelines import MOST_STAGES
-from tilec.backends.cutedsl.plan.registers import register_pressure, registers_for
+from tilec.backends.cutedsl.plan.registers import launch_registers, register_pressure, registers_for
+from tilec.backends.cutedsl.plan.structure import shared_budget
 from tilec.backends.cutedsl.planner import plan_grid
 from tilec.backends.cutedsl.targets import architecture_of
-from tilec.backends.cutedsl.tuning.model import cycles, footprint
+from tilec.backends.cutedsl.tuning.model import Footprint, cycles, footprint, spare_registers
 from tilec.backends.cutedsl.tuning.model_sm100 import timed_options
-from tilec.backends.cutedsl.tuning.workload import DotWorkload
-from tilec.backends.plain import VARIATIONS, plain_schedule
+from tilec.backends.cutedsl.tuning.workload import DotWorkload, filled, workloads
+from tilec.backends.plain import LIVE_TILES, VARIATIONS, plain_schedule
+from tilec.backends.spills import Alternative, spill_slowdown
 from tilec.errors import ScheduleError
 from tilec.ir import Grid, Program
-from tilec.ir.evaluate import evaluate_host, read_sizes
-from tilec.passes import canonical, lower, options_of, tilings
+from tilec.passes import lower, options_of
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Storage, Target, Variant
 
 GRID_TILES = (8, 16, 32, 64, 128, 192, 256)
 LONG_AXIS = 1024  # tiles are at least a thirty-second of an axis, or of this
 LOOP_TILES = (32, 64, 128)
+SMALLEST_TILE = 16  # that is offered where the usual ones do not fit
 WARP_LAYOUTS = (  # warps, resident blocks, ping-pong
     (4, 1, False), (4, 2, False), (4, 3, False), (4, 1, True), (8, 1, False), (8, 2, False), (12, 1, False),
 )  # fmt: skip
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 RAGGED_WAVES, MOST_RAGGED_PARTS = 18, 8
-PROBE_TILE = 64
 SMALL_SIZE = 512  # sizes below this are rounded up, so that a changing batch has few schedules:
 SMALL_STEP = 64  # to a power of two as far as this, and then to its multiples
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
 TRIES = 6
+WARPGROUP_ROWS = 64
+LOADS = (0.8, 0.65, 0.5, 0.35, 0.2, 0.1)  # shares of a block's room to fall back on, if the model expects too little
 REFINED = 6
 REPEAT_PENALTY = 12  # places in the ranking
 MOST_REGISTERS = 512
@@ -48,6 +53,7 @@ SPARE_REGISTERS = 16
 class _Choice:
     tiles: Mapping[str, int]
     options: GridSchedule
+    cycles: float = 1  # only a grid with dots has an estimate
 
 
 def choose_schedule(variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> Schedule:
@@ -60,11 +66,43 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
     """The default schedule, then those that differ from it in one grid, the most promising first."""
     best = choose_schedule(variant, sizes, Schedule())
     ranked = []
-    for position, work in enumerate(_workloads(variant, sizes)):
+    for position, work in enumerate(workloads(variant, sizes)):
         choices = _varied(_ranked(work, {}, GridSchedule(), max(GRID_TILES))) if work.dots else _plain_variations(work)
         ranked.append([_with(best, position, choice) for choice in choices])
     mixed = (schedule for some in itertools.zip_longest(*ranked) for schedule in some if schedule)
     return list(dict.fromkeys([best, *mixed]))
+
+
+def alternatives(
+    variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule, position: int
+) -> Iterator[Alternative]:
+    """Other choices for one grid of a complete schedule, fastest first. Tiles that other dots use stay as they are."""
+    works = workloads(variant, sizes)
+    work, options = works[position], pinned.grid(position)
+    shared = {name for other in works if other is not work and other.dots for name in other.open_tilings({})}
+    tiles = {name: size for name, size in schedule.tiles.items() if name in shared or name in pinned.tiles}
+    present = _Choice({name: schedule.tiles[name] for name in work.open_tilings(tiles)}, schedule.grid(position))
+    if work.dots:
+        choices = _ranked(work, tiles, options, max(GRID_TILES), small=True)
+        time = grid_cycles(work, schedule.tiles, present.options)
+        present = replace(present, cycles=choices[0].cycles if time == inf and choices else time)
+    else:
+        choices = _lighter(work, tiles, options, max(GRID_TILES))
+    spare = _spare_registers(work, schedule.tiles, present)
+    for choice in choices:
+        freed = _spare_registers(work, tiles, choice) - spare
+        yield Alternative(_with(schedule, position, choice), choice.cycles / present.cycles, freed)
+
+
+def predicted_cycles(works: Sequence[DotWorkload], schedule: Schedule) -> float:
+    """Of the grids with dots, under a complete schedule. It is infinite if the model does not expect that to fit."""
+    return sum(grid_cycles(work, schedule.tiles, schedule.grid(at)) for at, work in enumerate(works) if work.dots)
+
+
+def grid_cycles(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedule) -> float:
+    if work.uses_tmem:
+        return min((time for time, _ in timed_options(work, tiles, options)), default=inf)
+    return cycles(work, footprint(work, tiles, options.warps or 4), options) or inf
 
 
 def _size_class(size: int) -> int:
@@ -83,24 +121,13 @@ def _choose(
     pinned: Schedule,
 ) -> Schedule:
     variant = Variant(program, dict(storage), target, wide)
-    works = _workloads(variant, dict(sizes))
+    works = workloads(variant, dict(sizes))
     # Grids may share a tiling, and what suits the first may be too large for a later one.
-    for largest in (max(GRID_TILES), 64):
-        try:
+    *larger, smallest = (max(GRID_TILES), 64, 32, SMALLEST_TILE) if len(works) > 1 else (max(GRID_TILES),)
+    for largest in larger:
+        with suppress(ScheduleError):
             return _complete(variant, works, pinned, largest)
-        except ScheduleError:
-            continue
-    return _complete(variant, works, pinned, 16)
-
-
-def _workloads(variant: Variant, sizes: Mapping[str, int]) -> list[DotWorkload]:
-    probe = canonical(variant, _filled(variant.program, {}, PROBE_TILE))
-    host = evaluate_host(probe, read_sizes(probe, sizes), lambda _: PROBE_TILE)
-    return [DotWorkload(op, host, variant) for op in probe.body if isinstance(op, Grid)]
-
-
-def _filled(program: Program, tiles: Mapping[str, int], size: int) -> dict[str, int]:
-    return {**{tiling.name: tiling.fixed or size for tiling in tilings(program)}, **tiles}
+    return _complete(variant, works, pinned, smallest)
 
 
 def _with(schedule: Schedule, position: int, choice: _Choice) -> Schedule:
@@ -112,33 +139,110 @@ def _with(schedule: Schedule, position: int, choice: _Choice) -> Schedule:
 def _complete(variant: Variant, works: list[DotWorkload], pinned: Schedule, largest: int) -> Schedule:
     schedule = pinned
     for position, work in sorted(enumerate(works), key=lambda pair: not pair[1].dots):
-        fixed = (schedule.tiles, pinned.grid(position))
-        ranked = _varied(_ranked(work, *fixed, largest)) if work.dots else _lighter(work, *fixed, largest)
-        simple = [each for each in ranked[TRIES:] if each.options.cluster == 1 and not each.options.pingpong]
-        choices = [*ranked[:TRIES], *simple[:TRIES], *_last_resorts(work, *fixed)]
-        schedule = _first_that_fits(variant, position, (_with(schedule, position, choice) for choice in choices))
-    return replace(schedule, tiles=_filled(variant.program, schedule.tiles, PROBE_TILE))
+        offers = _offers(work, schedule.tiles, pinned.grid(position), largest)
+        schedule = _best_planned(variant, schedule, position, offers)
+    return replace(schedule, tiles=filled(variant.program, schedule.tiles))
 
 
-def _first_that_fits(variant: Variant, position: int, schedules: Iterable[Schedule]) -> Schedule:
-    """Or, if all that can be planned would spill registers, the one that would spill least."""
-    errors, spilling = [], []
-    for schedule in dict.fromkeys(schedules):
-        try:
-            excess = _excess_registers(variant, position, schedule)
-        except ScheduleError as error:
-            errors.append(error)
-            continue
-        if excess <= 0:
-            return schedule
-        spilling.append((excess, schedule))
-    if not spilling:
-        raise errors[-1]
-    return min(spilling, key=lambda pair: pair[0])[1]
+def _offers(
+    work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int
+) -> Iterator[Iterable[_Choice]]:
+    """Lists of choices. Each is needed only if nothing in those before it can be planned."""
+    if not work.dots:
+        yield _lighter(work, tiles, pinned, largest)
+        return
+    yield _shortlist(work, tiles, pinned, largest)
+    # The model does not price an option that it sees no use for, nor tiles too large for two stages.
+    # So it ranks tiles for the plainest options, and the planner says whether they work with the pinned ones.
+    plainest = replace(pinned, stages=1, cluster=1, pingpong=False)
+    ranked = _ranked(work, tiles, plainest, largest, small=True)
+    smallest = dict.fromkeys(work.open_tilings(tiles), SMALLEST_TILE)
+    choices = [*ranked[:1], *_ever_lighter(work, tiles, ranked)]
+    choices = choices or [_Choice(smallest, GridSchedule(warps=warps)) for warps in (4, 8)]
+    if pinned.pingpong:
+        pinned = _pin(GridSchedule(persistent=True), pinned)
+    for stages in (None, 1, 0) if pinned.stages is None else (pinned.stages,):
+        yield [replace(each, options=_pin(replace(each.options, stages=stages), pinned)) for each in choices]
+
+
+def _shortlist(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> Iterator[_Choice]:
+    """The model's best, its best with no cluster or ping-pong, and then its best that need ever less room."""
+    ranked = _varied(_ranked(work, tiles, pinned, largest))
+    if ranked and not pinned.warps:
+        yield from _spread(work, tiles, ranked[0])
+    yield from ranked[:TRIES]
+    yield from [each for each in ranked[TRIES:] if each.options.cluster == 1 and not each.options.pingpong][:TRIES]
+    yield from _ever_lighter(work, tiles, _ranked(work, tiles, pinned, largest, small=True))
+
+
+def _spread(work: DotWorkload, tiles: Mapping[str, int], best: _Choice) -> Iterator[_Choice]:
+    """If most of the GPU would idle, each warpgroup becomes a block, with the same rows and a multiprocessor to itself.
+
+    Where the dots only accumulate, the model already weighs that against the loads that a block's warpgroups share.
+    """
+    sizes, groups = {**tiles, **best.tiles}, (best.options.warps or 4) // 4
+    blocks = work.items(sizes) * (best.options.split or 1)
+    if work.accumulates_only or groups == 1 or 2 * blocks > work.variant.target.multiprocessors:
+        return
+    rows = free_tiling(work.dots[0].result.shape[0])
+    if rows in _own_tilings(work, tiles) and sizes[rows] % (groups * WARPGROUP_ROWS) == 0:
+        spread = {**best.tiles, rows: sizes[rows] // groups}
+        if work.items({**tiles, **spread}) > work.items(sizes):
+            yield _Choice(spread, replace(best.options, warps=4), best.cycles)
+
+
+def _ever_lighter(work: DotWorkload, tiles: Mapping[str, int], ranked: list[_Choice]) -> Iterator[_Choice]:
+    """The fastest choice within each of the `LOADS`, and at last the lightest of all."""
+    loads = [_load(work, tiles, choice) for choice in ranked]
+    for most in (*LOADS, min(loads, default=0)):
+        yield from itertools.islice((choice for choice, load in zip(ranked, loads, strict=True) if load <= most), 1)
+
+
+def _load(work: DotWorkload, tiles: Mapping[str, int], choice: _Choice) -> float:
+    """The greater of its shares of a block's registers and shared memory, by the model."""
+    options, one = choice.options, _footprint(work, tiles, choice)
+    needed = one.fixed * (2 if options.pingpong else 1) + one.stage * (options.stages or 2)
+    available = max(one.registers + spare_registers(work, one, options), 1)
+    return max(needed / shared_budget(work.architecture, work.variant, options.blocks or 1), one.registers / available)
+
+
+def _footprint(work: DotWorkload, tiles: Mapping[str, int], choice: _Choice) -> Footprint:
+    return footprint(work, {**tiles, **choice.tiles}, choice.options.warps or 4)
+
+
+def _spare_registers(work: DotWorkload, tiles: Mapping[str, int], choice: _Choice) -> float:
+    if work.dots:
+        return spare_registers(work, _footprint(work, tiles, choice), choice.options)
+    sizes, warps = {**tiles, **choice.tiles}, choice.options.warps or 4
+    elements = max((prod(size_of(axis, sizes) for axis in step.shape) for step in work.tile_steps), default=0)
+    return launch_registers(work.architecture, warps, choice.options.blocks or 1) - LIVE_TILES * elements / (32 * warps)
+
+
+def _best_planned(variant: Variant, base: Schedule, position: int, offers: Iterable[Iterable[_Choice]]) -> Schedule:
+    """The first choice whose plan fits its registers, unless one before it overflows them by too little to matter."""
+    tried: set[Schedule] = set()
+    errors = []
+    for choices in offers:
+        planned = []
+        for choice in choices:
+            if (schedule := _with(base, position, choice)) in tried:
+                continue
+            tried.add(schedule)
+            try:
+                excess = _excess_registers(variant, position, schedule)
+            except ScheduleError as error:
+                errors.append(error)
+                continue
+            planned.append((choice.cycles * spill_slowdown(4 * excess), schedule))
+            if excess <= 0:
+                break
+        if planned:
+            return min(planned, key=lambda pair: pair[0])[1]
+    raise errors[-1]
 
 
 def _excess_registers(variant: Variant, position: int, schedule: Schedule) -> int:
-    program = lower(variant, replace(schedule, tiles=_filled(variant.program, schedule.tiles, PROBE_TILE)))
+    program = lower(variant, replace(schedule, tiles=filled(variant.program, schedule.tiles)))
     grid = next((op for op in program.body if isinstance(op, Grid) and op.position == position), None)
     if grid is None:
         return 0
@@ -150,34 +254,33 @@ def _pin(options: GridSchedule, pinned: GridSchedule) -> GridSchedule:
     return replace(options, **{name: value for name, value in asdict(pinned).items() if value is not None})
 
 
-def _last_resorts(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule) -> Iterator[_Choice]:
-    small = dict.fromkeys(work.open_tilings(tiles), 16 if work.dots else 1)
-    for warps, stages in ((4, None), (8, None), (8, 1), (8, 0)) if work.dots else ((16, None),):
-        yield _Choice(small, _pin(GridSchedule(warps=warps, stages=stages), pinned))
-
-
-def _ranked(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
-    """The schedules of a grid with dots, the fastest by the estimate first."""
+def _ranked(
+    work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int, small: bool = False
+) -> list[_Choice]:
+    """The schedules of a grid with dots, the fastest by the estimate first. `small` adds tiles that are seldom best."""
+    menu = _dot_tiles(work, tiles, largest, small)
     if work.uses_tmem:
-        return _ranked_for_tmem(work, tiles, pinned, largest)
+        return _ranked_for_tmem(work, tiles, pinned, menu)
     shapes = [GridSchedule(warps=warps, blocks=blocks, pingpong=pingpong) for warps, blocks, pingpong in WARP_LAYOUTS]
     shapes = list(dict.fromkeys(_pin(shape, pinned) for shape in shapes if work.accumulates_only or not shape.pingpong))
-    timed = [each for free in _dot_tiles(work, tiles, largest) for each in _timed(work, tiles, free, shapes)]
-    timed.sort(key=lambda pair: pair[0])
+    timed = sorted((each for free in menu for each in _timed(work, tiles, free, shapes)), key=_by_cycles)
     if work.accumulates_only:  # what decides between the best is how evenly they fill the GPU
-        seeds = _varied([choice for _, choice in timed])[:REFINED]
-        for seed, name in itertools.product(seeds, _own_tilings(work, tiles)):
+        for seed, name in itertools.product(_varied(timed)[:REFINED], _own_tilings(work, tiles)):
             shape = _pin(replace(seed.options, persistent=None, group=None), pinned)
             for size in _nearby(work, name, seed.tiles[name], largest):
                 timed += _timed(work, tiles, {**seed.tiles, name: size}, [shape])
-        timed.sort(key=lambda pair: pair[0])
-    return list({(tuple(choice.tiles.values()), choice.options): choice for _, choice in timed}.values())
+        timed.sort(key=_by_cycles)
+    return list({(tuple(choice.tiles.values()), choice.options): choice for choice in timed}.values())
+
+
+def _by_cycles(choice: _Choice) -> float:
+    return choice.cycles
 
 
 def _timed(
     work: DotWorkload, tiles: Mapping[str, int], free: Mapping[str, int], shapes: list[GridSchedule]
-) -> Iterator[tuple[float, _Choice]]:
-    """The estimated cycles of these tiles, under each of the `shapes` of block and the options that go with it."""
+) -> Iterator[_Choice]:
+    """These tiles and their estimated cycles, under each of the `shapes` of block and the options that go with it."""
     sizes, multiprocessors = {**tiles, **free}, work.variant.target.multiprocessors
     group, items = _group(work, sizes), work.items(sizes)
     fewest_blocks = min(shape.blocks or 1 for shape in shapes)
@@ -203,7 +306,7 @@ def _timed(
                 )
                 idles = items * split <= multiprocessors or by_threads or work.has_ragged_loop
                 if not (idles and shape.pingpong and len(shapes) > 1) and (time := cycles(work, one, options)):
-                    yield time, _Choice(free, options)
+                    yield _Choice(free, options, time)
 
 
 def _splits(work: DotWorkload, items: int, iterations: int) -> list[int]:
@@ -242,13 +345,15 @@ def _varied(choices: list[_Choice]) -> list[_Choice]:
     return [choice for _, choice in sorted(zip(ranks, choices, strict=True), key=lambda pair: pair[0])]
 
 
-def _ranked_for_tmem(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
+def _ranked_for_tmem(
+    work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, menu: Iterable[dict[str, int]]
+) -> list[_Choice]:
     timed = [
-        (time, _Choice(free, _pin(replace(options, group=_group(work, {**tiles, **free})), pinned)))
-        for free in _dot_tiles(work, tiles, largest)
+        _Choice(free, _pin(replace(options, group=_group(work, {**tiles, **free})), pinned), time)
+        for free in menu
         for time, options in timed_options(work, {**tiles, **free}, pinned)
     ]
-    return [choice for _, choice in sorted(timed, key=lambda pair: pair[0])]
+    return sorted(timed, key=_by_cycles)
 
 
 def _group(work: DotWorkload, tiles: Mapping[str, int]) -> int:
@@ -266,7 +371,7 @@ def _own_tilings(work: DotWorkload, tiles: Mapping[str, int]) -> list[str]:
     return list(dict.fromkeys(name for name in names if name and name in in_dots and name not in tiles))[:2]
 
 
-def _dot_tiles(work: DotWorkload, tiles: Mapping[str, int], largest: int) -> Iterator[dict[str, int]]:
+def _dot_tiles(work: DotWorkload, tiles: Mapping[str, int], largest: int, small: bool) -> Iterator[dict[str, int]]:
     """The grid's own tilings vary freely, and its other tilings together."""
     own = _own_tilings(work, tiles)
     others = [name for name in work.open_tilings(tiles) if name not in own]
@@ -274,7 +379,8 @@ def _dot_tiles(work: DotWorkload, tiles: Mapping[str, int], largest: int) -> Ite
     def sizes(names: list[str], options: tuple[int, ...]) -> list[int]:
         longest = max(map(work.longest, names), default=0)
         enough = next((size for size in options if size >= longest), options[-1])
-        return [size for size in options if min(longest, LONG_AXIS) // 32 <= size <= min(enough, largest)] or [largest]
+        usual = [size for size in options if min(longest, LONG_AXIS) // 32 <= size <= min(enough, largest)] or [largest]
+        return [SMALLEST_TILE, *usual] if small and names and usual[0] > SMALLEST_TILE else usual
 
     for *firsts, rest in itertools.product(*(sizes([name], GRID_TILES) for name in own), sizes(others, LOOP_TILES)):
         yield dict(zip(own, firsts, strict=True)) | dict.fromkeys(others, rest)  # type: ignore[arg-type]
@@ -288,10 +394,12 @@ def _plain(
 
 
 def _lighter(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
-    """The usual tiles of a grid with no dots, then smaller ones for as many threads."""
+    """The usual tiles of a grid with no dots, then smaller ones for as many threads, then more threads."""
     first = _plain(work, tiles, pinned, largest)
     same = replace(pinned, warps=first.options.warps)
-    return [first, *(_plain(work, tiles, same, largest, scale) for scale in (0.5, 0.25))]
+    smaller = [_plain(work, tiles, same, largest, scale) for scale in (0.5, 0.25)]
+    widest = _Choice(dict.fromkeys(work.open_tilings(tiles), 1), _pin(GridSchedule(warps=16), pinned))
+    return [first, *smaller, widest]
 
 
 def _plain_variations(work: DotWorkload) -> list[_Choice]:

@@ -1,0 +1,86 @@
+"""Each plan's summary for `tilec explain`."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator, Mapping
+
+from tilec.analysis.grid import Workload
+from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.build import launch_binary
+from tilec.backends.cutedsl.emit.module import emit_module
+from tilec.backends.cutedsl.planner import plan_program
+from tilec.backends.cutedsl.tuning import model, model_sm100
+from tilec.backends.cutedsl.tuning.search import grid_cycles
+from tilec.backends.cutedsl.tuning.workload import DotWorkload, workloads
+from tilec.backends.resources import resources_of
+from tilec.backends.summary import (
+    ARITHMETIC,
+    MEMORY,
+    SLOW_DOT,
+    TENSOR_CORES,
+    Loss,
+    Prediction,
+    Summary,
+    launch_workloads,
+    memory_bytes,
+    scattered_accesses,
+)
+from tilec.ir import For
+from tilec.ir.walk import walk
+from tilec.schedule import GridSchedule, Schedule
+from tilec.variant import Variant
+
+
+def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) -> list[Summary]:
+    """Compiles the launches that run at these sizes, to read their registers."""
+    program, plans = plan_program(variant, schedule)
+    source, grids = emit_module(variant, schedule, program, plans), workloads(variant, sizes)
+    summaries = []
+    for number, (plan, work) in enumerate(zip(plans, launch_workloads(variant, program, sizes), strict=True)):
+        compiles = work.runs and importlib.util.find_spec("cutlass")
+        position, persistent_blocks = plan.grid.position, variant.target.multiprocessors * plan.resident
+        summary = Summary(
+            work,
+            schedule.tiles,
+            threads=32 * plan.warps,
+            shared_bytes=plan.memory.bytes,
+            persistent_blocks=persistent_blocks if plan.options.persistent else None,
+            resources=resources_of(launch_binary(source, number)) if compiles else None,
+            prediction=None if position is None else _prediction(grids[position], schedule.tiles, plan.options),
+            losses=[*plan.losses, *_losses(plan, work)],
+            loads_ahead=len(plan.roles) > 1,
+            role_registers=[role.registers for role in plan.roles if role.registers],
+        )
+        summaries.append(summary)
+    return summaries
+
+
+def _prediction(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedule) -> Prediction | None:
+    if not work.dots:
+        return None
+    one, multiprocessors = model.footprint(work, tiles, options.warps or 4), work.variant.target.multiprocessors
+    memory_rate = (model_sm100 if work.uses_tmem else model).MEMORY_BYTES_PER_CYCLE
+    share = one.items / multiprocessors
+    busy = {
+        TENSOR_CORES: share * one.tensor,
+        ARITHMETIC: share * one.arithmetic,
+        MEMORY: memory_bytes(work, tiles) / memory_rate,
+    }
+    if any(work.architecture.atom_for(dot).issuer == "every thread" for dot in work.dots):
+        busy[ARITHMETIC] += busy.pop(TENSOR_CORES)
+    return Prediction(grid_cycles(work, tiles, options), busy)
+
+
+def _losses(plan: p.Plan, work: Workload) -> Iterator[Loss]:
+    """Those that the finished plan shows. A pass that knows a reason has recorded its own."""
+    pipelined = {op.map.tensor for op in plan.ops if isinstance(op, (p.TmaLoad, p.TmaStore))}
+    yield from scattered_accesses(work, lambda op: op.tensor not in pipelined)
+    for op in plan.ops:
+        if isinstance(op, p.FmaDot):
+            yield Loss(op.location.line, SLOW_DOT)
+    loops = [op for op in plan.ops if isinstance(op, For) and op.range.axis] if work.dots else [plan.compute]
+    for op in (op for loop in loops for op in walk(loop.body)):
+        if isinstance(op, p.LoadShared) and op.view.buffer.private and len(op.result.shape) > 1:
+            tile = f"`{op.result.name}`" if op.result.name else "a tile"
+            yield Loss(op.location.line, f"{tile} goes through shared memory, as this line needs it in other threads")

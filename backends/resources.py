@@ -1,0 +1,50 @@
+"""What the assembler gave each thread of a compiled launch, which no estimate can tell for certain."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilec.variant import Binary
+
+_CUDA_INFO = 0x70000000  # the type of a cubin's `.nv.info` sections
+_SIZED_ATTRIBUTE = 4  # the format of an attribute that is followed by a value of its own size
+_FRAME_SIZE, _REGISTER_COUNT = 0x11, 0x2F  # EIATTR_FRAME_SIZE and EIATTR_REGCOUNT
+_FRAME_ALIGNMENT = 8
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int  # at the launch, before any `setmaxnreg`
+    spilled: int  # bytes
+
+
+def resources_of(binary: Binary) -> Resources:
+    if ".amdgcn_target" in binary.assembly:
+        registers, spills = (_amd_metadata(binary.assembly, key) for key in ("vgpr_count", "vgpr_spill_count"))
+        return Resources(registers, 4 * spills)
+    attributes = list(_function_attributes(binary.code))
+    registers, frame = (max(n for key, n in attributes if key == each) for each in (_REGISTER_COUNT, _FRAME_SIZE))
+    # An array that the PTX itself declares, such as the table of a sine's range reduction, is no spill.
+    arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", binary.assembly)))
+    return Resources(registers, max(frame - arrays, 0) // _FRAME_ALIGNMENT * _FRAME_ALIGNMENT)
+
+
+def _amd_metadata(assembly: str, key: str) -> int:
+    return max(map(int, re.findall(rf"\.{key}:\s*(\d+)", assembly)))
+
+
+def _function_attributes(cubin: bytes) -> Iterator[tuple[int, int]]:
+    """The attributes whose value is a function's symbol and one number. A cubin is a 64-bit ELF file."""
+    (headers,) = struct.unpack_from("<Q", cubin, 0x28)
+    header_size, count = struct.unpack_from("<HH", cubin, 0x3A)
+    for section in range(count):
+        kind, position, size = struct.unpack_from("<4xI16xQQ", cubin, headers + section * header_size)
+        end = position + size if kind == _CUDA_INFO else position
+        while position < end:
+            form, attribute, length = struct.unpack_from("<BBH", cubin, position)
+            if form == _SIZED_ATTRIBUTE and length == 8:
+                yield attribute, struct.unpack_from("<8xI", cubin, position)[0]
+            position += 4 + (length if form == _SIZED_ATTRIBUTE else 0)

@@ -1,0 +1,57 @@
+"""Replaces a default schedule whose compiled code spills registers. Only the assembler knows whether it does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from tilec.errors import ScheduleError
+from tilec.schedule import Schedule
+
+_MOST_COMPILED, _MOST_REFUSED = 3, 8  # alternatives for one grid, which bound the time of a first call
+_LEAST_FREED, _MOST_FREED = 8, 48  # registers that the next alternative must free
+_LEAST_SLOWDOWN, _DOUBLING_BYTES = 1.15, 256
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A schedule that differs from the present one in one grid. The figures are the cost model's."""
+
+    schedule: Schedule
+    slowdown: float  # its time over the present one's
+    freed: float  # how many more registers a thread has to spare
+
+
+def spill_slowdown(spilled: int) -> float:
+    """What spilling so many bytes is taken to cost. A few, which may lie outside every loop, justify no tiny tile."""
+    return _LEAST_SLOWDOWN + spilled / _DOUBLING_BYTES if spilled > 0 else 1
+
+
+def least_spilling(
+    schedule: Schedule, spilled_by: Callable[[Schedule], int], alternatives: Callable[[], Iterable[Alternative]]
+) -> Schedule:
+    """For one grid. `spilled_by` compiles it, and the `alternatives` come fastest first."""
+    spilled = spilled_by(schedule)
+    if not spilled:
+        return schedule
+    least, wanted = spill_slowdown(spilled), _to_free(spilled)
+    compiled = refused = 0
+    for each in alternatives():
+        if each.freed < wanted or each.slowdown >= least:
+            continue
+        try:
+            spilled = spilled_by(each.schedule)
+        except ScheduleError:
+            refused += 1
+        else:
+            compiled += 1
+            wanted = each.freed + _to_free(spilled)
+            if (cost := each.slowdown * spill_slowdown(spilled)) < least:
+                least, schedule = cost, each.schedule
+        if not spilled or compiled == _MOST_COMPILED or refused == _MOST_REFUSED:
+            break
+    return schedule
+
+
+def _to_free(spilled: int) -> float:
+    return min(max(spilled / 4, _LEAST_FREED), _MOST_FREED)

@@ -1,0 +1,117 @@
+"""Default schedules do not spill or idle, pinned options get sensible tiles, and lengths share few variants."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.cutedsl.compiled import scheduled
+from tests.simulator.plans import kernels_of
+from tilec import ScheduleError
+from tilec.backends import cutedsl, triton
+from tilec.backends.cutedsl.tuning.search import predicted_cycles
+from tilec.backends.cutedsl.tuning.workload import workloads
+from tilec.backends.resources import resources_of
+from tilec.backends.spills import Alternative, least_spilling
+from tilec.runtime import stored
+from tilec.runtime.arguments import bind
+from tilec.runtime.launchers import plan, read_schedule
+from tilec.schedule import Schedule
+from tilec.variant import Target
+
+MATMUL = ("kernels/matmul.tile", "matmul")
+ATTENTION = ("examples/flash_attention.tile", "flash_attention")
+EVERYDAY = "kernels/benchmarks/everyday.tile"
+
+
+@pytest.mark.parametrize(
+    ("backend", "spilling"), [(cutedsl, "m=256 n=128 k=32 warps=4"), (triton, "m=256 n=128 k=32 warps=4 stages=3")]
+)
+def test_a_choice_that_spills_gives_way(backend, spilling):
+    variant, sizes = scheduled(*MATMUL)[0], dict.fromkeys("MNK", 4096)
+    pinned, first = (read_schedule(variant.program, text) for text in ("k=32", spilling))
+    first = backend.choose_schedule(variant, sizes, first)
+    second = backend.avoid_spills(variant, sizes, pinned, first)
+    before, after = (resources_of(backend.binaries(variant, each)[0]).spilled for each in (first, second))
+    assert before > 0 == after and second.tiles["k"] == 32 and second.tiles["m"] * second.tiles["n"] >= 128 * 128
+
+
+def test_a_compiled_plan_is_checked_for_spills_once(monkeypatch, tmp_path):
+    checked, lighter = [], Schedule({"m": 64, "n": 64, "k": 64})
+    monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cutedsl, "avoid_spills", lambda *arguments: checked.append(arguments) or lighter)
+    call = product(40, 168, 200)
+    assert plan(call, "cutedsl", Target())[1].tiles != lighter.tiles and not checked
+    assert [plan(call, "cutedsl", Target(), assembles=True)[1].tiles for _ in range(2)] == [lighter.tiles] * 2
+    assert len(checked) == 1
+
+
+@pytest.mark.parametrize(
+    ("spills", "others", "compiled", "chosen"),
+    [
+        ({0: 0}, [(1.0, 50)], [0], 0),
+        ({0: 80, 2: 0}, [(1.0, 4), (1.1, 32)], [0, 2], 2),  # the first frees too few registers to be worth compiling
+        ({0: 8}, [(2.0, 100)], [0], 0),  # so small a spill is cheaper than half the speed
+        ({0: 900, 1: 0}, [(2.0, 100)], [0, 1], 1),
+        ({0: 900, 1: 500, 2: 100, 3: 300}, [(1.0, 50 * n) for n in range(1, 9)], [0, 1, 2, 3], 2),
+        ({0: 80, 1: None, 2: 0}, [(1.0, 50), (1.1, 50)], [0, 1, 2], 2),  # the first cannot be planned
+    ],
+)
+def test_few_alternatives_are_compiled(spills, others, compiled, chosen):
+    def spilled_by(number):
+        seen.append(number)
+        if spills[number] is None:
+            raise ScheduleError("no room")
+        return spills[number]
+
+    seen, alternatives = [], [Alternative(number, *each) for number, each in enumerate(others, start=1)]
+    assert least_spilling(0, spilled_by, lambda: alternatives) == chosen and seen == compiled
+
+
+@pytest.mark.parametrize(
+    ("kernel", "pinned", "least"),
+    [
+        (MATMUL, "stages=20", 64 * 64),
+        (ATTENTION, "pingpong=true", 64 * 64),
+        ((EVERYDAY, "int8_gemm"), "", 64 * 128),
+    ],
+)
+def test_tiles_shrink_only_as_far_as_they_must(kernel, pinned, least):
+    tiles = scheduled(*kernel, pinned=pinned)[1].tiles
+    assert tiles["m"] * tiles["n"] >= least
+
+
+def test_a_result_too_large_to_stage_is_stored_directly():
+    (planned,) = cutedsl.plan_program(*scheduled(EVERYDAY, "mla_decode", pinned="h=64 warps=8"))[1]
+    assert any("no room for its staging" in loss.text for loss in planned.losses)
+
+
+@pytest.mark.parametrize(("pinned", "reason"), [("warps=6", "whole warpgroups"), ("split=2", "cannot be split")])
+def test_an_option_that_no_tile_meets_is_refused(pinned, reason):
+    with pytest.raises(ScheduleError, match=reason):
+        scheduled(*ATTENTION, pinned=pinned)
+
+
+@pytest.mark.parametrize(("heads", "length"), [(2, 4096), (8, 1024)])
+def test_attention_over_few_rows_fills_the_gpu(heads, length):
+    schedule = scheduled(*ATTENTION, Batch=1, H=heads, G=heads, L=length)[1]
+    assert heads * length // schedule.tiles["m"] > Target().multiprocessors // 2
+
+
+def product(m, n, k):
+    empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
+    return bind(kernels_of(MATMUL[0])["matmul"], {"a": empty(m, k), "b": empty(n, k).T})
+
+
+def test_every_length_shares_sixteen_variants_and_stored_shapes_keep_theirs():
+    lengths = [1, 2, 3, 8, 9, 17, 40, *range(64, 1025, 32), *range(1100, 8192, 200), 2048, 8192]
+    schedules = {m: plan(product(m, 8192, 5376), "cutedsl", Target())[1] for m in lengths}
+    assert 8 <= len(set(schedules.values())) <= 16
+    for m in (128, 512, 2048, 8192):
+        call = product(m, 8192, 5376)
+        text = stored.lookup(call, "cutedsl", plan(call, "cutedsl", Target())[0])
+        assert schedules[m] == read_schedule(call.program, text)
+    for m in (40, 320, 704, 3100):
+        variant, sizes = plan(product(m, 8192, 5376), "cutedsl", Target())[0], {"M": m, "N": 8192, "K": 5376}
+        own, works = cutedsl.choose_schedule(variant, sizes, Schedule()), workloads(variant, sizes)
+        assert predicted_cycles(works, schedules[m]) < 1.15 * predicted_cycles(works, own)

@@ -1,0 +1,97 @@
+"""`tilec explain` opens with what a user can act on."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tilec.cli import main
+
+ROOT = Path(__file__).parents[2]
+BACKENDS = pytest.mark.parametrize("backend", ["cutedsl", "triton"])
+KERNELS = """import tilec as tc
+
+M, N, K = tc.dims("M N K")
+
+
+@tc.kernel
+@tc.example(M=4096, N=4096, dtype=tc.bf16, picks=tc.draw(tc.i32, low=0, high=N))
+def pick_columns(x: tc.Tensor[M, N], picks: tc.Tensor[N], function: tc.Const = tc.abs):
+    out = tc.empty([M, N], x.dtype)
+    for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
+        out[m, n] = function(x[m, picks[n]].to(tc.f32))
+    for m in tc.grid(M - M):
+        out[m, 0] = 0.0
+    return out
+
+
+@tc.kernel
+@tc.example(M=64, N=64, K=65536, dtype=tc.f32)
+def greatest_product(a: tc.Tensor[M, K], b: tc.Tensor[K, N]):
+    out = tc.empty([M, N], a.dtype)
+    for m, n in tc.grid(tc.tiles(M, size=32), tc.tiles(N, size=32)):
+        best = tc.zeros([m, n])
+        for k in tc.tiles(K, size=16):
+            best = tc.maximum(best, a[m, k] @ b[k, n])
+        out[m, n] = best
+    return out
+"""
+
+
+@pytest.fixture
+def summary(tmp_path, capsys):
+    def explained(kernel, backend, *flags, file=tmp_path / "kernels.tile"):
+        assert main(["explain", str(file), "--kernel", kernel, "--backend", backend, "--arch", "sm_90a", *flags]) == 0
+        return capsys.readouterr().out.split("\n\n")[1]
+
+    (tmp_path / "kernels.tile").write_text(KERNELS)
+    return explained
+
+
+@BACKENDS
+def test_a_large_product_is_bound_by_the_tensor_cores_and_loses_nothing(backend, summary):
+    text = summary("matmul", backend, "--schedule", "m=128 n=256 k=64 warps=8", file=ROOT / "kernels/matmul.tile")
+    assert 140 < float(re.search(r"predicted (\d+) µs, bound by the tensor cores", text)[1]) < 260
+    assert "512" in text and "3.88 waves, at 1 on each of 132" in text
+    assert "no spills" in text and "slow" not in text
+
+
+@BACKENDS
+def test_a_gather_along_rows_is_blamed(backend, summary):
+    text = summary("pick_columns", backend, "--schedule", "m=1 n=256 warps=4")
+    assert "bound by memory bandwidth" in text and "65536 blocks of 128 threads" in text and "no spills" in text
+    assert re.findall("slow: (.*)", text) == [
+        "line 11: this load cannot move 16 bytes at a time: axis 1 of `x`, which has the stride of 1, is gathered"
+    ]
+    assert "launch 1 (line 12): not launched at these sizes" in text
+
+
+@BACKENDS
+def test_an_idle_gpu_and_a_dot_without_tensor_cores(backend, summary):
+    text = summary("greatest_product", backend)
+    assert "line 21: 128 multiprocessors are idle" in text
+    assert "line 24: this f32 dot runs without tensor cores" in text
+
+
+@BACKENDS
+def test_registers_and_spills_are_those_of_the_cubin(backend, summary, tmp_path):
+    flags = ["--schedule", "m=128 n=128 k=16 warps=4 blocks=4"]
+    text = summary("matmul", backend, *flags, file=ROOT / "kernels/matmul.tile")
+    command = ["compile", str(ROOT / "kernels/matmul.tile"), "--kernel", "matmul", "--backend", backend]
+    assert main([*command, "--arch", "sm_90a", "--emit", "cubin", "-o", str(tmp_path / "out"), *flags]) == 0
+    cuobjdump = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/cuobjdump"
+    dump = subprocess.run([cuobjdump, "-res-usage", *(tmp_path / "out").iterdir()], capture_output=True, text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump.stdout).groups()
+    assert f"{registers} registers a thread" in text and f" {stack} bytes spilled" in text
+    assert "do not fit in registers" in text
+
+
+def test_a_sines_table_is_no_spill(summary):
+    assert "no spills" in summary("pick_columns", "triton", "--set", "function=tc.sin", "--schedule", "m=1 n=128")
+
+
+def test_an_amd_kernels_registers_are_read_too(tmp_path, capsys):
+    (tmp_path / "kernels.tile").write_text(KERNELS)
+    assert main(["explain", str(tmp_path / "kernels.tile"), "--kernel", "pick_columns", "--arch", "gfx942"]) == 0
+    assert re.search(r"\d+ registers a thread, no spills", capsys.readouterr().out)
