@@ -15,6 +15,7 @@ from tilec.backends.cutedsl.passes.assign_layouts import assign_layouts
 from tilec.backends.cutedsl.passes.async_copies import async_copies
 from tilec.backends.cutedsl.passes.barriers import barriers
 from tilec.backends.cutedsl.passes.complete_options import complete_options
+from tilec.backends.cutedsl.passes.copy_operands import copy_operands
 from tilec.backends.cutedsl.passes.delay_dots import delay_dots
 from tilec.backends.cutedsl.passes.dependent_launch import dependent_launch
 from tilec.backends.cutedsl.passes.epilogue import epilogue
@@ -87,6 +88,7 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     dependent_launch,
     partial_boxes,
     pack_ctas,
+    copy_operands,
     simplify,
 )
 PASS_NAMES = tuple(each.__name__ for each in PASSES)

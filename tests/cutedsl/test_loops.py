@@ -84,6 +84,13 @@ def test_tf32_runs_on_the_tensor_cores(arch, example):
     plan.check()
 
 
+def test_an_operand_whose_words_repeat_is_copied():
+    plan = loop("repeated", "m=64 n=64 warps=4")
+    assert [op.zeros for op in plan.ops(p.Mma)] == [4]
+    assert not any(op.zeros for op in loop("scaled").ops(p.Mma))
+    plan.check()
+
+
 def test_a_ragged_loop_is_shared_among_blocks_in_one_launch():
     plan = loop("grouped", "m=64 n=64 k=64")
     assert plan.schedule.grid(0).split > 1 and len(plan.plans) == 1

@@ -131,7 +131,7 @@ def test_an_operand_that_was_also_stored_is_copied():
     """Without the copy, ptxas stores a stale register."""
     plan = planned("gdn_prefill", "j=64 warps=4", file="kernels/gdn_prefill.tile", T=64, H=1)
     dots = [op for op in walk(plan.plans[0].roles[0].body) if isinstance(op, p.Mma) and isinstance(op.a, Value)]
-    assert [op.copied for op in dots] == [True, False] * 5 + [False]
+    assert [bool(op.zeros) for op in dots] == [True, False] * 5 + [False]
 
 
 def test_a_padded_tile_is_stored_from_its_registers():

@@ -24,7 +24,6 @@ from tilec.backends.cutedsl.plan import (
     Gather,
     LoadGlobal,
     LoadShared,
-    MaskTail,
     Mma,
     Plan,
     ReduceAcrossWarps,
@@ -39,7 +38,7 @@ from tilec.backends.cutedsl.plan.layout import Layout
 from tilec.backends.cutedsl.plan.memory import transfer
 from tilec.backends.cutedsl.plan.registers import registers_of
 from tilec.errors import Location, ScheduleError
-from tilec.ir import I32, Arrange, Block, Dot, Fold, For, If, Map, Op, Reduce, Reshape, Scan, Value, Window
+from tilec.ir import I32, Arrange, Block, Dot, Fold, For, If, Op, Reduce, Reshape, Scan, Value, Window
 from tilec.ir.walk import results, substitute, uses, walk
 
 LARGEST_FRAGMENT = 1024  # registers; beyond 255 they spill, and ptxas takes ever longer
@@ -61,17 +60,7 @@ class _Rewriter:
         self.inferred, self.geometry = inferred, inferred.geometry
         self.fragments: dict[tuple[Value, Layout], Value] = {}
         self.views: dict[Value, View] = {}
-        self.stored: set[Value] = set()  # the origins of the tiles that have been stored
         self.ops: list[Op] = []
-
-    def origin(self, value: Value) -> Value:
-        """`value` before any casts, transposes and masks."""
-        while True:
-            match self.inferred.defined.get(value):
-                case Map(function="cast", operands=(operand,)) | Arrange(operand=operand) | MaskTail(operand=operand):
-                    value = operand
-                case _:
-                    return value
 
     def get(self, value: Value, layout: Layout) -> Value:
         return self.fragments[value, layout] if value.shape else value
@@ -96,7 +85,6 @@ class _Rewriter:
             if value in self.inferred.shared and value not in self.views:
                 layout = self.inferred.computed[value][0]
                 view = self.views[value] = self.buffer(value, layout)
-                self.stored.add(self.origin(value))
                 self.ops.append(
                     StoreShared(view, self.get(value, layout), (), transfer(view, layout), location=location)
                 )
@@ -122,7 +110,6 @@ class _Rewriter:
             case If():
                 self.rewrite_branch(op)
             case StoreGlobal():
-                self.stored.add(self.origin(op.value))
                 layout = self.inferred.operand_layouts[op]
                 self.ops.append(replace(op, access=self.access(op.access, layout), value=self.get(op.value, layout)))
             case CopyAsync():
@@ -189,8 +176,7 @@ class _Rewriter:
         in_registers = op in self.inferred.in_registers
         first = self.get(a, self.geometry.register_operand(op)) if in_registers else self.views[a]
         left, right = (self.views[b], first) if tiled.swapped else (first, self.views[b])
-        copied = in_registers and self.origin(a) in self.stored
-        return Mma(result, left, right, accumulator, tiled, copied, location=op.location)
+        return Mma(result, left, right, accumulator, tiled, location=op.location)
 
     def collective(self, op: Reduce | Scan) -> Op:
         layout = layout_of(op.operand)

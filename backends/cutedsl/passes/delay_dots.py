@@ -67,7 +67,10 @@ def final_accumulation(loop: For) -> Dot | Mma | None:
     computed = [op.result for op in loop.body if isinstance(op, Map) and op.result.shape and not _only_moves(op)]
     is_fed = operands & dataflow.dependents([dot.result for dot in earlier] or computed)
     stays_its_own = all(isinstance(op, Map) or op is last for value in chain for op in readers.get(value, ()))
-    return last if is_fed and stays_its_own and chain.isdisjoint({*operands, *loop.yields}) else None
+    # An operand that an earlier dot also takes would be replaced before the late dot had read it.
+    is_shared = any(operands & {dot.a, dot.b} & set(computed) for dot in earlier)
+    may_wait = stays_its_own and not is_shared and chain.isdisjoint({*operands, *loop.yields})
+    return last if is_fed and may_wait else None
 
 
 def _only_moves(op: Map) -> bool:

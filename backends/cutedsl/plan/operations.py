@@ -247,7 +247,7 @@ class Mma(Op):
     b: Value | View
     accumulator: Value | None
     tiled: TiledMma
-    copied: bool = False  # the operand in registers was also stored, so the instruction takes a copy of it
+    zeros: int = 0  # how many different opaque zeros make its copy of a register operand; see `copy_operands`
 
     @property
     def reads(self) -> tuple[Buffer, ...]:

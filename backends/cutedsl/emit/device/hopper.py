@@ -58,7 +58,7 @@ def mma(
     rows: int,
     groups: tuple[int, int],
     width: int,
-    copied: bool = False,
+    zeros: int = 0,
 ) -> Tile:
     """Starts `a @ b + accumulator`. The warpgroups form a grid of `groups`; an instruction is 64 x `width`."""
     depth, share = b.extents[b.dims[0]], b.extents[b.dims[1]] // groups[1]
@@ -80,9 +80,8 @@ def mma(
         packed = step // 8  # elements in a word
         for i, (k, row) in enumerate(np.ndindex(2 * depth // step, 2)):
             [word] = to_words(list(a.registers[2 * m + row, packed * k : packed * (k + 1)]))
-            # If a vector store had the same words and two are equal, ptxas 13.4 fills in the second only after that
-            # store. A launch has one axis, so this changes no bit, but it cannot be folded away.
-            words[i] = word ^ (cute.arch.grid_dim()[2] - 1) if copied else word
+            # ptxas 13.4 mishandles words that it knows to be equal. A launch has one axis, so this changes no bit.
+            words[i] = word ^ ((cute.arch.grid_dim()[2] - 1) << i % zeros) if zeros else word
         return fragment
 
     def b_fragment(n: int) -> Any:

@@ -146,7 +146,7 @@ def mma(op: p.Mma, printer: Printer) -> str:
         rows=tiled.rows,
         groups=(tiled.row_groups, tiled.column_groups),
         width=tiled.width,
-        copied=op.copied,
+        zeros=op.zeros,
     )
 
 
