@@ -18,6 +18,7 @@ from tilec.backends.cutedsl.passes.complete_options import complete_options
 from tilec.backends.cutedsl.passes.copy_operands import copy_operands
 from tilec.backends.cutedsl.passes.delay_dots import delay_dots
 from tilec.backends.cutedsl.passes.dependent_launch import dependent_launch
+from tilec.backends.cutedsl.passes.elect_warp import elect_warp
 from tilec.backends.cutedsl.passes.epilogue import epilogue
 from tilec.backends.cutedsl.passes.epilogue_subtiles import epilogue_subtiles
 from tilec.backends.cutedsl.passes.fast_divide import fast_divide
@@ -87,6 +88,7 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     hoist_loads,
     dependent_launch,
     partial_boxes,
+    elect_warp,
     pack_ctas,
     copy_operands,
     simplify,

@@ -46,7 +46,7 @@ def start_load(
     group: WarpGroup, op: p.TmaLoad, rows: range, targets: list[tuple[ThreadBlock, Barrier]], moves: bool = True
 ) -> None:
     """Fills `rows` of the stage in each target's block, or only poisons them, and counts the bytes on its barrier."""
-    require(group.role.warps == 1, ILLEGAL, "every warp of the role would start this copy")
+    require(group.warps_at(op) == 1, ILLEGAL, "every warp of the role would start this copy")
     memory, clock, (column, row, *others) = group.cluster.memory, Clock(group.clock), map(group.get, op.origin)
     region = None
     if moves:

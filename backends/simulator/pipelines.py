@@ -56,7 +56,7 @@ def _wait(group: WarpGroup, pipeline: p.Pipeline, side: str, stage: int, phase: 
 
 def _arrive(group: WarpGroup, op: Op, pipeline: p.Pipeline, side: str, stage: int, expect: int = 0) -> Steps:
     """Once for each warp, in each block that the pipeline reaches."""
-    warps = group.role.warps
+    warps = group.warps_at(op)
     for block in reached(group, pipeline, pipeline.commit_reach if side == "full" else pipeline.release_reach):
         yield Pause()
         barrier = barrier_of(group, pipeline, side, stage, block)

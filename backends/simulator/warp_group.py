@@ -10,10 +10,12 @@ import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.layout import WARP, Layout
 from tilec.backends.cutedsl.plan.registers import launch_registers
@@ -24,6 +26,7 @@ from tilec.backends.simulator.tensors import GlobalMemory, Region
 from tilec.errors import Location
 from tilec.ir import Block, For, If, Op, Value
 from tilec.ir.functions import torch_dtype
+from tilec.ir.walk import walk
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,19 @@ class WarpGroup:
 
     def __str__(self) -> str:
         return f"{self.role.name}{f' {self.copy}' * (self.role.copies > 1)} of {self.block}"
+
+    def warps_at(self, op: Op) -> int:
+        """How many warps perform an operation. Under a test of the warp's number, it is only the first."""
+        return 1 if op in self._elected else self.role.warps
+
+    @cached_property
+    def _elected(self) -> set[Op]:
+        warps = [op.result for op in walk(self.role.body) if isinstance(op, p.Identity) and op.of == "warp"]
+        if not warps:
+            return set()
+        dataflow = Dataflow(self.role.body)
+        tests = dataflow.dependents(warps)
+        return {op for op, conditions in dataflow.control.items() if tests.intersection(conditions)}
 
     @property
     def now(self) -> Moment:

@@ -8,7 +8,7 @@ from tests.cutedsl.compiled import disassemble, scheduled
 from tests.simulator.plans import planned
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.simulator import faults
-from tilec.ir import For
+from tilec.ir import For, If
 from tilec.ir.walk import walk
 
 FILE = "tests/cutedsl/loops.tile"
@@ -31,7 +31,7 @@ def pending_in_loops(plan):
 @DEPTHS
 def test_gathered_rows_are_copied_ahead(arch, depth):
     plan = loop("gathered", arch=arch, K=depth)
-    assert [op.aligned for op in plan.ops(p.CopyAsync, "copier")] == [depth % 8 == 0]
+    assert [op.aligned for op in plan.ops(p.CopyAsync, "loader")] == [depth % 8 == 0]
     assert not plan.ops(p.LoadGlobal, "compute")
     plan.check(seed=depth)
 
@@ -48,6 +48,10 @@ def test_rows_that_are_not_whole_words_say_why_they_have_no_pipeline():
 )
 def test_a_copy_needs_its_wait_and_its_fence(role, kind, fault):
     assert loop("gathered").without(role, kind).fault().kind == fault
+
+
+def test_only_one_warp_may_start_a_tma_copy():
+    assert loop("gathered").changed("loader", If, lambda op: op.then).fault().kind == faults.BARRIER
 
 
 @DEPTHS

@@ -1,12 +1,12 @@
-"""Gives the asynchronous loads to producer roles. Each producer is the backward slice of what it hands over.
+"""Gives the asynchronous loads to a producer role, the loader. It is the backward slice of what it hands over.
 
-    for k:                                  loader:   for k: acquire;  tma_load b -> stage
-        x = async_load a[rows[m], k]        copier:   r = load rows[m];  for k: acquire;  copy_async a[r, k];  commit
+    for k:                                  loader:   r = load rows[m]
+        x = async_load a[rows[m], k]                  for k: acquire; tma_load b; acquire; copy_async a[r, k]; commit
         acc += x @ async_load b[k, n]       compute:  for k: acc += a's stage @ b's stage
 
-The loader is one warp, which starts TMA copies. The copier's threads move their tiles by `cp.async`, and keep a
-gather's indices in registers for as long as they do not change. `schedule` places the compute role's waits and
-releases.
+One warp is enough to start TMA copies. A warp starts a `cp.async` only every 50 cycles or so, so for those the loader
+is a whole warpgroup, and it keeps a gather's indices in registers for as long as they do not change. `schedule` places
+the compute role's waits and releases.
 """
 
 from __future__ import annotations
@@ -54,14 +54,11 @@ def specialise_warps(plan: Plan) -> Plan:
     loads.find(body)
     if not loads.handovers:
         return plan
-    roles = [replace(plan.compute, body=consumer_body(body, loads.handovers))]
-    for method, name in (("tma", "loader"), ("cp.async", "copier")):
-        own = {op: each for op, each in loads.handovers.items() if getattr(op, "method", None) == method}
-        if own and method == "tma":
-            roles.append(Role(name, 1, producer_body(body, own)))
-        elif own:
-            roles.append(Role(name, loads.copier_warps, _with_invariants_hoisted(producer_body(body, own))))
-    return replace(plan, roles=tuple(roles)).with_pipelines(*loads.pipelines)
+    loader = Role("loader", 1, producer_body(body, loads.handovers))
+    if any(isinstance(op, CopyAsync) for op in walk(loader.body)):
+        loader = replace(loader, warps=PRODUCER_WARPS, body=_with_invariants_hoisted(loader.body))
+    compute = replace(plan.compute, body=consumer_body(body, loads.handovers))
+    return replace(plan, roles=(compute, loader)).with_pipelines(*loads.pipelines)
 
 
 def _with_invariants_hoisted(block: Block) -> Block:
@@ -100,8 +97,6 @@ class _Loads:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        methods = {op.method for op in plan.ops if isinstance(op, AsyncLoad)}
-        self.copier_warps = PRODUCER_WARPS // 2 if "tma" in methods else PRODUCER_WARPS
         self.late = set() if plan.uses_tmem else _late_operands(plan.compute.body)
         self.handovers: dict[Op, Handover] = {}
         self.pipelines: list[Pipeline] = []
@@ -134,7 +129,7 @@ class _Loads:
         pipeline = Pipeline(
             "_".join(dict.fromkeys(load.access.tensor.name for load in loads)),
             producer=method,
-            producer_warps=1 if method == "tma" else self.copier_warps,
+            producer_warps=1 if method == "tma" else PRODUCER_WARPS,
             plain=method == "cp.async",
             consumer_warps=self.plan.compute.warps,
             release_reach="cluster" if multicast else "block",
@@ -185,7 +180,7 @@ class _Loads:
             if by_tma:
                 self.tma_copy(load, view, in_loop, producer)
             else:
-                layout, aligned = chunk_layout(view, self.copier_warps), self.plan.alignment(load.access) == ALIGNMENT
+                layout, aligned = chunk_layout(view, PRODUCER_WARPS), self.plan.alignment(load.access) == ALIGNMENT
                 producer.emit(CopyAsync(view, load.access, layout, aligned, location=load.location))
             if not by_tma and load is loads[-1]:
                 producer.emit(ProducerCommit(pipeline, step.stage, location=load.location))
