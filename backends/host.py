@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable
 
 from tilec.analysis.bounds import Bounds, range_of
 from tilec.backends.naming import Names, Writer, literal, tuple_of
-from tilec.ir import Const, DType, Empty, Grid, Load, Map, Program, Range, Require, Store, Tensor, Value
+from tilec.ir import Const, DType, Empty, Grid, Load, LoopIndex, Map, Program, Range, Require, Store, Tensor, Value
+from tilec.ir.evaluate import host_loops
 from tilec.ir.functions import FUNCTIONS, Number, fit
 from tilec.ir.walk import free_values, uses, walk
 from tilec.variant import ALIGNMENT, NARROW_LIMIT, Variant
@@ -35,7 +36,7 @@ def _spent_workspaces(program: Program, grids: list[Grid]) -> dict[Grid, list[Te
     """The workspaces that each grid is the last to use. A later `tc.empty` can have their memory."""
     last = {op.tensor: grid for grid in grids for op in walk(grid.body) if isinstance(op, (Load, Store))}
     workspaces = [op.tensor for op in program.body if isinstance(op, Empty) and op.tensor not in program.returned]
-    return {grid: [tensor for tensor in workspaces if last.get(tensor) is grid] for grid in grids}
+    return {grid: [tensor for tensor in workspaces if last.get(tensor) is grid and not grid.loops] for grid in grids}
 
 
 class Host:
@@ -52,6 +53,10 @@ class Host:
         self._constants = constants(program)
         self._bounds = Bounds(program, variant.wide)
         self._arguments = [parameter for parameter in program.parameters if isinstance(parameter, Tensor)]
+        self._varying: set[Value] = set()  # the indices of the host's loops, and what depends on them
+        for op in program.body:
+            if isinstance(op, LoopIndex) or (isinstance(op, Map) and self._varying.intersection(op.operands)):
+                self._varying.add(op.result)
         self._counts: dict[Range, str] = {}
         self._strides: set[Tensor] = set()
 
@@ -129,6 +134,12 @@ class Host:
                     out.line(f"{self.name(op.tensor)} = empty(size={shape}, dtype=torch.{dtype}, device=device)")
                     if op.fill:
                         out.line(f"{self.name(op.tensor)}.{self._filling(op.fill, op.tensor.dtype)}")
+                elif isinstance(op, Grid) and op.loops:
+                    looped = [grid for grid in grids if grid.loops[:1] == op.loops[:1]]
+                    if op is looped[0]:
+                        self._write_loops(
+                            looped, 0, lambda grid: self._write_grid(grids.index(grid), grid, launch_grid)
+                        )
                 elif isinstance(op, Grid):
                     self._write_grid(grids.index(op), op, launch_grid)
                     if spent[op] and op is not grids[-1]:
@@ -138,6 +149,21 @@ class Host:
                 out.line(
                     f"return {self.name(returns) if isinstance(returns, Tensor) else tuple_of(map(self.name, returns))}"
                 )
+
+    def _write_loops(self, grids: list[Grid], depth: int, write_grid: Callable[[Grid], None]) -> None:
+        for loop, body in host_loops(self.program, grids, depth):
+            if loop is None:
+                for grid in body:
+                    self._write_maps(self._needed(free_values((grid,))) & self._varying)
+                    write_grid(grid)
+                continue
+            self.writer.source(loop.location)
+            self._write_maps(self._needed(uses(loop)) & self._varying)
+            indices = f"range({self.name(loop.start)}, {self.name(loop.stop)})"
+            with self.writer.block(
+                f"for {self.name(loop.result)} in {f'reversed({indices})' if loop.reverse else indices}:"
+            ):
+                self._write_loops(body, depth + 1, write_grid)
 
     def _filling(self, fill: Value, dtype: DType) -> str:
         if fill in self._constants:
@@ -162,11 +188,8 @@ class Host:
             self.writer.line(f"warnings.warn({message!a}, stacklevel=2)")
 
     def _write_scalars(self, roots: Iterable[Value]) -> None:
-        """Prints the dimensions and scalars that `roots` depend on."""
-        needed = set(roots)
-        maps = [op for op in self.program.body if isinstance(op, Map)]
-        for op in reversed(maps):
-            needed.update(op.operands if op.result in needed else ())
+        """Prints the dimensions and scalars that `roots` depend on, but for those that change in a loop."""
+        needed = self._needed(roots)
         for each in self.program.dimensions:
             if each.value in needed:
                 size = f"{self.name(each.tensor)}.shape[{each.dim}]"
@@ -175,8 +198,18 @@ class Host:
         for parameter in self.program.parameters:
             if isinstance(parameter, Value) and parameter.dtype.kind == "float" and parameter in needed:
                 self.writer.line(f"{self.name(parameter)} = float({self.name(parameter)})")
-        for op in maps:
-            if op.result in needed:
+        self._write_maps(needed - self._varying)
+
+    def _needed(self, roots: Iterable[Value]) -> set[Value]:
+        needed = set(roots)
+        for op in reversed(self.program.body):
+            if isinstance(op, (Map, LoopIndex)) and op.result in needed:
+                needed.update(uses(op))
+        return needed
+
+    def _write_maps(self, wanted: set[Value]) -> None:
+        for op in self.program.body:
+            if isinstance(op, Map) and op.result in wanted:
                 self.writer.line(f"{self.name(op.result)} = {self._expression(op)}")
 
     def _expression(self, op: Map) -> str:

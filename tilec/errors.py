@@ -60,3 +60,7 @@ class ScheduleError(TilecError):
 
 class BackendError(TilecError, RuntimeError):
     """A backend that was asked for cannot run here."""
+
+
+class FailedAssertion(TilecError, AssertionError):
+    """A kernel's `assert` does not hold."""

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from tilec.errors import ArgumentError
+from tilec.errors import ArgumentError, FailedAssertion
 from tilec.ir import (
     F32,
     Arrange,
+    Assert,
     Axis,
     Block,
     Const,
@@ -30,6 +31,7 @@ from tilec.ir import (
     If,
     Iota,
     Load,
+    LoopIndex,
     Map,
     Mask,
     Op,
@@ -50,7 +52,7 @@ from tilec.ir import (
     Window,
     tensors,
 )
-from tilec.ir.evaluate import evaluate_host, read_arguments
+from tilec.ir.evaluate import evaluate_host, launches, read_arguments
 from tilec.ir.functions import FUNCTIONS, Number, convert, fit, torch_dtype
 from tilec.ir.walk import accessed, indexed_shape, tile_dims, walk, written
 from tilec.passes.specialise import tile_sizes, tilings
@@ -96,13 +98,9 @@ def interpret(
     """
     check_host(program, arguments, tiles)
     machine = Machine(program, arguments, _tile_sizes(program, tiles), float64, empty, sample)
-    host = evaluate_host(program, read_arguments(program, arguments), machine.sizes.__getitem__)
     with torch.no_grad(), torch.autocast(machine.device.type, enabled=False):
-        for op in program.body:
-            machine.prepare(op)()
-            # Emitted host code computes floats as Python does, and a size such as `int(N * 0.29)` must agree with it.
-            if isinstance(op, Map) and op.result.dtype.kind != "float":
-                machine.values[machine.slot(op.result)] = host[op.result]
+        for grid in machine.launches():
+            machine.prepare(grid)()
     returns = program.returns
     if isinstance(returns, tuple):
         return tuple(machine.tensors[tensor] for tensor in returns)
@@ -126,6 +124,11 @@ def check_host(program: Program, arguments: Sequence[Any], tiles: Mapping[str, i
                 raise ArgumentError(f"{op.tensor.name} would have a negative size: {shape}", op.location)
             if math.prod(max(size, 1) for size in shape) * op.tensor.dtype.itemsize >= 2**63:
                 raise ArgumentError(f"the bytes of {op.tensor.name} would not fit in 64 bits: {shape}", op.location)
+
+
+def check_assertion(op: Assert, holds: bool) -> None:
+    if not holds:
+        raise FailedAssertion(f"an assertion failed: {op.text}", op.location)
 
 
 def _tile_sizes(program: Program, tiles: Mapping[str, int]) -> dict[Tiling, int]:
@@ -180,8 +183,28 @@ class Machine:
         self.values: list[Any] = []
         self.slots: dict[Value | Axis, int] = {}  # an axis's slot holds its number of real elements
         self.constants: dict[Value, Number] = {}
-        for value, number in read_arguments(program, arguments).items():
+        self.scalars = read_arguments(program, arguments)
+        for value, number in self.scalars.items():
             self.values[self.slot(value)] = self.fitting(value.dtype)(number)
+
+    def launches(self) -> Iterator[Grid]:
+        """Allocates the tensors, and gives each launch in order once the host's scalars are set for it."""
+        self.set_scalars(evaluate_host(self.program, self.scalars, self.sizes.__getitem__))
+        for op in self.program.body:
+            if isinstance(op, Empty):
+                self.allocate(op)
+        for grid, host in launches(self.program, self.scalars, self.sizes.__getitem__):
+            if any(isinstance(op, LoopIndex) for op in self.program.body):
+                self.set_scalars(host)
+            yield grid
+
+    def set_scalars(self, host: Mapping[Value, Number]) -> None:
+        for op in self.program.body:
+            if isinstance(op, (Const, TileSize, Map)):
+                self.prepare(op)()
+            # Emitted host code computes floats as Python does, and a size such as `int(N * 0.29)` must agree with it.
+            if isinstance(op, (Map, LoopIndex)) and op.result.dtype.kind != "float":
+                self.values[self.slot(op.result)] = host[op.result]
 
     def slot(self, item: Value | Axis) -> int:
         if item not in self.slots:
@@ -235,10 +258,8 @@ class Machine:
                 return self.store(op)
             case Fold():
                 return self.fold(op)
-            case Empty():
-                return lambda: self.allocate(op)
-            case Require():
-                return lambda: None
+            case Assert():
+                return lambda: check_assertion(op, self.values[self.slot(op.condition)])
             case Print():
                 return lambda: print(*(p if isinstance(p, str) else self.values[self.slot(p)] for p in op.parts))
         values, slot, compute = self.values, self.slot(op.result), self.expression(op)  # type: ignore[attr-defined]
@@ -322,7 +343,7 @@ class Machine:
 
     def can_sample(self, op: Grid) -> bool:
         """Whether the iterations that are left out could change nothing that the others, or later grids, store."""
-        if any(isinstance(inner, Store) and inner.atomic for inner in walk(op.body)):
+        if op.loops or any(isinstance(inner, Store) and inner.atomic for inner in walk(op.body)):
             return False
         later = self.program.body[self.program.body.index(op) + 1 :]
         return set(written(op.body)).isdisjoint(accessed(later))
@@ -440,9 +461,10 @@ class Machine:
         return lambda tile: tile
 
     def dot(self, op: Dot) -> Callable[[], torch.Tensor]:
-        read, dtype = self.reader((op.a, op.b, *([op.accumulator] if op.accumulator else []))), self.dtype(F32)
+        read = self.reader((op.a, op.b, *([op.accumulator] if op.accumulator else [])))
+        dtype = self.dtype(op.result.dtype)
         truncate = op.tf32 and op.a.dtype == F32 and not self.float64
-        working = torch.float64 if _rounds_f32_products(self.device) else dtype
+        working = torch.float64 if op.a.dtype.kind == "int" or _rounds_f32_products(self.device) else dtype
 
         def compute() -> torch.Tensor:
             a, b, *accumulator = read()

@@ -10,7 +10,8 @@ import torch
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.simulator.block import use_named_barrier
 from tilec.backends.simulator.warp_group import WarpGroup, executes
-from tilec.ir import Arrange, Const, Fold, Iota, Map, Op, Reduce, Reshape, Scan, Value
+from tilec.interpreter import check_assertion
+from tilec.ir import Arrange, Assert, Const, Fold, Iota, Map, Op, Print, Reduce, Reshape, Scan, Value
 from tilec.ir.functions import FUNCTIONS, convert, fit, torch_dtype
 from tilec.ir.tensors import fold
 
@@ -84,6 +85,16 @@ def _subtile(group: WarpGroup, op: p.Subtile) -> None:
     group.set(op.result, tile)
 
 
+@executes(Print)
+def _print(group: WarpGroup, op: Print) -> None:
+    print(*(part if isinstance(part, str) else group.get(part) for part in op.parts))
+
+
+@executes(Assert)
+def _assert(group: WarpGroup, op: Assert) -> None:
+    check_assertion(op, group.get(op.condition))
+
+
 @executes(Iota)
 def _iota(group: WarpGroup, op: Iota) -> None:
     group.set(op.result, torch.arange(p.layout_of(op.result).extents[0], dtype=torch_dtype(op.result.dtype)))
@@ -141,7 +152,8 @@ def product(a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor | None, 
     if tf32:
         a, b = (x.float().view(torch.int32).bitwise_and(-(1 << 13)).view(torch.float32) for x in (a, b))
     exact = a.double() @ b.double()
-    return (exact if accumulator is None else exact + accumulator).float()
+    total = exact if accumulator is None else exact + accumulator
+    return total.float() if a.is_floating_point() else total.long().int()
 
 
 @executes(p.FmaDot)

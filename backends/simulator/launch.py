@@ -20,8 +20,8 @@ from tilec.backends.simulator.tcgen05 import check_freed
 from tilec.backends.simulator.tensors import GlobalMemory
 from tilec.backends.simulator.warp_group import Cluster, Steps, WarpGroup
 from tilec.interpreter import check_host
-from tilec.ir import Empty, Program, Tensor, Value
-from tilec.ir.evaluate import evaluate_host, read_arguments
+from tilec.ir import Empty, Grid, Program, Tensor, Value
+from tilec.ir.evaluate import evaluate_host, launches, read_arguments
 from tilec.ir.functions import Number, fit, torch_dtype
 from tilec.ir.walk import written
 
@@ -36,7 +36,8 @@ def simulate(
 ) -> Any:
     """`program` and `plans` are from `plan_program`. The same seed gives the same interleaving."""
     check_host(program, arguments, {})
-    host = _evaluated(program, read_arguments(program, arguments))
+    inputs = read_arguments(program, arguments)
+    host = _evaluated(program, inputs)
     tensors = {each: given for each, given in zip(program.parameters, arguments) if isinstance(each, Tensor)}
     for op in program.body:
         if isinstance(op, Empty):
@@ -46,7 +47,9 @@ def simulate(
                 tensors[op.tensor].fill_(fit(host[op.fill], op.tensor.dtype))
     chance = random.Random(seed)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        for plan in plans:
+        planned = dict(zip((op for op in program.body if isinstance(op, Grid)), plans, strict=True))
+        for grid, host in launches(program, inputs, lambda _: 1):
+            plan = planned[grid]
             for text, location in hardware_problems(plan):
                 raise Fault(f"{ILLEGAL}: {text}", location)
             if all(host[each.start] < host[each.stop] for each in plan.grid.ranges):

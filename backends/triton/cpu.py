@@ -25,6 +25,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from tilec.errors import FailedAssertion
 from tilec.ir import BF16, E4M3, E5M2
 from tilec.ir.functions import convert, torch_dtype
 
@@ -45,12 +46,13 @@ def interpreted(module: ModuleType, kernels: Sequence[str]) -> Callable[..., Any
         "fmod": lambda a, b: a % b,  # exact in the interpreter, which has no libdevice
         "opaque_to_old_ptxas": lambda tile: tile,
         "overlap_launch": lambda: None,
+        "is_first_thread": lambda: True,
         "reduce_max": partial(_reduce, np.max),
         "reduce_min": partial(_reduce, np.min),
     }
     for name in kernels:
         names[name] = _Kernel(_rebound(names[name].fn, names))
-    return _rebound(module.launch, names)
+    return _rebound(module.launch, {**names, "range": range})
 
 
 def _rebound(function: Any, names: dict[str, Any]) -> FunctionType:
@@ -116,6 +118,11 @@ def _scan(tiles: tuple[tl.tensor, ...], axis: int, combine: Any, reverse: bool =
     return tuple(wrapped([np.flip(array, flips).copy() for array in arrays]))
 
 
+def _assert(condition: tl.tensor, text: str) -> None:
+    if not condition.handle.data.all():
+        raise FailedAssertion(f"an assertion failed: {text}")
+
+
 def _widened(handle: TensorHandle) -> TensorHandle:
     if not (dtype := _AS_BITS.get(handle.dtype.scalar)):
         return handle
@@ -169,6 +176,7 @@ def _patched_language() -> Iterator[None]:
         )
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl, "range", _range)
+        scope.set_attr(tl, "device_assert", _assert)
         scope.set_attr(tl, "associative_scan", _scan)
         scope.set_attr(builder, "create_splat", exact_splat)
         scope.set_attr(builder, "create_atomic_rmw", exact_atomic)

@@ -18,9 +18,11 @@ from tilec.backends.triton.values import Values, bracketed, converted, reinterpr
 from tilec.backends.triton.window import window
 from tilec.ir import (
     F32,
+    I8,
     I32,
     I64,
     Arrange,
+    Assert,
     Block,
     Const,
     Dot,
@@ -33,6 +35,7 @@ from tilec.ir import (
     Mask,
     Op,
     Pick,
+    Print,
     Range,
     Reduce,
     Reshape,
@@ -42,6 +45,7 @@ from tilec.ir import (
     Window,
 )
 from tilec.ir.functions import FUNCTIONS
+from tilec.ir.walk import uses
 
 _LONGEST_INLINED = 70
 _IMPRECISE_TERMS = 128  # 8-bit products that a tensor core may sum before the sum moves to f32, as in cuBLAS
@@ -118,7 +122,7 @@ class KernelBody:
         for op in block:
             if isinstance(op, Const):
                 continue
-            if isinstance(op, (Load, Store, Fold, For, If, Barrier)):
+            if isinstance(op, (Load, Store, Fold, Print, Assert, For, If, Barrier)):
                 self.out.source(op.location)
                 self.statement(op)
                 continue
@@ -144,7 +148,7 @@ class KernelBody:
                 return False
         return once and user in block and user.location.line == op.location.line
 
-    def statement(self, op: Load | Store | Fold | For | If | Barrier) -> None:
+    def statement(self, op: Load | Store | Fold | Print | Assert | For | If | Barrier) -> None:
         match op:
             case Load():
                 hint = f"{op.tensor.name}_tile" if op.result.shape else f"{op.tensor.name}_value"
@@ -153,6 +157,12 @@ class KernelBody:
                 self.out.line(self.memory.store(op))
             case Fold():
                 write_fold(self.values, op)
+            case Print():
+                text = " ".join(part if isinstance(part, str) else "_" for part in op.parts)
+                with self.out.block("if is_first_thread():") if self.plan.capability else nullcontext():
+                    self.out.line(f"tl.device_print({', '.join([repr(text), *map(self.values.typed, uses(op))])})")
+            case Assert():
+                self.out.line(f"tl.device_assert({self.values.typed(op.condition)}, {op.text!r})")
             case Barrier():
                 self.out.line("tl.debug_barrier()")
             case For():
@@ -259,6 +269,8 @@ class KernelBody:
         if op.a.dtype == F32:
             precision = tf32_precision(self.plan.variant.target) if op.tf32 else "ieee"
             arguments.append(f'input_precision="{precision}"')
+        elif op.a.dtype == I8:
+            arguments.append("out_dtype=tl.int32")
         elif op.a.dtype.itemsize == 1:
             arguments.append(f"max_num_imprecise_acc={min(self.plan.size(op.a.shape[1]), _IMPRECISE_TERMS)}")
             if op.accumulator and self.plan.uses_wgmma:  # given the sum, Triton waits after every instruction

@@ -25,7 +25,7 @@ _GLOBALS = (*_ASSEMBLER_IMPORTS, "triton", "tl", "libdevice", "TensorDescriptor"
 _TRITON_NAMES = (
     *("num_warps", "num_stages", "num_ctas", "maxnreg", "grid", "warmup", "debug", "instrumentation_mode", "self"),
     *("backend", "options", "params", "specialization", "specialize_impl", "JITCallable", "interpreter_semantic"),
-    *("launch_pdl", "enable_fp_fusion"),
+    *("launch_pdl", "enable_fp_fusion", "sanitize_overflow"),
 )
 _SIGNATURES = {
     F32: "fp32",

@@ -181,7 +181,7 @@ class _Iteration:
 
     def is_awaited(self, dot: Dot) -> bool:
         """Whether Triton is sure to wait for a dot at once, because the iteration goes on to read its product."""
-        if self.pipeliner.is_hopper and dot.accumulator and dot.a.dtype.itemsize == 1:  # printed as product and sum
+        if self.pipeliner.is_hopper and dot.accumulator and dot.a.dtype.saturation:  # printed as product and sum
             return True
         readers = [op for op, _ in self.readers[dot.result]]
         match readers:

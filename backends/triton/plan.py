@@ -34,6 +34,7 @@ from tilec.ir import (
     E8M0,
     F32,
     Arrange,
+    Assert,
     Axis,
     Block,
     Const,
@@ -127,6 +128,8 @@ class Plan:
         """In Triton's words."""
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         optional = {"maxnreg": self.registers, "launch_pdl": self.overlaps}
+        if any(isinstance(each.op, Assert) for each in self.survey.steps):
+            options |= {"debug": True, "sanitize_overflow": False}
         return options | {name: value for name, value in optional.items() if value}
 
     def stages_of(self, loop: For) -> int | None:

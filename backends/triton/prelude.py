@@ -162,6 +162,12 @@ def opaque_to_old_ptxas(x):
 
 
 @triton.jit
+def is_first_thread():
+    """Triton prints a scalar from every thread."""
+    return tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, is_pure=True, pack=1) == 0
+
+
+@triton.jit
 def overlap_launch():
     """Lets the next kernel start up, and waits until the one before has finished."""
     tl.extra.cuda.gdc_launch_dependents()

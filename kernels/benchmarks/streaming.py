@@ -39,18 +39,18 @@ def rope(tokens: int, heads: int) -> Case:
 
 def linear_scan(batch: int, tokens: int, channels: int) -> Case:
     sizes = {"B": batch, "T": tokens, "C": channels}
-    return source_case(EVERYDAY, "linear_scan", sizes, _scanned, moved=6 * batch * tokens * channels)
+    return source_case(EVERYDAY, "linear_scan", sizes, scanned, moved=6 * batch * tokens * channels)
 
 
 def paged_decode(batch: int, pages: int) -> Case:
-    lengths = _lengths(batch, pages * _PAGE)
+    lengths = spread_lengths(batch, pages * _PAGE)
     sizes = {"B": batch, "MaxPages": pages}
-    case = source_case(EVERYDAY, "paged_decode", sizes, _paged_attention, moved=4 * sum(lengths) * 8 * 128)
-    return replace(case, make=partial(_with_own_pages, case.make, lengths))
+    case = source_case(EVERYDAY, "paged_decode", sizes, paged_attention, moved=4 * sum(lengths) * 8 * 128)
+    return replace(case, make=partial(with_own_pages, case.make, lengths))
 
 
 def mla_decode(batch: int, heads: int, pages: int) -> Case:
-    lengths = _lengths(batch, pages * _LATENT_PAGE)
+    lengths = spread_lengths(batch, pages * _LATENT_PAGE)
     case = source_case(
         EVERYDAY,
         "mla_decode",
@@ -59,20 +59,22 @@ def mla_decode(batch: int, heads: int, pages: int) -> Case:
         moved=2 * sum(lengths) * _LATENT_KEY,
         operations=2 * heads * sum(lengths) * (_LATENT_KEY + _LATENT),
     )
-    return replace(case, make=partial(_with_own_pages, case.make, lengths))
+    return replace(case, make=partial(with_own_pages, case.make, lengths))
 
 
-def _lengths(batch: int, longest: int) -> list[int]:
+def spread_lengths(batch: int, longest: int) -> list[int]:
     """They are spread evenly from half of the longest, so that the bytes to be read are known."""
     return torch.linspace(longest // 2, longest - 1, batch).int().tolist()
 
 
-def _with_own_pages(make: Callable[[torch.device], Inputs], lengths: list[int], device: torch.device) -> Inputs:
+def with_own_pages(
+    make: Callable[[torch.device], Inputs], lengths: list[int], device: torch.device, name: str = "lens"
+) -> Inputs:
     """No two sequences share a page, which the second would find in the L2."""
     inputs = make(device)
     table = inputs["table"]
     table.copy_(torch.randperm(table.numel()).view(table.shape))
-    inputs["lens"].copy_(torch.tensor(lengths)[torch.randperm(len(lengths))])
+    inputs[name].copy_(torch.tensor(lengths)[torch.randperm(len(lengths))])
     return inputs
 
 
@@ -89,14 +91,14 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, pos: Tensor) -> Tensor:
     return torch.cat([rotated.real, rotated.imag], dim=-1)
 
 
-def _scanned(a: Tensor, x: Tensor) -> Tensor:
+def scanned(a: Tensor, x: Tensor) -> Tensor:
     out = x.float()
     for t in range(1, x.shape[1]):
         out[:, t].addcmul_(a[:, t], out[:, t - 1])
     return out
 
 
-def _paged_attention(
+def paged_attention(
     q: Tensor, kc: Tensor, vc: Tensor, table: Tensor, lens: Tensor, scale: float, splits: int | None
 ) -> Tensor:
     outs = []

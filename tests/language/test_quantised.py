@@ -131,3 +131,21 @@ def test_a_misused_dtype_is_refused_with_its_line(line, message):
     with pytest.raises(tilec.CompileError, match=message) as raised:
         kernel(f"for m in tc.grid(tc.tiles(M)):\n    {line}", "x: tc.Tensor[M], w: tc.Tensor[M]")(BYTES.float(), BYTES)
     assert raised.value.location.line == 7
+
+
+@pytest.mark.parametrize(("rows", "columns", "along_depth"), [(70, 40, True), (130, 144, True), (70, 48, False)])
+def test_a_product_of_bytes_is_exact(rows, columns, along_depth, device):
+    body = """
+        out = tc.empty([M, N], tc.i32)
+        for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
+            acc = tc.full([m, n], 3, tc.i32)
+            for k in tc.tiles(K):
+                acc += a[m, k] @ b[k, n]
+            out[m, n] = acc
+        return out
+    """
+    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((rows, 1200), (columns, 1200)))
+    a[0], b[0], a[0, 0], b[0, 0] = -128, -128, 2, 1  # a sum that no f32 holds
+    b = b.T if along_depth else b.T.contiguous()
+    out = kernel(body, "a: tc.Tensor[M, K], b: tc.Tensor[K, N]")(a.to(device), b.to(device))
+    assert torch.equal(out.cpu(), a.int() @ b.int() + 3)

@@ -13,6 +13,7 @@ from tilec.kernels.benchmarks import (
     attention,
     delta_rule,
     edits,
+    examples,
     experts,
     fused,
     gemm,
@@ -42,6 +43,15 @@ WRITTEN = [
     fused.four_bits(8, 48, 256),
     fused.eight_bits(32, 48, 64),
     fused.kda(150, 1),
+    examples.four_bits("w4a16", 3, 48, 256),
+    examples.four_bits("mxfp4", 3, 48, 64),
+    examples.eight_bits(32, 48, 64),
+    examples.mixture(20, 6, 32, 64),
+    examples.paged_decode(2, 9),
+    examples.recurrence(2, 70, 24),
+    examples.rope(5, 3),
+    examples.dropout(300),
+    examples.embedding_backward(20, 24, 7),
 ]
 SMALL = [
     *WRITTEN,

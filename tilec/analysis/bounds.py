@@ -17,6 +17,7 @@ from tilec.ir import (
     If,
     Index,
     Iota,
+    LoopIndex,
     Map,
     Mask,
     Op,
@@ -278,6 +279,9 @@ class Bounds:
         match op:
             case Const():
                 return Interval(int(op.value), int(op.value))
+            case LoopIndex():
+                low = self.interval(op.start).low
+                return Interval(low, max(low, self.interval(op.stop).high - 1))
             case Iota():
                 return Interval(0, op.result.shape[0].capacity - 1)
             case Map() if op.operands[-1].dtype.kind != "float":

@@ -11,6 +11,8 @@ def reduction_loop(grid: Grid) -> For | str:
 
     If there is none, the reason why.
     """
+    if grid.loops:  # the size of a workspace cannot change between its launches
+        return "it is inside a loop on the host"
     reason = "it has no loop"
     for position, op in enumerate(grid.body):
         if isinstance(op, For):

@@ -22,7 +22,7 @@ import torch
 from tilec.harness.memory import Arena, TensorSpec
 from tilec.harness.problems import Problem
 from tilec.interpreter import Machine, Step, check_host
-from tilec.ir import Block, Empty, Grid, Index, Load, Op, Print, Program, Range, Span, Store, Tensor
+from tilec.ir import Assert, Block, Empty, Grid, Index, Load, Op, Print, Program, Range, Span, Store, Tensor
 from tilec.ir.walk import expand, read, results, tile_dims, walk, written
 from tilec.passes.dead_code import remove_dead_code
 from tilec.passes.specialise import tile_sizes
@@ -93,7 +93,7 @@ def _with_records(grid: Grid, inputs: frozenset[Tensor]) -> Grid:
     def recorded(op: Op) -> Iterator[Op]:
         if isinstance(op, Load | Store) and op.tensor in stored:
             yield Record(op.tensor, op.indices, isinstance(op, Store), location=op.location)
-        unneeded = isinstance(op, Print) or (isinstance(op, Store) and op.tensor not in inputs)
+        unneeded = isinstance(op, (Print, Assert)) or (isinstance(op, Store) and op.tensor not in inputs)
         if not unneeded:
             yield op
 
@@ -128,10 +128,7 @@ class Tracer(Machine):
         self.spent = self.allowed = 0
 
     def traces(self) -> Iterator[GridTrace]:
-        for op in self.program.body:
-            if not isinstance(op, Grid):
-                self.prepare(op)()
-                continue
+        for op in self.launches():
             self.accesses = []
             complete = self.run_grid(op)
             yield GridTrace(op, self.accesses)

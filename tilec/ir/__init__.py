@@ -2,6 +2,7 @@
 
 from tilec.ir.ops import (
     Arrange,
+    Assert,
     Atomic,
     Block,
     Combiner,
@@ -16,6 +17,7 @@ from tilec.ir.ops import (
     Index,
     Iota,
     Load,
+    LoopIndex,
     Map,
     Mask,
     Op,
@@ -67,6 +69,7 @@ __all__ = [
     "I64",
     "U8",
     "Arrange",
+    "Assert",
     "Atomic",
     "Axis",
     "Block",
@@ -83,6 +86,7 @@ __all__ = [
     "Index",
     "Iota",
     "Load",
+    "LoopIndex",
     "Map",
     "Mask",
     "Op",

@@ -129,7 +129,7 @@ class Pick(Op):
 
 @dataclass(frozen=True, eq=False)
 class Dot(Op):
-    """`a @ b + accumulator` on matrices of one float dtype; the result is f32."""
+    """`a @ b + accumulator` on matrices of one float dtype, which gives f32, or of i8, which gives i32."""
 
     result: Value
     a: Value
@@ -256,9 +256,19 @@ class Store(Op):
 
 @dataclass(frozen=True, eq=False)
 class Print(Op):
-    """Shows text and values, separated by spaces, on the interpreter. `specialise` drops it."""
+    """Shows text and values, separated by spaces. A backend gets it only in a program for debugging."""
 
     parts: tuple[str | Value, ...]
+
+    ordered = True
+
+
+@dataclass(frozen=True, eq=False)
+class Assert(Op):
+    """Ends the launch with `text` unless a bool scalar holds. A backend gets it only in a program for debugging."""
+
+    condition: Value
+    text: str
     ordered = True
 
 
@@ -329,6 +339,19 @@ class Require(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class LoopIndex(Op):
+    """The variable of a loop on the host, from `start` to `stop`. Its body is the grids that name it in their `loops`.
+
+    They are consecutive. The host's scalars that depend on it are computed anew in each iteration.
+    """
+
+    result: Value
+    start: Value
+    stop: Value
+    reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class Grid(Op):
     """One launch: independent iterations over the product of `ranges`, the last one fastest.
 
@@ -339,6 +362,7 @@ class Grid(Op):
     ranges: tuple[Range, ...]
     body: Block
     position: int | None = None
+    loops: tuple[Value, ...] = ()  # the results of the `LoopIndex`es around it, outermost first
     ordered = True  # even an empty grid stays, because a schedule knows grids by their position
 
 
@@ -357,7 +381,7 @@ class Dimension:
 class Program:
     """A kernel, checked for one choice of dtypes, constants, absent arguments and whole dimensions.
 
-    `body` is the host program: scalar `Const`, `TileSize` and `Map`, `Empty`, `Require` and `Grid`.
+    `body` is the host program: scalar `Const`, `TileSize`, `Map` and `LoopIndex`, `Empty`, `Require` and `Grid`.
     Every tensor's `sizes` are dimensions or are computed there, and a caller must compare the two.
     """
 
@@ -368,6 +392,7 @@ class Program:
     body: Block
     returns: Tensor | tuple[Tensor, ...] | None
     location: Location = NOWHERE
+    debug: bool = False  # whether `Print` and `Assert` are to run on every backend
 
     @property
     def returned(self) -> tuple[Tensor, ...]:

@@ -135,7 +135,7 @@ class Printer:
             case Empty():
                 yield f"empty {self.declare(op.tensor)}" + (f" filled with {self.name(op.fill)}" if op.fill else "")
             case Grid():
-                yield f"grid {self.list(op.ranges)}:"
+                yield f"grid {self.list(op.ranges)}{' for each ' * bool(op.loops)}{self.list(op.loops)}:"
                 yield from indented(self.block(op.body))
             case For():
                 carried = [f"{self.name(a)} = {self.name(b)}" for a, b in zip(op.carried, op.initial, strict=True)]

@@ -55,6 +55,7 @@ I64 = DType("i64", "int", 8, "int64")
 BOOL = DType("bool", "bool", 1, "bool")
 DTYPES = (F32, F16, BF16, E4M3, E5M2, E8M0, I8, U8, I32, I64, BOOL)
 
+PRODUCTS = {**dict.fromkeys((F32, F16, BF16, E4M3, E5M2), F32), I8: I32}  # the dtype of a dot, by its operands'
 # No value or tensor has these. The checker unpacks the integers that hold them.
 U4 = DType("u4", "int", 1, "uint4", signed=False)
 I4 = DType("i4", "int", 1, "int4")

@@ -21,6 +21,7 @@ from tilec.ir.ops import (
     If,
     Iota,
     Load,
+    LoopIndex,
     Map,
     Mask,
     Op,
@@ -35,7 +36,7 @@ from tilec.ir.ops import (
     TileSize,
     Window,
 )
-from tilec.ir.types import BOOL, F32, Shape, Value
+from tilec.ir.types import BOOL, PRODUCTS, Shape, Value
 from tilec.ir.walk import blocks, defines, indexed_shape, mixed_atomics, ranges, results, uses, walk
 
 Problem = tuple[str, Location]
@@ -60,10 +61,12 @@ def program_problems(program: Program) -> Iterator[Problem]:
     inputs |= {dimension.value for dimension in program.dimensions}
     yield from scope_problems(program.body, inputs)
     for op in program.body:
-        if not isinstance(op, (Const, TileSize, Map, Empty, Require, Grid)) or any(v.shape for v in results(op)):
+        if not isinstance(op, (Const, TileSize, Map, LoopIndex, Empty, Require, Grid)) or any(
+            v.shape for v in results(op)
+        ):
             yield f"the host cannot run {name_of(op)}", op.location
         for inner in walk(op.body) if isinstance(op, Grid) else ():
-            if isinstance(inner, (Empty, Require, Grid)):
+            if isinstance(inner, (LoopIndex, Empty, Require, Grid)):
                 yield f"{name_of(inner)} is inside a grid", inner.location
         for store, other in mixed_atomics(op.body) if isinstance(op, Grid) else ():
             yield f"{store.tensor.name} has an atomic and another kind of access in one grid", other.location
@@ -172,8 +175,9 @@ def _type_rules(op: Op) -> Iterator[tuple[bool, str]]:
         case Dot():
             yield len(op.a.shape) == len(op.b.shape) == 2, "its operands are matrices"
             yield op.a.shape[1:] == op.b.shape[:1], "the summed axes match"
-            yield op.a.dtype == op.b.dtype and op.a.dtype.kind == "float", "its operands have one float dtype"
-            yield op.result.dtype == F32 and op.result.shape == op.a.shape[:1] + op.b.shape[1:], "it gives f32[m, n]"
+            yield op.a.dtype == op.b.dtype, "its operands have one dtype"
+            yield op.result.dtype == PRODUCTS.get(op.a.dtype), "floats give f32, and i8 gives i32"
+            yield op.result.shape == op.a.shape[:1] + op.b.shape[1:], "it gives [m, n]"
             yield _alike(op.accumulator or op.result, op.result), "the accumulator is like the result"
         case Load() | Store():
             tile = op.result if isinstance(op, Load) else op.value

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilec.ir import E8M0, F32, Arrange, Dot, Reduce, Scan
+from tilec.ir import F32, Arrange, Dot, Reduce, Scan
 from tilec.ir.ops import neutral
+from tilec.ir.types import PRODUCTS
 from tilec.language.arithmetic import apply
 from tilec.language.coercion import (
     broadcast_axes,
     dim_of,
+    joined_axes,
     matches,
     need_flag,
     need_tile,
@@ -35,30 +37,29 @@ def dot(cx: Context, a: Any, b: Any, precision: Any = "f32") -> Tile:
     a, b = (need_tile(cx, each, "`@`", "multiply by a scalar with `*`") for each in (a, b))
     if precision not in ("f32", "tf32"):
         raise cx.error(f"there is no precision {precision!r}", 'use "tf32", or leave it out for true f32')
-    if len(a.axes) > 2 or len(b.axes) > 2:
-        message = f"`@` takes matrices and vectors, not {show_axes(a.axes)} @ {show_axes(b.axes)}"
-        raise cx.error(message, "loop over the batch axis, and index it with a scalar")
-    if not matches(a.axes[-1], b.axes[0]):
+    left, right = a.axes[-2:], b.axes[-2:]
+    if not matches(left[-1], right[0]):
         message = (
             f"cannot multiply {show_axes(a.axes)} @ {show_axes(b.axes)}: "
-            f"the inner axes `{a.axes[-1]}` and `{b.axes[0]}` differ"
+            f"the inner axes `{left[-1]}` and `{right[0]}` differ"
         )
-        raise cx.error(message, _transpose_hint(a.axes, b.axes))
-    if a.dtype != b.dtype or a.dtype.kind != "float" or a.dtype == E8M0:
-        half = min((each.dtype for each in (a, b) if each.dtype.kind == "float"), key=lambda d: d.itemsize, default=F32)
-        message = f"`@` takes operands of one float dtype, not {a.dtype} and {b.dtype}"
-        raise cx.error(message, f"convert with `.to(tc.{half})`; arithmetic on floats gives f32")
-    (inner,), axes = (
-        broadcast_axes(cx, [Tile(a.value, a.axes[-1:]), Tile(b.value, b.axes[:1])]),
-        (*a.axes[:-1], *b.axes[1:]),
-    )
-    if len(a.value.shape) == len(b.value.shape) == 2:
-        inner = inner if isinstance(inner, Part) else a.axes[1]
-        a = filled(cx, stretch(cx, a, (a.axes[0], inner)), 1, 0)
-        b = filled(cx, stretch(cx, b, (inner, b.axes[1])), 0, 0)
-        return cx.make(Dot, F32, axes, a.value, b.value, None, precision == "tf32" and a.dtype == F32)
-    products = apply(cx, "mul", Tile(a.value, a.axes + (None,) * (len(b.axes) - 1)), b)
-    return reduce(cx, "sum", products, len(a.axes) - 1)
+        raise cx.error(message, _transpose_hint(left, right))
+    if a.dtype != b.dtype or a.dtype not in PRODUCTS:
+        floats = (each.dtype for each in (a, b) if each.dtype.kind == "float" and each.dtype in PRODUCTS)
+        shortest = min(floats, key=lambda dtype: dtype.itemsize, default=F32)
+        message = f"`@` takes operands of one float dtype, or of i8, not {a.dtype} and {b.dtype}"
+        raise cx.error(message, f"convert with `.to(tc.{shortest})`; arithmetic on floats gives f32")
+    batch = broadcast_axes(cx, [Tile(each.value, each.axes[:-2]) for each in (a, b)])
+    if len(left) == len(right) == 2 and all((*left, *right)):
+        inner = (joined_axes(left[1:], right[:1]) or left)[-1] if isinstance(right[0], Part) else left[1]
+        a = filled(cx, stretch(cx, a, (*batch, left[0], inner)), len(batch) + 1, 0)
+        b = filled(cx, stretch(cx, b, (*batch, inner, right[1])), len(batch), 0)
+        tf32 = precision == "tf32" and a.dtype == F32
+        return cx.make(Dot, PRODUCTS[a.dtype], (*batch, left[0], right[1]), a.value, b.value, None, tf32)
+    if len(right) == 1:
+        return reduce(cx, "sum", apply(cx, "mul", a, b), -1)
+    spaced = (*b.axes[:-2], None, *right) if len(left) == 2 else b.axes
+    return reduce(cx, "sum", apply(cx, "mul", Tile(a.value, (*a.axes, None)), Tile(b.value, spaced)), -2)
 
 
 def _transpose_hint(left: Axes, right: Axes) -> str:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import ast
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from tilec.errors import ArgumentError, CompileError
-from tilec.ir import F32, I64, Block, Const, Dimension, DType, Empty, Op, Program, Tensor, Value
-from tilec.ir.walk import expand
+from tilec.ir import F32, I64, Assert, Block, Const, Dimension, DType, Empty, Op, Print, Program, Tensor, Value
+from tilec.ir.walk import expand, walk
+from tilec.language.batches import unroll_batches
 from tilec.language.binding import readings
 from tilec.language.calls import give_name
 from tilec.language.coercion import cast
 from tilec.language.context import Context, Frame, Names
 from tilec.language.definition import Definition, Parameter
+from tilec.language.integer_sums import sum_products_in_i32
 from tilec.language.outer import OuterReads
 from tilec.language.python import convert
 from tilec.language.races import check_races
@@ -61,6 +64,7 @@ def check(
         if isinstance(op, Empty):
             give_name(cx, TensorRef(op.tensor, ()), "out")
     check_races(body)
+    body = sum_products_in_i32(unroll_batches(body))
     parameters = tuple(
         each.tensor if isinstance(each, TensorRef) else each.value for each in arguments.values() if each
     )
@@ -70,7 +74,8 @@ def check(
         if name not in cx.whole
     )
     whole = tuple((name, sizes[name]) for name in read if name in cx.whole)
-    return Program(definition.name, parameters, dimensions, whole, body, returns, definition.location)
+    debug = os.environ.get("TILEC_DEBUG") == "1" and any(isinstance(op, (Print, Assert)) for op in walk(body))
+    return Program(definition.name, parameters, dimensions, whole, body, returns, definition.location, debug)
 
 
 def _argument(cx: Context, parameter: Parameter, dtypes: Mapping[str, DType], constants: Mapping[str, object]) -> Any:

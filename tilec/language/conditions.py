@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tilec.ir import BOOL, If, Map, Op, Print, Require, Store, Value
+from tilec.ir import BOOL, Assert, If, Map, Op, Print, Require, Store, Value
 from tilec.ir.walk import expand, walk
 from tilec.language import lists
 from tilec.language.arithmetic import apply, truth, where
@@ -30,9 +30,9 @@ def speculate(cx: Context, compute: Callable[[], Any], test: Tile, taken_if: boo
     if Store in kinds:
         raise cx.error("a helper that stores cannot be called on one side of a condition", "use an `if` statement")
     ops = tuple(region.ops)
-    has_effects = bool(region.changes or kinds & {Print, Require})
+    has_effects = bool(region.changes or kinds & {Print, Assert, Require})
     if has_effects and test.value.shape:
-        message = f"a helper that prints or changes a list cannot depend on {describe(test)}"
+        message = f"a helper that prints, asserts or changes a list cannot depend on {describe(test)}"
         raise cx.error(message, "call it first, and choose with tc.where")
     if has_effects:
         skipped = negation(cx, test) if taken_if else test
@@ -46,7 +46,7 @@ def speculate(cx: Context, compute: Callable[[], Any], test: Tile, taken_if: boo
 
 
 def _unless(skipped: Value, op: Op) -> list[Op]:
-    if isinstance(op, Print):
+    if isinstance(op, (Print, Assert)):
         return [If((), skipped, (), (), (op,), (), location=op.location)]
     if isinstance(op, Require):
         holds = Map(Value(BOOL), "or", (skipped, op.condition), location=op.location)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -26,6 +27,11 @@ class Parameter:
     has_default: bool = False
     default: Any = None
     keyword_only: bool = False
+
+    @property
+    def annotation(self) -> str:
+        kinds = {"tensor": f"tc.Tensor[{', '.join(map(str, self.sizes)) or '()'}]", "const": "tc.Const"}
+        return kinds.get(self.kind, self.kind) + " | None" * self.optional
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(evaluate(size, sizes) for size in self.sizes)
@@ -74,6 +80,21 @@ class Definition:
     # Only for a decorated function: the function, and the variables that held its dimensions when it was decorated.
     python_function: Any = field(default=None, repr=False)
     dimension_variables: Mapping[Variable, Dim] = field(default_factory=dict, repr=False)
+
+    @property
+    def signature(self) -> inspect.Signature:
+        """As `help` and a notebook show it."""
+        return inspect.Signature(
+            [
+                inspect.Parameter(
+                    each.name,
+                    inspect.Parameter.KEYWORD_ONLY if each.keyword_only else inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                    default=each.default if each.has_default else inspect.Parameter.empty,
+                    annotation=each.annotation,
+                )
+                for each in self.parameters
+            ]
+        )
 
     @property
     def dimensions(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ module: (_NEWLINE | _statement)*
 
 _statement: _line | function | conditional | loop
 _line: _small (";" _small)* ";"? _NEWLINE
-_small: expression_statement | assignment | augmented | annotated | return_ | word | import_ | import_from
+_small: expression_statement | assignment | augmented | annotated | return_ | assert_ | word | import_ | import_from
 suite: _line | _NEWLINE _INDENT _statement+ _DEDENT
 
 expression_statement: expressions
@@ -13,6 +13,7 @@ assignment: expressions ("=" expressions)+
 augmented: expressions AUGMENT expressions
 annotated: expressions ":" expression ["=" expressions]
 return_: "return" [expressions]
+assert_: "assert" expression ["," expression]
 !word: "pass" | "break" | "continue"
 import_: "import" alias ("," alias)*
 import_from: "from" [beside] dotted "import" (alias ("," alias)* | "(" alias ("," alias)* ","? ")" | everything)

@@ -135,6 +135,9 @@ class _ToAst(Transformer_NonRecursive[Token, ast.Module]):
     def word(self, meta: Any, items: list[Any]) -> ast.AST:
         return self._at(meta, _WORDS[items[0]]())
 
+    def assert_(self, meta: Any, items: list[Any]) -> ast.AST:
+        return self._at(meta, ast.Assert(*items))
+
     def import_(self, meta: Any, items: list[Any]) -> ast.AST:
         return self._at(meta, ast.Import(items))
 

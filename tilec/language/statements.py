@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilec.errors import CompileError
-from tilec.ir import Grid, Range
-from tilec.language import limits, lists, tiling
+from tilec.ir import BOOL, Assert, Empty, Grid, LoopIndex, Range, Require
+from tilec.language import algebra, limits, lists, tiling
+from tilec.language.arithmetic import truth
 from tilec.language.branches import Branches, Mismatch
-from tilec.language.context import Context, Place
+from tilec.language.coercion import cast
+from tilec.language.context import MISSING, Context, Place
 from tilec.language.expressions import (
     assign,
     binary,
@@ -22,11 +24,11 @@ from tilec.language.expressions import (
     subscript,
     subscripted,
 )
-from tilec.language.flow import retire
+from tilec.language.flow import label, retire
 from tilec.language.loops import Loop
 from tilec.language.ragged import RaggedAxis
 from tilec.language.source import Function
-from tilec.language.values import IntRange, Items, Launch, Ragged, Tile, Tiles, describe
+from tilec.language.values import IntRange, Items, Launch, Ragged, Tile, Tiles, Unavailable, axes_of, describe
 
 _INSTEAD_OF_BREAK = "compute the loop's bound first, or skip iterations with `continue`"
 
@@ -108,6 +110,8 @@ def _statement(cx: Context, node: ast.stmt) -> Exit | None:
         _augment(cx, node)
     elif isinstance(node, ast.Expr):
         _discard(cx, node.value)
+    elif isinstance(node, ast.Assert):
+        _assert(cx, node)
     elif isinstance(node, ast.For):
         return _for(cx, node)
     elif isinstance(node, ast.FunctionDef):
@@ -119,6 +123,19 @@ def _statement(cx: Context, node: ast.stmt) -> Exit | None:
     elif not isinstance(node, ast.Pass):
         raise cx.error("this statement cannot be inside a kernel", "imports belong at the top of the file")
     return None
+
+
+def _assert(cx: Context, node: ast.Assert) -> None:
+    """A tile must hold at every element."""
+    if not cx.in_grid:
+        raise cx.error("`assert` must be inside a grid", "state a condition on the arguments with tc.require(...)")
+    text, holds = evaluate(cx, node.msg) if node.msg else ast.unparse(node.test), truth(cx, evaluate(cx, node.test))
+    if not isinstance(text, str):
+        raise cx.error(f"the message must be a string, not {describe(text)}", "show values with `print`")
+    if axes_of(holds):
+        holds = truth(cx, algebra.reduce(cx, "min", holds))
+    if holds is not True:
+        cx.emit(Assert, cast(cx, holds, BOOL).value, text)
 
 
 def _discard(cx: Context, node: ast.expr) -> None:
@@ -246,9 +263,12 @@ def _name_of(cx: Context, target: ast.expr) -> str:
 
 
 def _loop(cx: Context, node: ast.For, over: Tiles | IntRange) -> None:
+    if not cx.in_grid and isinstance(over, IntRange):
+        _host_loop(cx, node, over)
+        return
     if not cx.in_grid:
         hint = "if its iterations are independent, write `for ... in tc.grid(...)`; if not, put it inside `tc.grid(1)`"
-        raise _error_at(cx, node.iter, "a run-time loop must be inside a grid", hint)
+        raise _error_at(cx, node.iter, "a loop over tiles must be inside a grid", hint)
     name = _name_of(cx, node.target)
     opened, loop = tiling.open_range(cx, over, name), Loop(cx, node.body, name)
     with cx.region() as region:
@@ -257,6 +277,28 @@ def _loop(cx: Context, node: ast.For, over: Tiles | IntRange) -> None:
         _run_time_iteration(cx, node)
         loop.leave(region)
     loop.emit(opened, region)
+
+
+def _host_loop(cx: Context, node: ast.For, over: IntRange) -> None:
+    """Launches in a loop. Only tensors pass from one iteration to the next."""
+    opened = tiling.open_range(cx, over, _name_of(cx, node.target))
+    cx.emit(LoopIndex, opened.index, opened.start, opened.stop, opened.reverse)
+    with cx.region() as region:
+        assign(cx, node.target, tiling.loop_variable(cx, over, opened))
+        _run_time_iteration(cx, node)
+    for op in region.ops:
+        if isinstance(op, (Empty, Require)):
+            what = "a new tensor" if isinstance(op, Empty) else "tc.require"
+            raise CompileError(f"{what} cannot be in a run-time loop", op.location, "move it before the loop")
+    cx.keep_stale(region)
+    for place, before in region.before.items():
+        if place.key != _name_of(cx, node.target) and before is not MISSING and not isinstance(before, Unavailable):
+            hint = "compute it from the loop's variable, or keep it in a tensor, as in `buffers[i % 2, m]`"
+            raise cx.error(f"a run-time loop around grids cannot change {label(place)}", hint)
+        retire(cx, place, f"{label(place)} exists only inside the loop on line {node.lineno}", "use it inside the loop")
+    cx.regions[-1].ops += [
+        replace(op, loops=(opened.index, *op.loops)) if isinstance(op, Grid) else op for op in region.ops
+    ]
 
 
 def _grid(cx: Context, node: ast.For, launch: Launch) -> None:

@@ -8,13 +8,11 @@ from collections.abc import Iterable
 from tilec.language import limits
 from tilec.language.source import Source
 
-_AT_CALL = "state a condition on the arguments with tc.require(...), outside the grids"
 _REFUSED: dict[type[ast.AST], tuple[str, str]] = {
     ast.While: ("`while`", "loop with `for i in range(bound)`, and guard the body with `if`"),
     ast.Try: ("`try`", "nothing in a kernel raises: an index out of range loads zero"),
     ast.With: ("`with`", "move it to the Python code that calls the kernel"),
-    ast.Raise: ("`raise`", _AT_CALL),
-    ast.Assert: ("`assert`", _AT_CALL),
+    ast.Raise: ("`raise`", "write tc.require(...) outside the grids, or `assert` inside one"),
     ast.Delete: ("`del`", "remove it: a value is freed after its last use"),
     ast.Global: ("`global`", "pass the value in as an argument, and return the new one"),
     ast.Nonlocal: ("`nonlocal`", "pass the value in as an argument, and return the new one"),

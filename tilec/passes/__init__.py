@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from tilec.ir import Grid, Program
 from tilec.ir.verify import Checks, program_problems, refuse
 from tilec.passes.algebra import algebra
+from tilec.passes.debugging import lower_debugging
 from tilec.passes.loops import peel_short_tiles, split_masked_loops, unswitch
 from tilec.passes.mask import mask
 from tilec.passes.narrow import narrow
@@ -30,6 +31,7 @@ def canonical(variant: Variant, tiles: Mapping[str, int]) -> Program:
         variant.program,
         ("check", lambda program: program),
         ("specialise", lambda program: specialise(program, tiles)),
+        ("debugging", lower_debugging),
         ("simplify", simplify),
         ("repeat", lambda program: load_repeats(program, variant.wide)),
         ("unswitch", lambda program: unswitch(program, variant.wide)),

@@ -32,6 +32,7 @@ from tilec.ir import (
     Grid,
     If,
     Load,
+    LoopIndex,
     Map,
     Op,
     Program,
@@ -99,7 +100,7 @@ class Simplifier:
                     self.loop(op)
                 case If():
                     self.branch(op)
-                case Fold():
+                case Fold() | LoopIndex():
                     self.append(op)
                 case _ if results(op):
                     self.alias(results(op), (self.value_of(op),))

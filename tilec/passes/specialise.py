@@ -4,8 +4,7 @@
       %0: i64 = tile_size tiling=n         ->     %0: i64 = add %n, 128
       %1: i64 = add %n, %0
 
-A `print`, which is for the interpreter, is dropped. It does not judge whether a size suits the hardware:
-each backend does.
+It does not judge whether a size suits the hardware: each backend does.
 """
 
 from __future__ import annotations
@@ -15,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilec.errors import ScheduleError
-from tilec.ir import Axis, Const, Op, Print, Program, TileSize, Tiling, Value
+from tilec.ir import Axis, Const, Op, Program, TileSize, Tiling, Value
 from tilec.ir.walk import expand, ranges, walk
 from tilec.passes.rebuild import rebuild
 from tilec.schedule import LARGEST_TILE
@@ -57,8 +56,6 @@ def specialise(program: Program, tiles: Mapping[str, int]) -> Program:
         return item
 
     def constant(op: Op) -> Iterable[Op]:
-        if isinstance(op, Print):
-            return []
         return [Const(op.result, sizes[op.tiling], location=op.location) if isinstance(op, TileSize) else op]
 
     whole = dict(program.whole)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Generic, ParamSpec, cast
 
 import torch
 from torch.autograd import forward_ad
@@ -35,6 +35,8 @@ from tilec.runtime.selection import chosen_schedule, known_schedule, named_backe
 from tilec.runtime.tensors import is_wrapper, lacks_memory
 from tilec.schedule import Schedule
 
+Parameters = ParamSpec("Parameters")  # a kernel keeps those of the function that it was written as
+
 _tokens = itertools.count()
 _registering = threading.Lock()
 _substitutes: list[Callable[[Call], Run | None]] = []
@@ -49,7 +51,7 @@ _has_dispatch_key = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # of make_fx(pre_dispatch=True), which is also a function mode
 
 
-class Kernel:
+class Kernel(Generic[Parameters]):
     """A kernel. Calling it on torch tensors compiles it if need be, and runs it on their device."""
 
     def __init__(
@@ -57,6 +59,7 @@ class Kernel:
     ) -> None:
         self.definition = definition
         self.__name__, self.__doc__ = definition.name, definition.doc
+        self.__signature__ = definition.signature
         self._schedule = known_schedule(schedule)
         self._backward = backward
         self._known: Known = {}  # the fast path's table
@@ -65,7 +68,7 @@ class Kernel:
         self._token = f"{definition.name} {next(_tokens)}"  # names this kernel in Dynamo's graphs
         KERNELS[self._token] = self
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
         if _under_dynamo():
             from tilec.runtime.dynamo import call_in_graph
 
@@ -81,11 +84,11 @@ class Kernel:
             refuse_tangents(self.definition, bound(self, arguments, keywords).tensors)
         return self._call(*arguments, **keywords)
 
-    def with_schedule(self, schedule: Schedule | str | None) -> Kernel:
+    def with_schedule(self, schedule: Schedule | str | None) -> Kernel[Parameters]:
         """The same kernel, with this schedule pinned."""
         return Kernel(self.definition, schedule, self._backward)
 
-    def with_backward(self, function: Callable[..., Gradients]) -> Kernel:
+    def with_backward(self, function: Callable[..., Gradients]) -> Kernel[Parameters]:
         """The same kernel, made differentiable by `function(grad, ...)`, which returns gradients by argument name.
 
         After the result's gradient it takes, by name, whichever of the kernel's arguments it needs; only those
@@ -214,7 +217,7 @@ class KernelFile:
         return f"{self.__path} has no kernel {name!r}; it has {', '.join(self.__kernels) or 'none'}"
 
 
-def kernel(function: Callable[..., Any]) -> Kernel:
+def kernel(function: Callable[Parameters, Any]) -> Kernel[Parameters]:
     """Makes a function a kernel. Its body is compiled, never run as Python."""
     return Kernel(from_function(function))
 

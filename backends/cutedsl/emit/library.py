@@ -44,7 +44,7 @@ import torch
 from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float8E8M0FNU, Float16, Float32
 from cutlass import Int8, Int16, Int32, Int64, Uint8
 from cutlass._mlir import ir
-from cutlass._mlir.dialects import arith, llvm, scf
+from cutlass._mlir.dialects import arith, cf, llvm, scf
 from cutlass._mlir_helpers.op import loc_transform
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 """

@@ -1,7 +1,8 @@
 """Chooses an MMA atom for each dot, and fits the dot to what that atom demands.
 
-An 8-bit or tf32 atom reads shared memory only along the depth. Any other 8-bit dot is made in f16, which holds both
-formats exactly. Any other tf32 operand is copied through registers, from where it can be laid out afresh:
+An 8-bit or tf32 atom reads shared memory only along the depth. Any other fp8 dot is made in f16, which holds both
+formats exactly, and so is an i8 dot with no atom. Any other tf32 or i8 operand is copied through registers, from where
+it can be laid out afresh:
 
     acc = dot a, (load b[k, n])          ->      acc = dot a, (cast (load b[k, n]))
 
@@ -18,10 +19,12 @@ from dataclasses import replace
 from tilec.backends.cutedsl.plan import Plan
 from tilec.backends.cutedsl.targets import Architecture
 from tilec.errors import ScheduleError
-from tilec.ir import F16, Arrange, Block, Dot, DType, Load, Map, Op, Span, Value
+from tilec.ir import F16, F32, I8, I32, Arrange, Block, Dot, DType, Load, Map, Op, Span, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
 from tilec.variant import Variant
+
+EXACT_I8_DEPTH = 2**24 // 128**2
 
 
 def select_atoms(plan: Plan) -> Plan:
@@ -46,6 +49,8 @@ def k_major_dims(body: Block, architecture: Architecture) -> dict[Value, set[int
 
 
 def fit_operands(body: Block, architecture: Architecture, variant: Variant) -> Block:
+    if not any(I8 in atom.dtypes for atom in architecture.atoms):
+        body = expand(body, lambda op: _in_f16(op) if isinstance(op, Dot) and op.a.dtype == I8 else (op,))
     dots = _k_major_dots(body, architecture)
     if not dots:
         return body
@@ -59,7 +64,9 @@ def fit_operands(body: Block, architecture: Architecture, variant: Variant) -> B
             return (op,)
         atom, builder = architecture.atom_for(op), Builder(op.location)
         fits = [is_k_major(*each) for each in _summed_dims(op, defined)]
-        if atom.tf32:
+        if op.a.dtype == I8 and any(len(dims[source]) > 1 for source, _ in _summed_dims(op, defined)):
+            return _in_f16(op)
+        if atom.tf32 or op.a.dtype == I8:
             a, b = (x if fitting else _copied(x, x.dtype, builder) for x, fitting in zip((op.a, op.b), fits))
         elif all(fits) and not (atom.most_depth and op.a.shape[1].capacity > atom.most_depth):
             a, b = op.a, op.b
@@ -68,6 +75,20 @@ def fit_operands(body: Block, architecture: Architecture, variant: Variant) -> B
         return (*builder.finish(), replace(op, a=a, b=b))
 
     return expand(body, fit)
+
+
+def _in_f16(dot: Dot) -> Block:
+    """A product of i8 by way of floats, in which its sums are exact."""
+    if dot.a.shape[1].capacity > EXACT_I8_DEPTH:
+        message = f"a product of i8 is made in floats here, which are exact only up to a depth of {EXACT_I8_DEPTH}"
+        raise ScheduleError(message, dot.location, "loop over the summed axis with tc.tiles")
+    builder = Builder(dot.location)
+    a, b = (_copied(x, F16, builder) for x in (dot.a, dot.b))
+    product = builder.define(Dot(replace(dot.result, dtype=F32), a, b, location=dot.location))
+    function, operands = (
+        ("add", (dot.accumulator, builder.cast(product, I32))) if dot.accumulator else ("cast", (product,))
+    )
+    return (*builder.finish(), Map(dot.result, function, operands, location=dot.location))
 
 
 def _copied(tile: Value, dtype: DType, builder: Builder) -> Value:

@@ -36,17 +36,17 @@ class TiledMma:
         """Warpgroups divide the rows if they can. `widest` limits an instruction whose result is in registers."""
         if widest is None or atom.accumulator != "registers":
             widest = atom.most_columns
-        whole_width = _widest_divisor(columns, atom.most_columns)
+        whole_width = _widest_divisor(columns, atom.most_columns, atom.least_columns)
         height = next(height for height, step in atom.shapes if rows % height == 0 and whole_width % step == 0)
         row_groups = gcd(rows // height, warpgroups)
-        column_groups = gcd(columns // 8, warpgroups // row_groups)
+        column_groups = gcd(columns // atom.least_columns, warpgroups // row_groups)
         return cls(atom, rows, columns, row_groups, column_groups, height, widest, swapped)
 
     @property
     def width(self) -> int:
         """The columns of one instruction. Where one thread issues it, it covers the shares of all warpgroups."""
         sharers = 1 if self.atom.issuer == "one thread" else self.column_groups
-        return _widest_divisor(self.columns // sharers, self.widest)
+        return _widest_divisor(self.columns // sharers, self.widest, self.atom.least_columns)
 
     @property
     def dims(self) -> tuple[int, int]:
@@ -79,5 +79,5 @@ class TiledMma:
         return f"{self.atom.name} {shape} on {groups} warpgroups" + ", swapped" * self.swapped
 
 
-def _widest_divisor(columns: int, most: int) -> int:
-    return next(width for width in range(min(columns, most), 0, -8) if columns % width == 0)
+def _widest_divisor(columns: int, most: int, step: int) -> int:
+    return next(width for width in range(max(min(columns, most) // step, 1) * step, 0, -step) if columns % width == 0)

@@ -12,7 +12,7 @@ Space = Literal["registers", "shared", "tmem"]
 
 @dataclass(frozen=True)
 class MmaAtom:
-    """A family of instructions for `D[M, N] += A[M, K] @ B[K, N]`. B is always in shared memory, and D is f32."""
+    """A family of instructions for `D[M, N] += A[M, K] @ B[K, N]`. B is always in shared memory."""
 
     name: str
     dtypes: tuple[DType, ...]  # of A and B

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.backends.cutedsl.targets.architecture import Architecture, MmaAtom
-from tilec.ir import BF16, E4M3, E5M2, F16, F32
+from tilec.ir import BF16, E4M3, E5M2, F16, F32, I8
 
 WGMMA = MmaAtom(
     name="wgmma",
@@ -31,6 +31,7 @@ WGMMA_FP8 = replace(
     promotes=True,
 )
 
+WGMMA_I8 = replace(WGMMA_FP8, dtypes=(I8,), shapes=((64, 16),), most_depth=None, promotes=False)
 WGMMA_TF32 = replace(WGMMA, dtypes=(F32,), depth=8, macs_per_cycle=1024, tf32=True, k_major_only=True)
 
 # True f32. Each thread computes the elements that it would hold of a wgmma, so that the two meet without a copy.
@@ -44,4 +45,4 @@ FMA = replace(
     asynchronous=False,
 )
 
-SM90 = Architecture(names=("sm_90a",), atoms=(WGMMA, WGMMA_FP8, WGMMA_TF32, FMA), partial_boxes=True)
+SM90 = Architecture(names=("sm_90a",), atoms=(WGMMA, WGMMA_FP8, WGMMA_I8, WGMMA_TF32, FMA), partial_boxes=True)

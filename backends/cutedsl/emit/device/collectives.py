@@ -9,6 +9,7 @@ from typing import Any
 import cutlass.cute as cute
 import numpy as np
 from cutlass import Float32, Int32
+from cutlass._mlir.dialects import cf
 
 from tilec.backends.cutedsl.emit.device.scalars import (
     Scalar,
@@ -23,7 +24,7 @@ from tilec.backends.cutedsl.emit.device.scalars import (
     to_words,
     typed,
 )
-from tilec.backends.cutedsl.emit.device.tiles import Layout, Tile, digit_of, from_array
+from tilec.backends.cutedsl.emit.device.tiles import Layout, Tile, digit_of, from_array, when
 
 Parts = tuple[Scalar, ...]  # one element of each of the tiles that are folded together
 
@@ -48,6 +49,16 @@ def sync(warp_group: WarpGroup) -> None:
         cute.arch.sync_warp()
     else:
         cute.arch.barrier(barrier_id=warp_group.barrier, number_of_threads=warp_group.threads)
+
+
+def print_once(warp_group: WarpGroup, text: str, *scalars: Scalar) -> None:
+    with when(warp_group.thread == 0):
+        cute.printf(text, *map(typed, scalars))
+
+
+def assert_once(warp_group: WarpGroup, condition: Scalar, text: str) -> None:
+    with when(warp_group.thread == 0):
+        cf.assert_(typed(condition).ir_value(), text)
 
 
 def shuffle(mode: str, x: Scalar, lanes: Scalar) -> Scalar:

@@ -6,7 +6,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import numpy as np
-from cutlass import Float32, Int32
+from cutlass import Float32, Int8, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
@@ -45,7 +45,7 @@ class MmaTF32Op(warpgroup.MmaF16BF16Op):  # type: ignore[misc]
 
 def wgmma_atom(dtype: Any, *form: Any) -> Any:
     if dtype.width == 8:
-        return warpgroup.MmaF8Op(dtype, dtype, *form)
+        return (warpgroup.MmaI8Op if dtype is Int8 else warpgroup.MmaF8Op)(dtype, dtype, *form)
     return (MmaTF32Op if dtype is Float32 else warpgroup.MmaF16BF16Op)(operand_type(dtype), *form)
 
 
@@ -66,8 +66,8 @@ def mma(
     a_major = OperandMajorMode.K if isinstance(a, Tile) or a.dims[1] == 1 else OperandMajorMode.MN
     b_major = OperandMajorMode.K if b.dims[0] == 1 else OperandMajorMode.MN
     source = warpgroup.OperandSource.RMEM if in_registers else warpgroup.OperandSource.SMEM
-    step = 32 // itemsize(b.dtype)
-    tiled = cute.make_tiled_mma(wgmma_atom(b.dtype, Float32, (64, width, step), source, a_major, b_major))
+    step, summed = 32 // itemsize(b.dtype), Int32 if b.dtype is Int8 else Float32
+    tiled = cute.make_tiled_mma(wgmma_atom(b.dtype, summed, (64, width, step), source, a_major, b_major))
     partition = tiled.get_slice(0)
     group = warp_group.warp >> 2 if warp_group.threads > 128 else 0
 
@@ -94,13 +94,13 @@ def mma(
     a_fragments = [a_fragment(m) for m in range(rows // 64 // groups[0])]
     b_fragments = [b_fragment(n) for n in range(share // width)]
     accumulators = {
-        corner: cute.make_rmem_tensor(tiled.partition_shape_C((64, width)), Float32)
+        corner: cute.make_rmem_tensor(tiled.partition_shape_C((64, width)), summed)
         for corner in np.ndindex(len(a_fragments), len(b_fragments))
     }
     for corner, fragment in accumulators.items():
         # Registers that nothing defines would be carried round a loop, and copied in the middle of the product.
         starts = [accumulator.registers[at] for at in positions(*corner)] if accumulator else []
-        for i, start in enumerate(starts or ptx("", [Float32] * (width // 2))):
+        for i, start in enumerate(starts or ptx("", [summed] * (width // 2))):
             fragment[i] = typed(start)
     with source_location():  # CuTe's fence takes no location of its own
         warpgroup.fence()
@@ -133,5 +133,5 @@ def mma_wait(pending: int, *ready: Tile) -> None:
     for tile in ready:
         count = tile.registers.size
         tile.registers = Tile(
-            ptx("", [Float32] * count, *tile.registers.flat, tied=count), tile.registers.shape
+            ptx("", [type(tile.registers.flat[0])] * count, *tile.registers.flat, tied=count), tile.registers.shape
         ).registers

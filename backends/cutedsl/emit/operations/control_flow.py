@@ -5,7 +5,8 @@ from __future__ import annotations
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.emit.printer import Printer, spell
 from tilec.backends.cutedsl.emit.syntax import TYPES, call, without_brackets
-from tilec.ir import Block, For, If, Value
+from tilec.ir import Assert, Block, For, If, Print, Value
+from tilec.ir.walk import uses
 
 
 @spell.register
@@ -72,3 +73,14 @@ def _body(printer: Printer, block: Block, yields: tuple[Value, ...], variables: 
     printer.block(block)
     for variable, value in zip(variables, yields, strict=True):
         printer.statement(call("assign", variable, printer.text(value)))
+
+
+@spell.register
+def print_scalars(op: Print, printer: Printer) -> str:
+    text = " ".join(part if isinstance(part, str) else "{}" for part in op.parts)
+    return call("print_once", "warp_group", repr(text), *map(printer.text, uses(op)))
+
+
+@spell.register
+def assertion(op: Assert, printer: Printer) -> str:
+    return call("assert_once", "warp_group", printer.text(op.condition), repr(op.text))
