@@ -196,7 +196,7 @@ def _dropped(x: Tensor, p: float, seed: int) -> Tensor:
 
 
 def _accumulated(grad: Tensor, ids: Tensor, into: Tensor) -> Tensor:
-    return into.index_add(0, ids, grad.float())
+    return into.double().index_add(0, ids, grad.double())
 
 
 def _index_add(grad: Tensor, ids: Tensor, into: Tensor) -> Callable[[], Any]:

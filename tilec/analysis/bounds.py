@@ -307,6 +307,8 @@ class Bounds:
                 return self.multiple(left) * self.multiple(right)
             case Map(function="shl", operands=(left, right)):
                 return self.multiple(left) << min(max(self.interval(right).low, 0), 63)
+            case Map(function="floordiv" | "udiv", operands=(left, right)) if divisor := self.constant(right):
+                return self.multiple(left) // abs(divisor) if self.multiple(left) % divisor == 0 else 1
             case Map(function="where"):
                 return min(map(self.multiple, op.operands[1:]))
             case Map(function="add" | "sub" | "neg" | "abs" | "minimum" | "maximum" | "mod" | "umod" | "cast"):

@@ -7,15 +7,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
 from tilec.analysis.dataflow import Dataflow, untransposed
 from tilec.analysis.loops import independent_loop, reduction_loop
-from tilec.ir import Axis, Block, Dot, Fold, For, Grid, Load, Map, Op, Range, Reduce, Scan, Shape, Store, Value
+from tilec.ir import I64, Axis, Block, Dot, Fold, For, Grid, Load, Map, Op, Range, Reduce, Scan, Shape, Store, Value
 from tilec.ir.functions import FUNCTIONS, Number
-from tilec.ir.walk import blocks, defines, definitions, ranges, users, walk
+from tilec.ir.walk import blocks, defines, definitions, expand, ranges, users, walk
 from tilec.variant import Variant
 
 UNKNOWN_LENGTH = 512  # assumed for a loop over tiles whose bounds are loaded
@@ -115,7 +115,11 @@ class Workload(GridAnalysis):
     """A grid in one call. `host` has the values of the host program's scalars."""
 
     def __init__(self, grid: Grid, host: Mapping[Value, Number], variant: Variant) -> None:
+        self.is_ragged = any(each.independent for op in walk(grid.body) for each in ranges(op))
+        if self.is_ragged:
+            grid, host = _as_dense(grid, host)
         super().__init__(grid)
+        self.can_split = self.can_split and not self.is_ragged
         self.host, self.variant = host, variant
         self.lengths = lengths_at(grid, host, progress=0.5)
         first, last = (sum(lengths_at(grid, host, progress).values()) for progress in (0, 1))
@@ -151,6 +155,25 @@ class Workload(GridAnalysis):
         """The axis along which an access has a stride of 1."""
         dim = self.variant.storage_of(op.tensor).unit_dim
         return None if dim is None else getattr(op.indices[dim], "axis", None)
+
+
+def _as_dense(grid: Grid, host: Mapping[Value, Number]) -> tuple[Grid, dict[Value, Number]]:
+    """A ragged grid as one over plain tiles. Each iteration has about one, so its two loops are taken away."""
+    own, values, dataflow = list(grid.ranges), dict(host), Dataflow(grid.body)
+
+    def inlined(op: Op) -> Block:
+        if not isinstance(op, For) or not op.range.independent:
+            return (op,)
+        each = op.range
+        sources = [at for at, slots in enumerate(own) if each.start in dataflow.dependents([slots.index])]
+        for at in [at for at in sources if not own[at].axis][-1:] if each.axis else ():
+            rows = Value(I64)
+            values[rows] = values.get(own[at].stop, 1) * each.step
+            own[at] = replace(own[at], stop=rows, axis=each.axis)
+        return (Map(each.index, "cast", (each.start,)), *op.body)
+
+    body = expand(grid.body, inlined)
+    return replace(grid, ranges=tuple(own), body=body), values
 
 
 def _steps(block: Block, loops: tuple[Range, ...]) -> Iterator[Step]:

@@ -145,6 +145,8 @@ _DEFINITIONS = (
         triton="{0} % {1}",
         cutedsl="umod({0}, {1})",
     ),
+    # Only passes make this too: both operands fit in 32 bits without a sign, so one instruction multiplies them.
+    Function("umul", 2, INT, torch.mul, "{0} * {1}", "{0} * {1}", "umul({0}, {1})", commutes=True, keeps_zero=True),
     # C's exact remainder, which has the sign of the dividend. torch's gives NaN if the quotient overflows its dtype.
     Function(
         "fmod", 2, FLOAT, lambda a, b: torch.fmod(a.double(), b.double()).to(a.dtype),

@@ -77,4 +77,4 @@ def rand(cx: Context, seed: Any, index: Any) -> Any:
         product = apply(cx, "mul", low, _PHILOX_MULTIPLIER)
         mixed = apply(cx, "xor", apply(cx, "xor", apply(cx, "shr", product, 32), key), high)
         low, high, key = apply(cx, "and", mixed, _WORD), product, apply(cx, "add", key, _PHILOX_KEY_STEP)
-    return apply(cx, "mul", apply(cx, "shr", low, 8), 2.0**-24)
+    return apply(cx, "mul", cast(cx, apply(cx, "shr", low, 8), I32), 2.0**-24)

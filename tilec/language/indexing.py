@@ -171,13 +171,16 @@ def load(cx: Context, memory: TensorRef, key: Any) -> Tile:
     if isinstance(memory, PackedRef):
         return _load_packed(cx, memory, items)
     # Every other element costs the memory as much as all of them, and consecutive ones come in vectors.
-    steps = [step if (step := _step(cx, item)) in _SHORT_STEPS else 1 for item in items]
-    items = [slice(item.start, item.stop) if step > 1 else item for item, step in zip(items, steps, strict=True)]
+    strided: dict[int, range] = {}
+    for number, item in enumerate(items):
+        if (step := _step(cx, item)) in _SHORT_STEPS:
+            start, axis = _window(cx, item, memory.sizes[_count(items[:number])])
+            chosen = strided[number] = range(start % step, start % step + axis.capacity, step)
+            items[number] = SizedSlice(start - chosen.start, len(chosen) * step)
     indices, axes, dims = _address(cx, memory, items)
     tile = cx.make(Load, memory.tensor.dtype, axes, memory.tensor, indices)
-    for dim, step in zip(dims, steps, strict=True):
-        if dim is not None and step > 1:
-            tile = _slice(cx, tile, dim, slice(None, None, step))
+    for number, chosen in strided.items():
+        tile = sliced(cx, tile, dims[number] or 0, chosen)
     return tile
 
 

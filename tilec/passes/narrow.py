@@ -47,7 +47,7 @@ from tilec.ir.builder import Builder
 from tilec.ir.walk import substitute
 from tilec.passes.rebuild import resize_tensors
 
-_I32_RANGE = range_of(I32)
+_I32_RANGE, _U32_RANGE = range_of(I32), Interval(0, 2**32 - 1)
 _UNSIGNED = {"floordiv": "udiv", "mod": "umod"}
 
 
@@ -142,6 +142,9 @@ class _Narrower:
         if op.function in _UNSIGNED and self.on_device and all(self.bounds.interval(x).low >= 0 for x in op.operands):
             self.new[op.result] = self.unsigned(op, *operands)
             return None
+        wraps = op.function == "mul" and self.bounds.interval(op.result) == range_of(I64)
+        if wraps and self.on_device and all(self.bounds.interval(x).within(_U32_RANGE) for x in op.operands):
+            op = replace(op, function="umul") if op.result.shape else op
         if shifts_far and self.on_device and not self.bounds.interval(op.operands[1]).within(Interval(0, 63)):
             self.new[op.result] = self.guarded_shift(op, *operands)
             return None

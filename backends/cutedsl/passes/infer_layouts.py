@@ -32,6 +32,7 @@ from tilec.variant import ALIGNMENT
 
 SECTOR_BYTES = 32
 LEAST_GRAIN = 16  # elements; threads that repeated sooner would access memory in parts of sectors
+FOLDED_VECTOR = 4  # elements across a fold. Each has its own totals to exchange, so a thread takes few.
 MOST_UNPACKED = 8  # elements that one loaded element gives, and that are still kept in the thread that loaded it
 SMALL_TILE = 512  # elements, below which scattered accesses cost less than a trip through shared memory
 
@@ -44,7 +45,8 @@ class LayoutInference:
         ops = list(walk(body))
         self.reduced = {op.operand.shape[op.dim] for op in ops if isinstance(op, (Reduce, Scan))}
         self.grains = self.window_grains([op for op in ops if isinstance(op, Window)])
-        self.reduced |= {op.operands[0].shape[op.dim] for op in ops if isinstance(op, Fold)}
+        self.folded = {op.operands[0].shape[op.dim] for op in ops if isinstance(op, Fold)}
+        self.reduced |= self.folded
         self.has_dots = any(isinstance(op, Dot) for op in ops)
         accesses = [(op.access.shape, op.access) for op in ops if isinstance(op, (LoadGlobal, StoreGlobal))]
         accesses.sort(key=lambda pair: plan.contiguous(pair[1]) is None)  # A strided access is slow in any layout.
@@ -111,12 +113,25 @@ class LayoutInference:
     def spread(self, shape: Shape, contiguous: int, vector: int) -> Layout:
         reduced = [axis in self.reduced and not self.has_dots for axis in shape]
         extents = self.geometry.extents(shape)
+        if self.folded.intersection(shape):
+            return self.spread_for_folds(shape, contiguous, vector)
         grains = [self.grains.get(axis, extent) for axis, extent in zip(shape, extents, strict=True)]
         plain, repeating = (spread(sizes, contiguous, vector, self.warps, reduced) for sizes in (extents, grains))
         for dim, extent in enumerate(extents):
             repeating = repeating.resized(dim, extent)
         is_as_good = repeating.holders == plain.holders and repeating.run(contiguous) >= plain.run(contiguous)
         return repeating if is_as_good else plain
+
+    def spread_for_folds(self, shape: Shape, contiguous: int, vector: int) -> Layout:
+        """A fold goes in order, so each thread takes consecutive elements, and exchanges one total for them all."""
+        folded = [axis in self.folded for axis in shape]
+        vector = vector if folded[contiguous] else gcd(vector, FOLDED_VECTOR)
+        layout = spread(self.geometry.extents(shape), contiguous, vector, self.warps, folded)
+        for dim, axis in enumerate(layout.axes):
+            if folded[dim] and dim != contiguous:
+                registers_first = digits(*sorted(axis, key=lambda digit: bool(digit.stride)))
+                layout = Layout((*layout.axes[:dim], registers_first, *layout.axes[dim + 1 :]))
+        return layout
 
     def default(self, shape: Shape) -> Layout:
         for reference, layout in self.references.items():

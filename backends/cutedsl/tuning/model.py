@@ -192,6 +192,11 @@ class _Counter:
         one.unique += distinct * self.work.real_share(step.shape, self.tiles)
         one.runs += distinct / (size_of(along, self.tiles) * itemsize)
         one.loaded += times * moved
+        if isinstance(op, Load) and not step.loops and self.work.accumulates_only:
+            # An epilogue holds a vector beside the accumulators, and each thread a quarter of one along the columns.
+            columns = {dot.result.shape[self.geometry.mmas[dot.result].dims[1]] for dot in self.work.dots}
+            if len(step.shape) == 1 and along in columns:
+                self.passing += self.size(op.result) // 4 * self.warps * 32
         if len(step.shape) != 2:
             return False
         size = prod(self.geometry.extents(step.shape)) * itemsize

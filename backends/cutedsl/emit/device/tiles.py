@@ -9,7 +9,7 @@ from typing import Any
 
 import cutlass.cute as cute
 import numpy as np
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, scf
 
@@ -26,6 +26,7 @@ from tilec.backends.cutedsl.emit.device.scalars import (
     operation,
     pack,
     pack_bytes,
+    ptx,
     to_words,
     typed,
     unpack_bytes,
@@ -253,6 +254,7 @@ mod = elementwise(lambda a, b: floored(a, b)[1])
 fmod = elementwise(lambda a, b: operation(arith.remf, a, b))
 udiv = elementwise(lambda a, b: unsigned(arith.divui, a, b))
 umod = elementwise(lambda a, b: unsigned(arith.remui, a, b))
+umul = elementwise(lambda a, b: ptx("mul.wide.u32 $0, $1, $2;", [Int64], Int32(a), Int32(b), pure=True)[0])
 shl = elementwise(lambda a, b: operation(arith.shli, a, b))
 shr = elementwise(lambda a, b: operation(arith.shrsi, a, b))
 exp2 = elementwise(lambda x: Float32(cute.math.exp2(typed(x), approx=True, ftz=True)))
