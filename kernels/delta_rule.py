@@ -235,6 +235,6 @@ def _prefill(
         scale = max(k.shape[-1], 1) ** -0.5
     result = kernel(
         *inputs, scale, initial_state, cu_seqlens, *gate_parameters, most_beta, bool(normalise), bool(keep_final),
-        keys_first, delta_span(v), **options,
+        keys_first, delta_span(v, *inputs, initial_state), **options,
     )  # fmt: skip
     return result if keep_final else (result, None)

@@ -159,7 +159,7 @@ def delta_mixer(
     v = v.unflatten(2, (heads, width))
     arguments = (
         q, k, v, a[None], b[None], key_width**-0.5, None, sequences.cu_seqlens, A_log, dt_bias, most_beta, True, False,
-        False, delta_span(v), states, slots, has_initial_state,
+        False, delta_span(v, a, b, A_log, dt_bias), states, slots, has_initial_state,
     )  # fmt: skip
     o = kda_prefill(*arguments, lower_bound) if is_kda else gdn_prefill(*arguments)
     is_real, z = _real_tokens(sequences.cu_seqlens, tokens, slots), z.unflatten(1, (heads, width))

@@ -166,7 +166,7 @@ def chunk_gated_delta_rule(
     out = values.new_zeros(values.shape)
     for i in range(len(states)):
         for t in range(bounds[i], bounds[i + 1]):
-            out[t], states[i] = _delta_step(states[i], q[t], k[t], values[t], g[t].exp(), beta[t])
+            out[t], states[i] = _delta_step(states[i].clone(), q[t], k[t], values[t], g[t].exp(), beta[t])
     return out.view(v.shape), (states if state_v_first else states.mT) if output_final_state else None
 
 

@@ -64,7 +64,7 @@ def mamba_chunk_scan_combined(
     """The scan, with mamba-ssm's arguments. `chunk_size` changes nothing: the schedule picks the chunk.
 
     Returns `y`, followed by the final states (f32) and the state at the end of each sequence of
-    `cu_seqlens` (in `C`'s dtype) if they are asked for. With the latter it has no gradients.
+    `cu_seqlens` (in `C`'s dtype) if they are asked for.
     """
     if keywords:
         check_keywords(mamba_chunk_scan_combined, keywords, _UNSUPPORTED, _HARMLESS)

@@ -25,9 +25,13 @@ def scan_span(tokens: int, heads: int, device: torch.device) -> int:
     return torch.sym_max(tokens // segments, _LEAST_SCAN_SPAN)
 
 
-def delta_span(v: torch.Tensor) -> int | None:
-    """For values `[batch, tokens, HV, V]`. None if whole sequences fill enough of the GPU."""
-    if v.ndim != 4:
+def delta_span(v: torch.Tensor, *others: torch.Tensor | None) -> int | None:
+    """For values `[batch, tokens, HV, V]`. None if whole sequences fill enough of the GPU.
+
+    Also None if a gradient is wanted, as the backward would keep and differentiate the states of both walks.
+    """
+    trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (v, *others))
+    if v.ndim != 4 or trains:
         return None
     batch, tokens, heads, width = v.shape
     blocks = batch * heads * ((width + _DELTA_COLUMNS - 1) // _DELTA_COLUMNS)

@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument(flag, **_SHARED[flag])
         return sub.add_argument
 
-    building = ("file", "--arch", "--kernel", "--example", "--set", "--schedule")
+    building = ("file", "--arch", "--kernel", "--example", "--set", "--schedule", "--backward")
     add = command("compile", "print a kernel's generated code, or write its PTX or cubins; needs no GPU", *building)
     add("--backend", choices=_COMPILERS, help="default: the fastest for the architecture")
     add("--emit", choices=("source", "ir", "plan", "ptx", "cubin"), default="source")
@@ -72,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     add("files", nargs="+", type=Path, metavar="FILE")
     add("--backend", choices=BACKENDS, action="append", help="only this one, which must be able to run; repeatable")
     add("--schedule", **_SHARED["--schedule"])
+    add("--backward", action="store_true", help="run the derived backward on every backend, not only the interpreter")
     add("--small", action="store_true", help="leave out the examples' own sizes on a GPU")
     add("--arch", choices=("sm_90a", "sm_100a", "sm_103a"), help="what the simulator imitates (default: sm_90a)")
 
@@ -79,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     add("names", nargs="+", metavar="FILE|NAME[:REGEX]", help="a file of kernels, or a workload of `tilec bench`")
     add("--example", type=int, metavar="N", help="only this example of a file, from 1 (default: all)")
     add("--backend", choices=_COMPILERS, help="default: the one that a call would use")
+    add("--backward", **_SHARED["--backward"])
     add("--candidates", type=_count, default=48, metavar="N", help="the most schedules to try (default: 48)")
     add("--schedule", action="append", default=[], metavar="TEXT", help="try this one too; repeatable")
     add("--seconds", type=_seconds, default=0.2, help="of timing for each shape's finalists (default: 0.2)")
@@ -90,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="name the cases and run nothing")
     add("--backend", choices=_COMPILERS, action="append", help="repeatable (default: the one that a call would use)")
     add("--schedule", action="append", metavar="TEXT", help="time this schedule ('' for the usual one); repeatable")
+    add("--backward", **_SHARED["--backward"])
     add("--peers", metavar="WORDS", help="only peers whose names have one of these comma-separated words, or 'none'")
     add("--seconds", type=_seconds, default=0.3, help="of timing for each case (default: 0.3)")
     add("--json", type=Path, metavar="PATH")
@@ -126,6 +129,7 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "change a dimension, scalar or constant of the example; repeatable",
     },
     "--schedule": {"metavar": "TEXT", "help": "pin tile sizes and options, as in 'm=128 k=64 stages=4'"},
+    "--backward": {"action": "store_true", "help": "take the derived backward of a file's kernels in their place"},
     "--jobs": {"type": _count, "metavar": "N", "help": "child processes (default: one a core; 0 runs in this process)"},
     "--timeout": {
         "type": _seconds,

@@ -22,6 +22,8 @@ from tilec.ir import (
     Axis,
     Block,
     Const,
+    Custom,
+    Detach,
     Dot,
     DType,
     Empty,
@@ -97,7 +99,7 @@ def interpret(
     to that tensor's dtype, so pass float64 copies of those that are written.
     """
     check_host(program, arguments, tiles)
-    machine = Machine(program, arguments, _tile_sizes(program, tiles), float64, empty, sample)
+    machine = Machine(program, arguments, tile_sizes_of(program, tiles), float64, empty, sample)
     with torch.no_grad(), torch.autocast(machine.device.type, enabled=False):
         for grid in machine.launches():
             machine.prepare(grid)()
@@ -131,7 +133,7 @@ def check_assertion(op: Assert, holds: bool) -> None:
         raise FailedAssertion(f"an assertion failed: {op.text}", op.location)
 
 
-def _tile_sizes(program: Program, tiles: Mapping[str, int]) -> dict[Tiling, int]:
+def tile_sizes_of(program: Program, tiles: Mapping[str, int]) -> dict[Tiling, int]:
     defaults = {tiling.name: DEFAULT_TILE for tiling in tilings(program) if tiling.fixed is None}
     return tile_sizes(program, {**defaults, **tiles})
 
@@ -260,6 +262,8 @@ class Machine:
                 return self.fold(op)
             case Assert():
                 return lambda: check_assertion(op, self.values[self.slot(op.condition)])
+            case Detach() | Custom():
+                return self.copier((op.result,), (op.operand,))
             case Print():
                 return lambda: print(*(p if isinstance(p, str) else self.values[self.slot(p)] for p in op.parts))
         values, slot, compute = self.values, self.slot(op.result), self.expression(op)  # type: ignore[attr-defined]

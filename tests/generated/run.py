@@ -27,6 +27,7 @@ def read_options():
     add("--only", help="these programs instead, such as 3,17,L4")
     add("--dtype", help="of every program's dots and most of its tensors, such as e4m3")
     add("--empty", action="store_true", help="give every program a dimension of size 0")
+    add("--backward", action="store_true", help="derive each program's gradient, and try that instead")
     add("--backends", default="interpreter,triton,simulator")
     add("--workers", type=int, help="child processes, by default one a core; 0 runs in this one")
     add("--seconds", type=float, default=float("inf"), help="stop after this long, and report what has run")
@@ -66,6 +67,7 @@ def results(options, cases):
 
 def try_named(options, name, backend):
     settings = {"compile_only": options.compile_only, "arch": options.arch, "pinned": options.schedule}
+    settings["backward"] = options.backward
     runs_on_gpu = torch.cuda.is_available() and not options.compile_only
     with as_sm80() if (backend, options.arch) == ("triton", "sm_80") and runs_on_gpu else nullcontext():
         return try_program(source_of(options, name), backend, large=name.startswith("L"), **settings)
@@ -85,7 +87,11 @@ def main():
             source = source_of(options, name) if result.kind else None
             print(json.dumps({"program": name, "backend": backend, **asdict(result), "source": source}), file=out)
             totals[backend] += Counter(
-                run=1, failed=bool(result.kind), compared=result.compared, seconds=result.seconds
+                run=1,
+                refused=bool(result.refused),
+                failed=bool(result.kind),
+                compared=result.compared,
+                seconds=result.seconds,
             )
             if result.kind:
                 faults[backend, result.kind][name] = result
@@ -98,7 +104,8 @@ def main():
     for backend, total in totals.items():
         print(
             f"{backend}: {total['run']} of {len(names)} programs run, {total['failed']} failed,"
-            f" {total['compared']} passed with numbers to compare, {total['seconds']:.0f} s of work"
+            + f" {total['refused']} not differentiable," * options.backward
+            + f" {total['compared']} passed with numbers to compare, {total['seconds']:.0f} s of work"
         )
     return int(bool(faults))
 

@@ -8,9 +8,12 @@ from random import Random
 
 import torch
 
+from tests.generated.gradients import derivation_verdict, without_side_effects
 from tests.generated.large import judge_large, write_large_program
 from tests.generated.programs import write_program
+from tilec.autodiff import NotDifferentiable
 from tilec.errors import ScheduleError, TilecError
+from tilec.harness.gradients import backward_problem
 from tilec.harness.judge import judge
 from tilec.harness.problems import example_call
 from tilec.interpreter import interpret
@@ -40,6 +43,7 @@ class Result:
     schedule: str = ""
     compared: bool = False
     refusals: int = 0  # of random schedules, which is no fault
+    refused: str = ""  # why no gradient is derived, which is no fault
     seconds: float = 0.0
 
 
@@ -68,25 +72,34 @@ def _has_f32_dots(program):
     return any(isinstance(op, Dot) and op.a.dtype == F32 for op in walk(program.body))
 
 
-def try_program(source, backend, *, compile_only=False, arch=None, pinned=None, large=False):
-    """The random choices follow from the source. A pinned schedule may be refused, but not the cost model's."""
+def try_program(source, backend, *, compile_only=False, arch=None, pinned=None, large=False, backward=False):
+    """The random choices follow from the source. A pinned schedule may be refused, but not the cost model's.
+
+    With `backward`, the backend runs the derived gradient, and the interpreter also compares that with autograd's.
+    """
     random, result, started = Random(source), Result(), time.monotonic()
     try:
         definition = load_text(source, "generated.tile")["kernel"]
-        call, problem = example_call(definition, definition.examples[0], {})
+        _, problem = example_call(definition, definition.examples[0], {})
+        if backward:
+            problem = without_side_effects(problem)
+            if backend == "interpreter" and (verdict := derivation_verdict(problem, random)).fault:
+                return Result("wrong gradient", verdict.fault)
+            problem = backward_problem(problem)
+        program = problem.program
         target = target_named(arch)
         if not large:
             # With few multiprocessors, small problems get large tiles and persistent blocks run many iterations.
             target = replace(target, multiprocessors=random.choice((4, 4, 8, target.multiprocessors)))
-        variant = describe(call.program, call.arguments, target)
+        variant = describe(program, problem.meta_arguments(), target)
         attempts = PINNED_ATTEMPTS if backend == "interpreter" or random.random() < 0.65 else 0
-        schedules = [random_schedule(random, call.program, backend, large) for _ in range(attempts)]
+        schedules = [random_schedule(random, program, backend, large) for _ in range(attempts)]
         if backend == "interpreter":
             schedules.append(Schedule(schedules[0].tiles))
         else:
             schedules.append(Schedule())
         if pinned is not None:
-            schedules = [parse_schedule(pinned, sum(isinstance(op, Grid) for op in call.program.body))]
+            schedules = [parse_schedule(pinned, sum(isinstance(op, Grid) for op in program.body))]
         for schedule in schedules:
             try:
                 _run(problem, variant, schedule, backend, compile_only, large, result)
@@ -95,6 +108,8 @@ def try_program(source, backend, *, compile_only=False, arch=None, pinned=None, 
                 if schedule is schedules[-1]:
                     raise
                 result.refusals += 1
+    except NotDifferentiable as error:
+        result.refused = error.message
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         message = error.message if isinstance(error, TilecError) else str(error).strip().rpartition("\n")[2]

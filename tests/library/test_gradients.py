@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import tilec
 from tests.library.calls import assert_close, check_scan, scan_arguments, sequence_ids
 from tilec import kernels
 from tilec.kernels import reference
@@ -125,10 +124,9 @@ def test_under_torch_compile(name):
     check_gradients(name, arguments, compiled)
 
 
-def test_per_sequence_states_refuse_a_gradient():
+def test_per_sequence_states_have_a_derived_gradient():
     arguments = scan_arguments("cpu", length=9, cu_seqlens=torch.tensor([0, 4, 9]), return_varlen_states=True)
-    with pytest.raises(tilec.TilecError, match="no backward"):
-        gradients(kernels.mamba_chunk_scan_combined, arguments)
+    check_gradients("mamba_chunk_scan_combined", arguments)
 
 
 @pytest.mark.parametrize("poisoned", ["initial state", "final state's gradient"])

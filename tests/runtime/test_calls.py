@@ -115,9 +115,8 @@ def test_a_gradient_is_refused_and_never_dropped(device):
         assert not affine(x).requires_grad
     target = torch.zeros(2, 3, device=device)
     add_into(target, x)
-    for result in (affine(x), target):
-        with pytest.raises(tc.TilecError, match="no backward pass"):
-            (result + x).sum().backward()
+    with pytest.raises(tc.TilecError, match="writes its argument"):
+        (target + x).sum().backward()
     with pytest.raises(tc.ArgumentError, match="requires a gradient"):
         add_into(x, target)
 

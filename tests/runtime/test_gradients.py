@@ -96,5 +96,5 @@ def test_a_faulty_backward_is_told_why(backward, message):
 
 def test_a_kernel_that_writes_an_argument_is_not_differentiable():
     upper, *_ = smooth_halves(torch.ones(2, 3, requires_grad=True), tc.exp, torch.zeros(1))
-    with pytest.raises(tc.TilecError, match="writes or returns an argument"):
+    with pytest.raises(tc.TilecError, match="writes its argument"):
         upper.sum().backward()

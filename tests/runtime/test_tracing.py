@@ -83,16 +83,15 @@ def test_the_backend_is_chosen_when_the_graph_runs():
         function(torch.ones(2, 3))
 
 
-@pytest.mark.parametrize("written", [False, True])
-def test_with_no_backward_a_graph_runs_and_a_gradient_is_refused(written):
+def test_a_graph_that_writes_an_argument_runs_and_a_gradient_is_refused():
     def function(x):
         total = torch.zeros_like(x)
         add_into(total, x)
-        return x + (total if written else affine(x, scale=1.0))
+        return x + total
 
     out = compiled(function)(torch.ones(2, 3, requires_grad=True))
     assert out.unique().tolist() == [2]
-    with pytest.raises(tc.TilecError, match="no backward pass"):
+    with pytest.raises(tc.TilecError, match="writes its argument"):
         out.sum().backward()
 
 

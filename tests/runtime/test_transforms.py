@@ -114,10 +114,9 @@ def test_a_gradient_comes_from_the_backward_function(name):
 
 
 @pytest.mark.parametrize("name", sorted(REVERSE.keys() - {"compiled"}))
-@pytest.mark.parametrize("function", [lambda x: affine(x), ours_in_place])
-def test_with_no_backward_function_a_gradient_is_refused(name, function):
-    with pytest.raises(tc.TilecError, match="no backward pass|requires a gradient"):
-        REVERSE[name](function, X)
+def test_through_a_written_argument_a_gradient_is_refused(name):
+    with pytest.raises(tc.TilecError, match="writes its argument|requires a gradient"):
+        REVERSE[name](ours_in_place, X)
 
 
 def dual(function, x):

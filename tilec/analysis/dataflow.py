@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from tilec.ir import Arrange, Block, For, If, Op, Value
 from tilec.ir.walk import blocks, results, uses, walk, written
+
+Node = TypeVar("Node")
 
 
 class Dataflow:
@@ -44,12 +47,12 @@ class Dataflow:
         for value, inputs in self.inputs.items():
             for each in inputs:
                 readers.setdefault(each, []).append(value)
-        return _closure(seeds, readers)
+        return closure(seeds, readers)
 
     def slice(self, is_root: Callable[[Op], bool]) -> Block:
         """The backward slice: the roots, and what they need."""
         roots = {op for op in walk(self.body) if not blocks(op) and is_root(op)}
-        live = _closure((value for op in roots for value in self.needs(op)), self.inputs)
+        live = closure((value for op in roots for value in self.needs(op)), self.inputs)
         return _kept(self.body, roots, live)
 
 
@@ -66,7 +69,8 @@ def untransposed(value: Value, defined: Mapping[Value, Op]) -> Value:
     return value
 
 
-def _closure(seeds: Iterable[Value], edges: Mapping[Value, Iterable[Value]]) -> set[Value]:
+def closure(seeds: Iterable[Node], edges: Mapping[Node, Iterable[Node]]) -> set[Node]:
+    """The seeds, and all that the edges lead to from them."""
     found = set(seeds)
     frontier = list(found)
     while frontier:

@@ -26,14 +26,16 @@ from tilec.harness import report, startup, tune, verify
 from tilec.harness.bench import Case, Report, bench
 from tilec.harness.bundle import bundle
 from tilec.harness.example_cases import example_cases
+from tilec.harness.gradients import BackwardProblem, backward_call, memory_report
 from tilec.harness.jobs import case_jobs, problem_job
-from tilec.harness.problems import example_call, examples_of
+from tilec.harness.problems import Problem, example_call, examples_of
 from tilec.harness.terminal import console, print_verification, progress, showing_outcomes
 from tilec.ir import Dot
 from tilec.ir.printer import print_program
 from tilec.ir.walk import walk
 from tilec.language import Definition, Example
 from tilec.passes import lower
+from tilec.runtime.arguments import Call
 from tilec.runtime.devices import (
     UNPROVEN,
     automatic_backend,
@@ -61,7 +63,7 @@ def run_compile(options: Namespace) -> int:
             raise TilecError("only the cutedsl backend has plans", hint="use --emit ir, or `tilec explain`")
         options.backend = "cutedsl"
     # The IR and plans are for finding faults, so they must print even if the code cannot be compiled.
-    backend, calls = _plans(options, assembles=options.emit not in ("ir", "plan"))
+    backend, calls = _plans(options, _calls(options), assembles=options.emit not in ("ir", "plan"))
     plans = {name: (variant, schedule) for name, (variant, schedule, _) in calls.items()}
     if options.emit in ("source", "ir", "plan"):
         if options.emit == "source":
@@ -104,9 +106,12 @@ def run_export(options: Namespace) -> int:
 
 
 def run_explain(options: Namespace) -> int:
-    backend, plans = _plans(options, assembles=True)
-    for name, (variant, schedule, sizes) in plans.items():
+    calls = _calls(options)
+    backend, plans = _plans(options, calls, assembles=True)
+    for (_, problem), (name, (variant, schedule, sizes)) in zip(calls, plans.items(), strict=True):
         print(f"{name} for {variant.target.arch}, with --schedule '{format_schedule(schedule)}'\n")
+        if isinstance(problem, BackwardProblem):
+            print(memory_report(problem, schedule.tiles) + "\n")
         print(format_summaries(backend.summarise(variant, schedule, sizes)))
     for variant, schedule, _ in plans.values():
         print(backend.explain(variant, schedule).rstrip() + "\n")
@@ -122,6 +127,7 @@ def run_verify(options: Namespace) -> int:
             schedule=options.schedule,
             changes=_changes(options.set, definitions),
             small=options.small,
+            gradients="backends" if options.backward else "derivation",
             arch=options.arch,
             jobs=options.jobs,
             limit=options.timeout,
@@ -154,11 +160,13 @@ def run_tune(options: Namespace) -> int:
     backend = options.backend or named_backend() or automatic_backend(device)
     files = [Path(name) for name in options.names if name.endswith(_SOURCES)]
     definitions = _definitions(files, options.kernel) if files else []
-    cases = [case for name in options.names if not name.endswith(_SOURCES) for case in _cases([name])]
+    cases = [case for name in options.names if not name.endswith(_SOURCES) for case in _cases([name], options.backward)]
     changes = _changes(options.set, definitions)
     tune.require_gpu(backend, device)
     examples = _examples(definitions, options.example)
-    jobs = [problem_job(*example_call(each, example, changes), backend, device) for each, example in examples]
+    jobs = [
+        problem_job(*_call(each, example, changes, options.backward), backend, device) for each, example in examples
+    ]
     jobs += [
         job for case in cases for job in case_jobs(case, backend, device) if options.kernel in (None, job.place.kernel)
     ]
@@ -185,7 +193,7 @@ def run_bench(options: Namespace) -> int:
         result = report.read_json(options.read)
     else:
         starts = _STARTUP in options.names or not options.names
-        cases = _cases([name for name in options.names or _workloads() if name != _STARTUP])
+        cases = _cases([name for name in options.names or _workloads() if name != _STARTUP], options.backward)
         if options.schedule:
             cases = [case.with_schedules([text or None for text in options.schedule]) for case in cases]
         if options.list:
@@ -302,17 +310,26 @@ def _value(setting: str, text: str) -> Any:
         raise ArgumentError(f"cannot read the value in --set {setting}", hint=hint) from None
 
 
+def _calls(options: Namespace) -> list[tuple[Call, Problem]]:
+    definitions = _definitions([options.file], options.kernel)
+    changes = _changes(options.set, definitions)
+    return [_call(each, _example(each, options.example), changes, options.backward) for each in definitions]
+
+
+def _call(definition: Definition, example: Example, changes: dict[str, Any], backward: bool) -> tuple[Call, Problem]:
+    found = example_call(definition, example, changes)
+    return backward_call(*found) if backward else found
+
+
 def _plans(
-    options: Namespace, assembles: bool
+    options: Namespace, calls: list[tuple[Call, Problem]], assembles: bool
 ) -> tuple[Backend, dict[str, tuple[Variant, Schedule, Mapping[str, int]]]]:
     """By kernel, its variant, schedule and sizes."""
-    definitions = _definitions([options.file], options.kernel)
-    changes, target = _changes(options.set, definitions), target_named(options.arch)
-    calls = [example_call(each, _example(each, options.example), changes)[0] for each in definitions]
+    target = target_named(options.arch)
     backend = options.backend or fastest_backend(target)
     plans = {
         call.definition.name: (*plan(call, backend, target, options.schedule, assembles=assembles), call.sizes)
-        for call in calls
+        for call, _ in calls
     }
     return backend_module(backend), plans
 
@@ -323,13 +340,16 @@ def _workloads() -> list[str]:
     return list(benchmarks.WORKLOADS)
 
 
-def _cases(names: Sequence[str]) -> list[Case]:
+def _cases(names: Sequence[str], backward: bool) -> list[Case]:
     from tilec.kernels import benchmarks
 
     cases = []
     for entry in names:
         name, _, pattern = entry.partition(":")
-        every = example_cases(Path(name)) if name.endswith(_SOURCES) else benchmarks.select(name)
+        if backward and not name.endswith(_SOURCES):
+            hint = "the workload `derived` times forward and backward passes together"
+            raise TilecError(f"--backward takes a file of kernels, and {name!r} is not one", hint=hint)
+        every = example_cases(Path(name), backward) if name.endswith(_SOURCES) else benchmarks.select(name)
         try:
             found = [case for case in every if re.search(pattern, case.name)]
         except re.error as error:

@@ -13,8 +13,8 @@ from tilec.harness.memory import Arena
 from tilec.harness.problems import LARGE, Problem
 from tilec.harness.workers import computing_reference
 from tilec.interpreter import Sample, interpret
-from tilec.ir import Program, Tensor
-from tilec.ir.walk import written
+from tilec.ir import Program, Store, Tensor
+from tilec.ir.walk import walk, written
 from tilec.passes import tilings
 from tilec.runtime.guards import as_tuple
 from tilec.runtime.launchers import interpreter_tiles
@@ -51,7 +51,7 @@ def judge(problem: Problem, run: Callable[..., Any], tiles: Mapping[str, int], d
     The checks that need no reference come first, so they are made even if the reference proves too slow.
     """
     results, fault = _observe(problem, run, device)
-    for _ in range(RUNS.get(device.type, 1) - 1):
+    for _ in range(0 if _sums_in_any_order(problem.program) else RUNS.get(device.type, 1) - 1):
         fault = fault or _rerun_fault(problem, run, results, tiles, device)
     if fault:
         return Verdict(fault)
@@ -61,6 +61,11 @@ def judge(problem: Problem, run: Callable[..., Any], tiles: Mapping[str, int], d
             # Only the full reference can tell whether an element outside the sample should have been written.
             reference = _reference(problem, device, sampled=False)
         return _compare_all(problem.program, results, reference, tiles)
+
+
+def _sums_in_any_order(program: Program) -> bool:
+    stores = (op for op in walk(program.body) if isinstance(op, Store))
+    return any(op.atomic == "add" and op.tensor.dtype.kind == "float" for op in stores)
 
 
 def _rerun_fault(

@@ -92,5 +92,5 @@ def _cell(verdict: Verdict) -> Text:
     if verdict.fault:
         return Text("FAILED", style="red")
     if verdict.skipped:
-        return Text("slow reference", style="yellow")
+        return Text("slow reference" if not verdict.note else "no gradient", style="yellow")
     return Text(f"ok {verdict.norm:.1f} {verdict.worst:.1f}")

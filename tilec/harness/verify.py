@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+from tilec.autodiff import NotDifferentiable
 from tilec.errors import ScheduleError
+from tilec.harness.gradients import backward_problem, check_derivation, derive_all
 from tilec.harness.judge import Verdict, judge
-from tilec.harness.problems import OTHER_TILE, Problem, example_call, examples_of, long_problem, small_problems
+from tilec.harness.problems import LARGE, OTHER_TILE, Problem, example_call, examples_of, long_problem, small_problems
 from tilec.harness.races import find_race, traceable
 from tilec.harness.workers import Failure, Workers
 from tilec.interpreter import interpret
+from tilec.ir import Tensor
+from tilec.ir.walk import written
 from tilec.language import Definition
 from tilec.passes import tilings
 from tilec.runtime import stored
@@ -41,6 +46,7 @@ class Trial:
     like: Mapping[str, int] | None = None  # take the schedule that these sizes would get
     unlike: Mapping[str, int] | None = None  # take other tile sizes than these sizes would get
     arch: str | None = None  # that the simulator imitates, if not Hopper
+    part: Literal["kernel", "derivation", "saving", "backward"] = "kernel"  # of what `problem` leads to
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,7 @@ def verify(
     changes: Mapping[str, Any] | None = None,
     small: bool = False,
     kinds: Collection[str] | None = None,
+    gradients: Literal["none", "derivation", "backends"] = "none",
     arch: str | None = None,
     jobs: int | None = None,
     limit: float = 300,
@@ -99,12 +106,15 @@ def verify(
 ) -> Verification:
     """The examples' own sizes run on a GPU unless `small` is set. With `changes`, only the changed examples run.
 
-    `kinds` keeps only some of `small_problems` for the backends.
+    `kinds` keeps only some of `small_problems` for the backends. `gradients` says how much of the derived
+    backward is checked: the derivation alone, on the interpreter, or also each backend's code for it.
     """
     devices = {name: torch.device("cpu") if name == "simulator" else default_device() for name in backends}
     not_run = {name: reason for name, device in devices.items() if (reason := why_unavailable(name, device))}
     devices = {name: device for name, device in devices.items() if name not in not_run}
     trials = [trial for each in definitions for trial in _trials(each, devices, schedule, changes, small, kinds)]
+    if gradients != "none":
+        trials += [each for trial in trials for each in _gradient_trials(trial, gradients == "backends")]
     if arch:
         trials = [replace(trial, arch=arch) if trial.backend == "simulator" else trial for trial in trials]
     race_checks = [check for each in definitions for check in _race_checks(each, schedule, changes)] if trials else []
@@ -148,7 +158,41 @@ def run_race_check(check: RaceCheck) -> Outcome:
     return Outcome(check.kernel, case, check.backend, Verdict(race.message), schedule)
 
 
+def _gradient_trials(trial: Trial, on_backends: bool) -> Iterator[Trial]:
+    """Autograd through the interpreter is slow, so the derivation is checked at small sizes."""
+    problem, program = trial.problem, trial.problem.program
+    sides = program.parameters, program.new_results
+    has_floats = all(any(isinstance(each, Tensor) and each.dtype.kind == "float" for each in side) for side in sides)
+    if not has_floats or not set(written(program.body)).isdisjoint(program.parameters) or trial.unlike:
+        return
+    if trial.backend == "interpreter":
+        if problem.elements <= LARGE and (on_backends or trial.like):
+            yield replace(trial, case=f"{trial.case}, gradients", part="derivation")
+    elif on_backends:
+        yield replace(trial, case=f"{trial.case}, gradients", part="backward", pinned=None)
+        yield replace(trial, case=f"{trial.case}, saving for gradients", part="saving")
+
+
+def _run_gradient_trial(trial: Trial) -> Outcome:
+    problem = trial.problem
+    try:
+        derivation = derive_all(problem.program)
+    except NotDifferentiable as error:
+        verdict = Verdict(skipped="no gradient", note=f"{error.location}: {error.message}")
+        return Outcome(trial.kernel, trial.case, trial.backend, verdict)
+    if trial.part == "derivation":
+        other = {tiling.name: OTHER_TILE for tiling in tilings(derivation.backward)}
+        verdict = check_derivation(problem, interpreter_tiles(problem.program, {}), other)
+        return Outcome(trial.kernel, trial.case, trial.backend, verdict)
+    if trial.part == "backward":
+        return run_trial(replace(trial, problem=backward_problem(problem), part="kernel"))
+    saving = replace(problem, program=derivation.forward or problem.program, identity=uuid.uuid4())
+    return run_trial(replace(trial, problem=saving, part="kernel"))
+
+
 def run_trial(trial: Trial) -> Outcome:
+    if trial.part != "kernel":
+        return _run_gradient_trial(trial)
     program = trial.problem.program
     if trial.backend == "interpreter":
         schedule = Schedule(interpreter_tiles(program, {tiling.name: OTHER_TILE for tiling in tilings(program)}))

@@ -205,6 +205,41 @@ class Mask(Op):
     fill: int | float
 
 
+@dataclass(frozen=True, eq=False)
+class Detach(Op):
+    """The operand, through which no gradient flows. `specialise` drops it."""
+
+    result: Value
+    operand: Value
+
+
+@dataclass(frozen=True, eq=False)
+class GradientRule:
+    """What `tc.gradient` gave one call of a helper. It is a closed function, which passes leave alone."""
+
+    parameters: tuple[Value, ...]  # stand for the `outputs` and then the `inputs` of a `Custom`
+    axes: tuple[Axis, ...]  # stand for its `axes`
+    incoming: tuple[Value, ...]  # the gradient of each output
+    body: Block
+    gradients: tuple[Value | None, ...]  # of each input
+
+
+@dataclass(frozen=True, eq=False)
+class Custom(Op):
+    """`outputs[position]`, whose gradient reaches `inputs` only by `rule`. `specialise` drops it."""
+
+    result: Value
+    position: int
+    outputs: tuple[Value, ...]
+    inputs: tuple[Value, ...]
+    axes: tuple[Axis, ...]  # of the loops around it, as far as the rule uses them
+    rule: GradientRule
+
+    @property
+    def operand(self) -> Value:
+        return self.outputs[self.position]
+
+
 @dataclass(frozen=True)
 class Span:
     """The consecutive indices `offset, offset + 1, ...`, as many as `axis` holds."""
@@ -397,3 +432,8 @@ class Program:
     @property
     def returned(self) -> tuple[Tensor, ...]:
         return (self.returns,) if isinstance(self.returns, Tensor) else self.returns or ()
+
+    @property
+    def new_results(self) -> list[Tensor]:
+        """The results that are not among the arguments, each once."""
+        return [each for each in dict.fromkeys(self.returned) if each not in self.parameters]

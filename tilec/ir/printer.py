@@ -15,7 +15,24 @@ from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
-from tilec.ir.ops import Block, Const, Dimension, Empty, Fold, For, Grid, If, Load, Map, Op, Program, Range, Span, Store
+from tilec.ir.ops import (
+    Block,
+    Const,
+    Custom,
+    Dimension,
+    Empty,
+    Fold,
+    For,
+    Grid,
+    If,
+    Load,
+    Map,
+    Op,
+    Program,
+    Range,
+    Span,
+    Store,
+)
 from tilec.ir.types import Axis, DType, Tensor, Tiling, Value
 from tilec.ir.walk import results
 
@@ -147,6 +164,10 @@ class Printer:
                 if op.otherwise or op.otherwise_yields:
                     yield "else:"
                     yield from indented(self.block(op.otherwise, op.otherwise_yields))
+            case Custom():
+                rule = op.rule
+                yield f"custom {self.name(op.operand)} of {self.show(op.inputs)}, gradient {self.show(rule.incoming)}:"
+                yield from indented([*self.block(rule.body), f"yield {self.list(rule.gradients)}"])
             case _:
                 yield from self.generic(op)
 

@@ -11,7 +11,7 @@ from typing import Any
 from tilec.errors import ArgumentError, CompileError
 from tilec.ir import DTYPES, F32, I64, Axis, DType, Empty, Iota, Print, Require, Tensor, Value
 from tilec.ir.types import PACKED
-from tilec.language import algebra, bits, folds, indexing, reshaping, sizes, surface, tiling
+from tilec.language import algebra, bits, folds, gradients, indexing, reshaping, sizes, surface, tiling
 from tilec.language.arithmetic import FLOAT_FUNCTIONS, apply, truth, where
 from tilec.language.coercion import (
     WIDEST,
@@ -273,6 +273,7 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "atomic_max": lambda cx, elements, /, value: indexing.atomic(cx, "max", elements, value),
     "atomic_min": lambda cx, elements, /, value: indexing.atomic(cx, "min", elements, value),
     "where": where,
+    "detach": lambda cx, x: gradients.detach(cx, x),
     "dot": algebra.dot,
     "cumsum": algebra.cumsum,
     "scan": folds.scan,
@@ -313,7 +314,7 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
 
 # What `tc.` reaches. A `.tile` file gets at nothing else of the package.
 PACKAGE: dict[str, Any] = {
-    **{name: surface.Builtin(name) for name in (*IMPLEMENTATIONS, "kernel", "example") if "." not in name},
+    **{name: surface.Builtin(name) for name in (*IMPLEMENTATIONS, "kernel", "example", "gradient") if "." not in name},
     **{name: getattr(surface, name) for name in ("Tensor", "Const", "inf")},
     **{dtype.name: dtype for dtype in (*DTYPES, *PACKED) if dtype.kind != "bool"},
 }

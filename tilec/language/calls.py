@@ -9,7 +9,7 @@ from typing import Any
 
 from tilec.errors import CompileError
 from tilec.ir import Tensor, Value
-from tilec.language import bits, limits, lists, reshaping, tiling
+from tilec.language import bits, gradients, limits, lists, reshaping, tiling
 from tilec.language.builtins import IMPLEMENTATIONS, convert_to
 from tilec.language.coercion import rearranged
 from tilec.language.context import Context, Frame, suggestion
@@ -49,7 +49,7 @@ def call(cx: Context, callee: Any, arguments: list[Any], keywords: dict[str, Any
     if isinstance(callee, Method):
         return _call_method(cx, callee, arguments, keywords)
     if isinstance(callee, Function):
-        return _inline(cx, callee, arguments, keywords)
+        return _call_helper(cx, callee, arguments, keywords)
     target = callee.item if isinstance(callee, Foreign) else callee
     if isinstance(target, Definition) or hasattr(target, "definition"):
         raise cx.error("a kernel cannot call a kernel", "move the shared part into a plain `def`, and call that")
@@ -106,7 +106,26 @@ def _call_foreign(cx: Context, function: Any, arguments: list[Any], keywords: di
     except CompileError as error:
         raise (error if error.location else cx.error(error.message, error.hint)) from None
     cx.outer.helper(function)
-    return _inline(cx, helper, arguments, keywords)
+    if rule := cx.outer.gradient(function):
+        helper.gradient.append(Foreign(rule))
+    return _call_helper(cx, helper, arguments, keywords)
+
+
+def _call_helper(cx: Context, function: Function, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    if not function.gradient or not cx.in_grid or function.node in cx.ruled:
+        return _inline(cx, function, arguments, keywords)
+    bound = _bind(cx, function, arguments, keywords)
+    ordered = [bound[parameter.arg] for parameter in parameters_of(function.node)]
+    result = _inline(cx, function, [], {name: gradients.detach(cx, item, strict=False) for name, item in bound.items()})
+
+    def rule(incoming: Any) -> Any:
+        cx.ruled.add(function.node)  # a rule may call its own helper, which would never end if that brought the rule
+        try:
+            return call(cx, function.gradient[-1], [incoming, result, *ordered], {})
+        finally:
+            cx.ruled.remove(function.node)
+
+    return gradients.with_rule(cx, function.name, ordered, result, rule)
 
 
 def _bind(cx: Context, function: Function, arguments: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:

@@ -100,6 +100,7 @@ class Context:
         self.operations = self.expansions = self.visits = 0
         self.writes = 0  # to variables and lists
         self.warned: set[ast.AST] = set()
+        self.ruled: set[ast.AST] = set()  # the helpers whose gradient rules are being checked
 
         self.sizes: Mapping[str, int] = {}
         self.dimensions: dict[str, Value] = {}

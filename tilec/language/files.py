@@ -24,7 +24,7 @@ from tilec.language.definition import Definition
 from tilec.language.expressions import assign, define, evaluate, keywords_of
 from tilec.language.lists import afford_walk
 from tilec.language.signature import define_kernel, evaluate_annotations
-from tilec.language.source import Scope, Source
+from tilec.language.source import Function, Scope, Source
 from tilec.language.surface import Builtin
 from tilec.language.values import Package
 
@@ -204,6 +204,12 @@ def _function(cx: Context, node: ast.FunctionDef) -> Definition | None:
                 is_kernel = True
             elif callee == Builtin("example") and isinstance(decorator, ast.Call) and not decorator.args and is_kernel:
                 examples.append((keywords_of(cx, decorator), cx.location))
+            elif callee == Builtin("gradient") and isinstance(decorator, ast.Call) and len(node.decorator_list) == 1:
+                helpers = [evaluate(cx, argument) for argument in decorator.args]
+                if len(helpers) != 1 or decorator.keywords or not isinstance(helpers[0], Function):
+                    hint = "name a plain `def` from above: `@tc.gradient(helper)`"
+                    raise cx.error("tc.gradient takes one helper", hint)
+                helpers[0].gradient.append(function)
             else:
                 hint = "a kernel has `@tc.kernel`, and below it any number of `@tc.example(name=value, ...)`"
                 raise cx.error("this decorator cannot be used here", hint)

@@ -162,6 +162,11 @@ def atomic_min(elements: Tile, /, value: Tile) -> None:
 
 
 @_builtin
+def detach(x: Tile) -> Tile:
+    """`x`, through which no gradient flows."""
+
+
+@_builtin
 def where(condition: Tile, chosen: Tile, otherwise: Tile) -> Tile:
     """`chosen` where `condition` holds, and `otherwise` elsewhere."""
 

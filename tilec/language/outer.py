@@ -16,7 +16,7 @@ from typing import Any
 from tilec.ir import DType
 from tilec.language.sizes import Dim, Size
 from tilec.language.source import Scope
-from tilec.language.surface import Annotation, Builtin
+from tilec.language.surface import GRADIENT_ATTRIBUTE, Annotation, Builtin
 
 Getter = Callable[[], Any]
 Guard = Callable[[], bool]  # whether everything that was read still has the value that it had
@@ -76,6 +76,10 @@ class OuterReads:
             self.attribute(function, "__defaults__")
         if function.__kwdefaults__:
             self._read((id(function), "keywords"), lambda: tuple((function.__kwdefaults__ or {}).items()))
+
+    def gradient(self, function: FunctionType) -> Any:
+        """The rule that `tc.gradient` gave a helper, or None."""
+        return self._read((id(function), "gradient"), partial(vars(function).get, GRADIENT_ATTRIBUTE))
 
     def guard(self) -> Guard | None:
         """What each call runs before it uses the checked program, or None if the program read nothing."""

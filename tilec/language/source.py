@@ -64,6 +64,7 @@ class Function:
     scope: Scope
     defaults: Mapping[str, Any] = field(default_factory=dict)
     foreign: bool = False  # the defaults are Python's own objects
+    gradient: list[Any] = field(default_factory=list)  # the rule that `tc.gradient` gave it, if any
 
     @property
     def name(self) -> str:

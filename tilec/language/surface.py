@@ -23,6 +23,8 @@ inf = math.inf
 
 # Where `example` leaves its arguments on a Python function.
 EXAMPLES_ATTRIBUTE = "__tilec_examples__"
+# Where `gradient` leaves a helper's rule.
+GRADIENT_ATTRIBUTE = "__tilec_gradient__"
 
 
 @dataclass(frozen=True)
@@ -79,5 +81,21 @@ def example(**settings: Any) -> Callable[[AnyFunction], AnyFunction]:
             raise CompileError("@tc.example applies to a plain function", hint="write it below @tc.kernel")
         setattr(function, EXAMPLES_ATTRIBUTE, (settings, *getattr(function, EXAMPLES_ATTRIBUTE, ())))
         return function
+
+    return record
+
+
+def gradient(helper: Callable[..., Any]) -> Callable[[AnyFunction], AnyFunction]:
+    """Makes the function below it the helper's derivative: `rule(grad, result, <the helper's parameters>)`.
+
+    The rule is kernel code. It returns a gradient, or None, for each of the helper's parameters.
+    """
+
+    def record(rule: AnyFunction) -> AnyFunction:
+        if not inspect.isfunction(helper) or not inspect.isfunction(rule):
+            hint = "write `@tc.gradient(helper)` above a plain `def`; a whole kernel takes `with_backward`"
+            raise CompileError("@tc.gradient gives a plain function to a helper", hint=hint)
+        setattr(helper, GRADIENT_ATTRIBUTE, rule)
+        return rule
 
     return record

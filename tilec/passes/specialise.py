@@ -4,17 +4,19 @@
       %0: i64 = tile_size tiling=n         ->     %0: i64 = add %n, 128
       %1: i64 = add %n, %0
 
-It does not judge whether a size suits the hardware: each backend does.
+What only steers gradients is dropped. It does not judge whether a size suits the hardware:
+each backend does.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from tilec.errors import ScheduleError
-from tilec.ir import Axis, Const, Op, Program, TileSize, Tiling, Value
+from tilec.ir import Axis, Const, Custom, Detach, Op, Program, TileSize, Tiling, Value
 from tilec.ir.walk import expand, ranges, walk
 from tilec.passes.rebuild import rebuild
 from tilec.schedule import LARGEST_TILE
@@ -47,8 +49,12 @@ def tile_sizes(program: Program, tiles: Mapping[str, int]) -> dict[Tiling, int]:
 
 def specialise(program: Program, tiles: Mapping[str, int]) -> Program:
     sizes = tile_sizes(program, tiles)
+    steered = {op.result: op.operand for op in walk(program.body) if isinstance(op, (Detach, Custom))}
 
+    @cache
     def sized(item: Any) -> Any:
+        if item in steered:
+            return sized(steered[item])
         if isinstance(item, Axis) and item.tiling:
             return replace(item, size=sizes[item.tiling])
         if isinstance(item, Value) and item.shape:
@@ -56,6 +62,8 @@ def specialise(program: Program, tiles: Mapping[str, int]) -> Program:
         return item
 
     def constant(op: Op) -> Iterable[Op]:
+        if isinstance(op, (Detach, Custom)):
+            return []
         return [Const(op.result, sizes[op.tiling], location=op.location) if isinstance(op, TileSize) else op]
 
     whole = dict(program.whole)

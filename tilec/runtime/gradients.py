@@ -1,4 +1,4 @@
-"""Kernels in autograd: through the backward function that was attached, or to an error if there is none."""
+"""Kernels in autograd: through the backward that was attached or derived, or to an error if there can be none."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ import torch
 from torch.autograd import forward_ad
 
 from tilec.errors import TilecError
+from tilec.ir import Store
+from tilec.ir.walk import walk
 from tilec.language import Definition
 from tilec.runtime.arguments import Call, refusal
-from tilec.runtime.guards import Run, as_tuple
+from tilec.runtime.derived import Derived, DerivedFunction, no_second_derivative
+from tilec.runtime.guards import Run, as_tuple, assembled
 from tilec.runtime.selection import chosen_backend, use_backend
 
 Gradients = Mapping[str, torch.Tensor | None]
 
 _EXTRAS = ("needs", "result")
-_HINT = "attach one with `with_backward`, detach the inputs, or use torch.no_grad()"
 
 
 @dataclass(frozen=True)
@@ -90,17 +92,21 @@ class Rule:
         return tuple(found[name] if name in needs else None for name in self._names)
 
 
-def why_not_differentiable(call: Call, backward: Backward | None) -> str | None:
-    """None if there is a backward function, and the kernel only makes new tensors and returns each once."""
-    results = call.program.returned
-    new = set(results) - set(call.program.parameters)
+Gradient = Backward | Derived | None  # where a kernel's gradients come from; one that was itself derived has none
+
+
+def why_not_differentiable(call: Call, backward: Gradient) -> str | None:
+    """What is known without deriving anything. A backward function needs new results, each returned once."""
+    results, name = call.program.returned, call.definition.name
     if backward is None:
-        reason = "has no backward pass"
-    elif call.written or not results or len(new) != len(results):
-        reason = "writes or returns an argument, or a result twice"
-    else:
-        return None
-    return f"{call.definition.name} {reason}, so no gradient can flow through it"
+        return no_second_derivative(name)
+    if call.written:
+        store = next(op for op in walk(call.program.body) if isinstance(op, Store) and op.tensor.name in call.written)
+        message = f"{name} writes its argument `{store.tensor.name}`, so no gradient can flow through it"
+        return str(TilecError(message, store.location, "return a new tensor, or call it under torch.no_grad()"))
+    if isinstance(backward, Backward) and (not results or len(call.program.new_results) != len(results)):
+        return f"{name} returns an argument, a result twice or nothing, so its backward function cannot be used"
+    return None
 
 
 def no_forward_mode(definition: Definition, name: str | None = None) -> TilecError:
@@ -120,15 +126,39 @@ def refuse_tangents(definition: Definition, named: Mapping[str, Any]) -> None:
             raise no_forward_mode(definition, name)
 
 
-def tracked(call: Call, run: Run, backward: Backward | None) -> Run:
+def tracked(call: Call, run: Run, backward: Gradient) -> Run:
     """`run`, recorded by autograd. It is for arguments of which some require a gradient, and keeps none alive."""
     if obstacle := why_not_differentiable(call, backward):
         return _refusing(call, run, obstacle)
+    if isinstance(backward, Derived):
+        return _deriving(call, run, backward)
     assert backward
     rule = Rule(call, backward)
 
     def differentiable(*arguments: Any) -> Any:
         return _Differentiable.apply(*arguments, run, rule) if torch.is_grad_enabled() else run(*arguments)
+
+    return differentiable
+
+
+def _deriving(call: Call, run: Run, derived: Derived) -> Run:
+    program, names, results = call.program, call.names, call.program.new_results
+    tensors = [names.index(name) for name in call.tensors]
+    refusing = _refusing(call, run, "")
+    if not any(result.dtype.kind == "float" for result in results):
+        return run
+
+    def only_new(*arguments: Any) -> tuple[torch.Tensor, ...]:
+        known = dict(zip(program.returned, as_tuple(run(*arguments))))
+        return tuple(known[result] for result in results)
+
+    def differentiable(*arguments: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return run(*arguments)
+        passes = derived.passes(program, tuple(names[at] for at in tensors if arguments[at].requires_grad))
+        if isinstance(passes, str):
+            return refusing(*arguments, message=passes)
+        return assembled(program, arguments, DerivedFunction.apply(*arguments, only_new, passes))
 
     return differentiable
 
@@ -165,14 +195,14 @@ def refused_gradients(
 ) -> list[torch.Tensor | None]:
     """Raises, or under a tracer gives gradients of these shapes and dtypes that raise when they are computed."""
     if torch._C._are_functorch_transforms_active() or torch._C._functorch.is_functorch_wrapped_tensor(gradient):
-        raise TilecError(message, hint=_HINT)
+        raise TilecError(message)
     return [each and _refuse(gradient, *each, message) for each in inputs]
 
 
 @torch.library.custom_op("tilec::refuse_gradient", mutates_args=())
 def _refuse(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, message: str) -> torch.Tensor:
     """An operator, because torch.compile traces a backward pass whether or not anybody will run it."""
-    raise TilecError(message, hint=_HINT)
+    raise TilecError(message)
 
 
 @_refuse.register_fake
@@ -186,7 +216,7 @@ def _refusing(call: Call, run: Run, message: str) -> Run:
     written = [names.index(name) for name in call.written]
     tensors = [names.index(name) for name in call.tensors]
 
-    def checked(*arguments: Any) -> Any:
+    def checked(*arguments: Any, message: str = message) -> Any:
         if not torch.is_grad_enabled():
             return run(*arguments)
         needing = [position for position in tensors if arguments[position].requires_grad]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -87,3 +87,17 @@ def as_tuple(result: torch.Tensor | tuple[torch.Tensor, ...] | None) -> tuple[to
     if result is None:
         return ()
     return result if isinstance(result, tuple) else (result,)
+
+
+def assembled(program: Program, arguments: Sequence[Any], new: tuple[torch.Tensor, ...]) -> Any:
+    """What the kernel returns, given the results that are not among its arguments."""
+    known = dict(zip((*program.parameters, *program.new_results), (*arguments, *new)))
+    results = tuple(known[each] for each in program.returned)
+    return results if isinstance(program.returns, tuple) else packed(results)
+
+
+def packed(results: tuple[torch.Tensor, ...]) -> Any:
+    """As an operator returns them: a tuple, one tensor or None."""
+    if len(results) > 1:
+        return results
+    return results[0] if results else None

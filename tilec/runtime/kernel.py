@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, cast
 
@@ -23,9 +23,10 @@ from tilec.interpreter import check_host
 from tilec.ir import Program
 from tilec.language import Definition, from_function, load_file
 from tilec.runtime.arguments import Call, bind, refusal
+from tilec.runtime.derived import Derived, bind_program
 from tilec.runtime.devices import automatic_backend
 from tilec.runtime.dispatch import Known, dispatcher
-from tilec.runtime.gradients import Backward, Gradients, refuse_tangents, tracked
+from tilec.runtime.gradients import Backward, Gradient, Gradients, refuse_tangents, tracked
 from tilec.runtime.guards import Run, explaining_requirements, guarded
 from tilec.runtime.launchers import launcher
 from tilec.runtime.operators import Operator, allocate_results
@@ -62,6 +63,7 @@ class Kernel(Generic[Parameters]):
         self.__signature__ = definition.signature
         self._schedule = known_schedule(schedule)
         self._backward = backward
+        self._gradient: Gradient = backward or Derived(definition, partial(_derived_kernel, self._schedule))
         self._known: Known = {}  # the fast path's table
         self._call = dispatcher(definition, self._prepare, self._known)
         self._operators: dict[Program, Operator] = {}
@@ -89,7 +91,7 @@ class Kernel(Generic[Parameters]):
         return Kernel(self.definition, schedule, self._backward)
 
     def with_backward(self, function: Callable[..., Gradients]) -> Kernel[Parameters]:
-        """The same kernel, made differentiable by `function(grad, ...)`, which returns gradients by argument name.
+        """The same kernel, with `function(grad, ...)` for its backward pass. That returns gradients by argument name.
 
         After the result's gradient it takes, by name, whichever of the kernel's arguments it needs; only those
         are saved. It may also take the keyword-only `result`, and `needs`, the names that want a gradient.
@@ -116,7 +118,10 @@ class Kernel(Generic[Parameters]):
     def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
         given = inspect.signature(self._call).bind(*arguments, **keywords)
         given.apply_defaults()
-        return bind(self.definition, given.arguments)
+        return self._checked(given.arguments)
+
+    def _checked(self, named: Mapping[str, Any]) -> Call:
+        return bind(self.definition, named)
 
     def _call_operator(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         with _untraced():
@@ -126,7 +131,7 @@ class Kernel(Generic[Parameters]):
 
     def _prepare(self, named: Mapping[str, Any]) -> tuple[Call, Run]:
         """The slow path. Wrappers go to the operator, so that torch or their own class can unwrap them."""
-        call = bind(self.definition, named)
+        call = self._checked(named)
         if any(map(is_wrapper, call.tensors.values())):
             return call, self._operator(call).run
         return call, self._launch(call)
@@ -136,7 +141,7 @@ class Kernel(Generic[Parameters]):
         """What the operators run. It never goes back to them, whatever the class of a tensor."""
 
         def prepare(named: Mapping[str, Any]) -> tuple[Call, Run]:
-            call = bind(self.definition, named)
+            call = self._checked(named)
             return call, self._launch(call)
 
         return dispatcher(self.definition, prepare, self._known)
@@ -150,7 +155,7 @@ class Kernel(Generic[Parameters]):
             run = self._without_data(call) if call.device.type == "meta" else self._compiled(call)
         run = guarded(call, run)
         requires_grad = any(tensor.requires_grad for tensor in call.tensors.values())
-        return tracked(call, run, self._backward) if requires_grad else run
+        return tracked(call, run, self._gradient) if requires_grad else run
 
     def _compiled(self, call: Call) -> Run:
         backend = named_backend() or automatic_backend(call.device)
@@ -169,8 +174,23 @@ class Kernel(Generic[Parameters]):
     def _operator(self, call: Call) -> Operator:
         with _registering:
             if call.program not in self._operators:
-                self._operators[call.program] = Operator(call, self._call_unwrapped, self._backward)
+                self._operators[call.program] = Operator(call, self._call_unwrapped, self._gradient)
             return self._operators[call.program]
+
+
+class DerivedKernel(Kernel):
+    """One program that was derived from a kernel. Its arguments are not checked again."""
+
+    def __init__(self, definition: Definition, program: Program, schedule: Schedule | str | None = None) -> None:
+        super().__init__(definition, schedule)
+        self._program, self._gradient = program, None
+
+    def _checked(self, named: Mapping[str, Any]) -> Call:
+        return bind_program(self.definition, self._program, named)
+
+
+def _derived_kernel(schedule: Schedule | str | None, definition: Definition, program: Program, forward: bool) -> Run:
+    return DerivedKernel(definition, program, schedule if forward else None)
 
 
 def bound(kernel: Kernel, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Call:

@@ -21,8 +21,8 @@ from tilec.ir.functions import FUNCTIONS
 from tilec.ir.printer import print_program
 from tilec.ir.walk import definitions
 from tilec.runtime.arguments import TORCH_DTYPES, Call, bind, refusal
-from tilec.runtime.gradients import Backward, refuse_tangents, tracked
-from tilec.runtime.guards import Run, as_tuple
+from tilec.runtime.gradients import Gradient, refuse_tangents, tracked
+from tilec.runtime.guards import Run, as_tuple, assembled, packed
 from tilec.runtime.tensors import belongs_to_tracer, is_wrapper
 from tilec.runtime.transforms import Transformable
 
@@ -37,12 +37,12 @@ _library = torch.library.Library("tilec", "FRAGMENT")
 class Operator:
     """It takes the program's run-time arguments, and returns the results that are not among them."""
 
-    def __init__(self, call: Call, eager: Run, backward: Backward | None) -> None:
+    def __init__(self, call: Call, eager: Run, backward: Gradient) -> None:
         self._definition, self._program, self._unchanged = call.definition, call.program, call.unchanged
         self._eager = eager
         self._parameters, self._written = call.names, call.written
         self._fixed = {name: value for name, value in call.named.items() if name not in self._parameters}
-        self._results = _new_results(call.program)
+        self._results = call.program.new_results
         written = [f"a{self._parameters.index(name)}" for name in call.written]
         name = _fresh_name(call.program)
         self._registered = torch.library.custom_op(
@@ -50,12 +50,12 @@ class Operator:
         )
         self._registered.register_fake(lambda *arguments: self._new(allocate_results(self._program, arguments)))
         self.overload = getattr(torch.ops.tilec, name).default
-        self._tracked = tracked(call, self._below_autograd, backward)
+        self._tracked = tracked(call, self._whole_below_autograd, backward)
         for key in _AUTOGRAD_KEYS:
             _library.impl(name, self._autograd, key)
         # This dispatch key comes before every transform of torch.func, also where a traced graph calls the operator.
         transformable = Transformable(call, self.overload, backward)
-        _library.impl(name, lambda *arguments: _packed(transformable(*arguments)), "FuncTorchDynamicLayerFrontMode")
+        _library.impl(name, lambda *arguments: packed(transformable(*arguments)), "FuncTorchDynamicLayerFrontMode")
 
     def run(self, *arguments: Any) -> Any:
         """What the kernel returns for these run-time arguments, by way of torch's dispatcher."""
@@ -70,7 +70,7 @@ class Operator:
                     hint = "pass a plain tensor, such as a DTensor's .to_local()"
                     raise refusal(self._definition, name, message, hint) from error
             raise
-        return _assembled(self._program, arguments, as_tuple(output))
+        return assembled(self._program, arguments, as_tuple(output))
 
     def _schema(self, written: Sequence[str]) -> str:
         def declared(name: str, parameter: Tensor | Value) -> str:
@@ -87,12 +87,15 @@ class Operator:
     def _autograd(self, *arguments: Any) -> Any:
         refuse_tangents(self._definition, dict(zip(self._parameters, arguments)))
         if any(isinstance(each, torch.Tensor) and each.requires_grad for each in arguments):
-            return self._tracked(*arguments)
+            return self._new(self._tracked(*arguments))
         return self._below_autograd(*arguments)
 
     def _below_autograd(self, *arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return self.overload(*arguments)
+
+    def _whole_below_autograd(self, *arguments: Any) -> Any:
+        return assembled(self._program, arguments, as_tuple(self._below_autograd(*arguments)))
 
     def _launch(self, *arguments: Any) -> Any:
         named = self._fixed | dict(zip(self._parameters, arguments))
@@ -113,7 +116,7 @@ class Operator:
     def _new(self, output: Any) -> Any:
         """The kernel's results that are not among its arguments, each once."""
         known = dict(zip(self._program.returned, as_tuple(output)))
-        return _packed(tuple(known[each] for each in self._results))
+        return packed(tuple(known[each] for each in self._results))
 
 
 def allocate_results(program: Program, arguments: Sequence[Any]) -> Any:
@@ -123,7 +126,7 @@ def allocate_results(program: Program, arguments: Sequence[Any]) -> Any:
         torch.empty(shape, dtype=TORCH_DTYPES[tensor.dtype], device=device)
         for tensor, shape in _result_shapes(program, arguments).items()
     ]
-    return _assembled(program, arguments, tuple(new))
+    return assembled(program, arguments, tuple(new))
 
 
 def _interface(program: Program, arguments: Sequence[Any]) -> object:
@@ -154,25 +157,7 @@ def _result_shapes(program: Program, arguments: Sequence[Any]) -> dict[Tensor, l
         values[value] = torch.sym_int(result) if op.function == "cast" and value.dtype.kind == "int" else result
         return values[value]
 
-    return {tensor: [size(each) for each in tensor.sizes] for tensor in _new_results(program)}
-
-
-def _new_results(program: Program) -> list[Tensor]:
-    return [each for each in dict.fromkeys(program.returned) if each not in program.parameters]
-
-
-def _assembled(program: Program, arguments: Sequence[Any], new: tuple[torch.Tensor, ...]) -> Any:
-    """What the kernel returns, given the results that are not among its arguments."""
-    known = dict(zip((*program.parameters, *_new_results(program)), (*arguments, *new)))
-    results = tuple(known[each] for each in program.returned)
-    return results if isinstance(program.returns, tuple) else _packed(results)
-
-
-def _packed(results: tuple[torch.Tensor, ...]) -> Any:
-    """As an operator returns them: a tuple, one tensor or None."""
-    if len(results) > 1:
-        return results
-    return results[0] if results else None
+    return {tensor: [size(each) for each in tensor.sizes] for tensor in program.new_results}
 
 
 def _fresh_name(program: Program) -> str:

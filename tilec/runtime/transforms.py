@@ -16,7 +16,8 @@ from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 
 from tilec.errors import TilecError
 from tilec.runtime.arguments import Call, refusal
-from tilec.runtime.gradients import Backward, Rule, no_forward_mode, refused_gradients, why_not_differentiable
+from tilec.runtime.derived import Derived, DerivedRule
+from tilec.runtime.gradients import Backward, Gradient, Rule, no_forward_mode, refused_gradients, why_not_differentiable
 from tilec.runtime.guards import Run, as_tuple
 
 Tensors = tuple[torch.Tensor, ...]
@@ -25,10 +26,14 @@ Tensors = tuple[torch.Tensor, ...]
 class Transformable:
     """An operator, with a rule for each transform."""
 
-    def __init__(self, call: Call, operator: Run, backward: Backward | None) -> None:
+    def __init__(self, call: Call, operator: Run, backward: Gradient) -> None:
         self.definition = call.definition
         self.obstacle = why_not_differentiable(call, backward)
-        self.rule = Rule(call, backward) if backward and not self.obstacle else None
+        self.rule: Rule | DerivedRule | None = None
+        if isinstance(backward, Backward) and not self.obstacle:
+            self.rule = Rule(call, backward)
+        elif isinstance(backward, Derived) and not self.obstacle:
+            self.rule = DerivedRule(call, backward)
         self._operator = operator
         self._names = call.names
         self._written = [call.names.index(name) for name in call.written]

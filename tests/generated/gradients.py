@@ -1,0 +1,34 @@
+"""The derived gradient of a generated program: the derivation against autograd, and the backward on a backend."""
+
+from dataclasses import replace
+
+from tilec.autodiff.draft import Draft
+from tilec.harness.gradients import check_derivation, derive_all
+from tilec.ir import Load, Store
+from tilec.ir.walk import expand, written
+from tilec.passes import tilings
+
+TILES = (64, 32, 16, 48, 24)
+
+
+def without_side_effects(problem):
+    """The same problem, but each argument that it writes is first copied, and the copy is written and returned."""
+    program, draft = problem.program, Draft(problem.program)
+    outputs = [tensor for tensor in written(program.body) if tensor in program.parameters]
+    copies = {each: draft.allocate(f"new_{each.name}", each.dtype, each.sizes, program.location) for each in outputs}
+
+    def redirected(op):
+        return [replace(op, tensor=copies.get(op.tensor, op.tensor)) if isinstance(op, (Load, Store)) else op]
+
+    grids = [replace(grid, body=expand(grid.body, redirected)) for grid in draft.grids]
+    draft.grids = [draft.copying(source, copy, program.location) for source, copy in copies.items()] + grids
+    draft.returns = [*(each for each in draft.returns if each not in copies), *copies.values()]
+    return replace(problem, program=draft.finish())
+
+
+def derivation_verdict(problem, random):
+    """A generated result may depend on the tiles, so only those that the derivation has added take other sizes."""
+    derivation = derive_all(problem.program)
+    tiles = {each.name: random.choice(TILES) for each in tilings(problem.program) if not each.fixed}
+    added = {each.name: random.choice(TILES) for each in tilings(derivation.backward) if each.name not in tiles}
+    return check_derivation(problem, tiles, added)

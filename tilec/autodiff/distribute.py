@@ -1,0 +1,216 @@
+"""Decides which of a transposed grid's sums get a grid of their own.
+
+    grid %m, %n:                                    grid %m, %k:                 grid %k, %n:
+      for %k:                                         for %n:                      for %m:
+        atomic_add da[%m, %k], g @ b.T       ->         atomic_add da[%m, %k]        atomic_add db[%k, %n]
+        atomic_add db[%k, %n], a.T @ g
+
+A sum leaves if it is a product that iterations share: the ranges that name its elements become the grid, and the others
+become loops, over which `sums` then keeps it in an accumulator. A recurrence's products leave too. What remains of the
+recurrence only stores each iteration's carried values, and after that its iterations are independent.
+
+What stays is the first grid. It also puts on tapes what the later ones would otherwise compute many times.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+
+from tilec.autodiff.draft import Draft
+from tilec.autodiff.interchange import Piece, interchanged, roles_of
+from tilec.autodiff.symbolic import Facts
+from tilec.autodiff.tapes import Tape, Tapes, operand_dtype
+from tilec.ir import F32, Arrange, Block, Dot, Fold, For, Grid, If, Load, Map, Op, Range, Reduce, Scan, Store, Value
+from tilec.ir.builder import Builder
+from tilec.ir.walk import blocks, defines, expand, free_values, map_blocks, results, uses, walk, written
+
+
+def distribute(draft: Draft) -> None:
+    draft.grids = [
+        new for grid in draft.grids for new in (_Distributor(draft, grid).grids() if _only_sums(grid) else [grid])
+    ]
+
+
+def _only_sums(grid: Grid) -> bool:
+    stores = [op for op in walk(grid.body) if isinstance(op, Store)]
+    return all(op.atomic == "add" and op.value.dtype == F32 for op in stores)
+
+
+def _hoisted(op: Op) -> Iterable[Op]:
+    """Moves what is the same in every iteration out of a loop. Its grid loads nothing that it writes."""
+    if not isinstance(op, For):
+        return [op]
+    varying, before, body = set(defines(op)), [], []
+    for inner in op.body:
+        on_tile = any(op.range.axis in value.shape for each in walk((inner,)) for value in defines(each))
+        if on_tile or written((inner,)) or varying.intersection(free_values((inner,))):
+            varying.update(results(inner))
+            body.append(inner)
+        else:
+            before.append(inner)
+    return [*before, replace(op, body=tuple(body))]
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """What a store needs: operations to run again, and values to read from tapes."""
+
+    ops: frozenset[Op]
+    cuts: frozenset[Value]
+
+    @property
+    def has_dot(self) -> bool:
+        return any(isinstance(op, Dot) for op in walk(self.ops))
+
+
+class _Distributor:
+    def __init__(self, draft: Draft, grid: Grid) -> None:
+        self.draft, self.original, self.grid = draft, grid, replace(grid, body=expand(grid.body, _hoisted))
+        self.facts = Facts(draft, self.grid)
+        self.tapes = Tapes(self.facts)
+        self.taped: dict[Value, Tape] = {}
+        self.is_costly = cache(self._is_costly)
+        self.slices = {op: self._slice(op) for op in walk(self.grid.body) if isinstance(op, Store)}
+
+    def grids(self) -> list[Grid]:
+        by_block: dict[Hashable, list[Store]] = {}
+        for store, needed in self.slices.items():
+            if all(self.tapes.can_hold(self._nest_of(value)) for value in needed.cuts):
+                by_block.setdefault(self.facts.paths[store], []).append(store)
+        pieces = [piece for stores in by_block.values() for piece in self._pieces(stores)]
+        if not pieces:
+            return [self.original]
+        later = interchanged(self.facts, self.tapes, [(piece, self._operations(piece)) for piece in pieces])
+        gone = {store for piece in pieces for store in piece.stores}
+        return [*self.tapes.preparation, replace(self.grid, body=self._remainder(self.grid.body, gone)), *later]
+
+    def _loops(self, op: Op) -> list[For]:
+        return [outer for outer, _ in self.facts.paths[op] if isinstance(outer, For)]
+
+    def _nest_of(self, value: Value) -> tuple[Range, ...]:
+        op = self.facts.defined[value]
+        return (*self.facts.nest(op), op.range) if isinstance(op, For) and value in op.carried else self.facts.nest(op)
+
+    def _slice(self, store: Store) -> _Slice:
+        facts, loops = self.facts, self._loops(store)
+        pending = uses(store)
+        for outer, _ in facts.paths[store]:
+            pending += [outer.condition] if isinstance(outer, If) else [outer.range.start, outer.range.stop]
+        ops: set[Op] = set()
+        cuts: set[Value] = set()
+        while pending:
+            value = pending.pop()
+            op = facts.defined.get(value)
+            if op is None or op in ops or value in facts.ranges:
+                continue
+            is_outer = len(self._loops(op)) < len(loops) or (not loops and isinstance(op, For))
+            if op in loops or (is_outer and not _only_moves(op) and self.is_costly(value)):
+                cuts.add(value)
+            else:
+                ops.add(op)
+                pending += free_values((op,))
+        return _Slice(frozenset(ops), frozenset(cuts))
+
+    def _is_costly(self, value: Value) -> bool:
+        op = self.facts.defined.get(value)
+        if op is None or value in self.facts.ranges:
+            return False
+        if isinstance(op, For) and value in op.carried:
+            return True
+        computes_matrix = isinstance(op, Map) and len(value.shape) > 1 and value.dtype.kind == "float"
+        # A loop on integers alone, such as a search among offsets, is quicker than a tape.
+        inner = (each for step in walk((op,)) for each in defines(step)) if blocks(op) else ()
+        loops_on_data = any(each.shape or each.dtype.kind == "float" for each in inner)
+        if loops_on_data or isinstance(op, (Dot, Reduce, Scan, Fold)) or (computes_matrix and not _only_moves(op)):
+            return True
+        return any(map(self.is_costly, free_values((op,))))
+
+    def _pieces(self, stores: list[Store]) -> list[Piece]:
+        """The groups of one block's stores that leave, each to be a nest of its own."""
+        facts, loops = self.facts, self._loops(stores[0])
+        carried = {value for loop in loops for value in loop.carried}
+        multiplying = [store for store in stores if self.slices[store].has_dot]
+        recurrent = bool(multiplying) and any(carried & self.slices[store].cuts for store in stores)
+        pieces: dict[Hashable, Piece] = {}
+        for store in stores:
+            roles = roles_of(facts, store, self._without_cuts(store))
+            if (
+                roles
+                and roles.widened
+                and (roles.widened[0] is not loops[-1].range or carried & self.slices[store].cuts)
+            ):
+                continue  # it reads a tape that is laid out by that loop's own iterations
+            if roles and self._leads(store, roles.shares, roles.is_parallel, recurrent):
+                pieces.setdefault(roles, Piece(roles, [])).stores.append(store)
+        led = {store for piece in pieces.values() for store in piece.stores}
+        for store in stores if recurrent else multiplying if pieces else ():
+            if store not in led:
+                whole = [piece for piece in pieces.values() if piece.roles.covers_all]
+                if recurrent and not whole:
+                    roles = roles_of(facts, store, None)
+                    assert roles
+                    whole = [pieces.setdefault(roles, Piece(roles, []))]
+                if whole:
+                    min(whole, key=lambda piece: self._added_work(store, piece)).stores.append(store)
+        return list(pieces.values())
+
+    def _without_cuts(self, store: Store) -> Block:
+        """The store's operations. Values from tapes are left out, as they come from further out than its loop."""
+        return (*(op for op in self.facts.paths if op in self.slices[store].ops), store)
+
+    def _leads(self, store: Store, shares: bool, is_parallel: bool, recurrent: bool) -> bool:
+        """Whether the store's own elements should shape a grid."""
+        if self.slices[store].has_dot:
+            return len(store.value.shape) > 1 and is_parallel and (shares or recurrent)
+        # Loops that each add to all of one tensor become one pass over it.
+        others = [op for op in self.slices if op.tensor is store.tensor and self._loops(op) != self._loops(store)]
+        plain = not any(self.slices[op].has_dot for op in self.slices)
+        return plain and bool(others and self._loops(store)) and is_parallel and not shares
+
+    def _added_work(self, store: Store, piece: Piece) -> tuple[int, int]:
+        added = self.slices[store].ops.difference(*(self.slices[other].ops for other in piece.stores))
+        return sum(isinstance(op, Dot) for op in added), len(added)
+
+    def _operations(self, piece: Piece) -> Block:
+        """All that the piece computes, in order, without the loops and branches around it."""
+        needed = [self.slices[store] for store in piece.stores]
+        build = Builder()
+        for op in self.facts.paths:
+            build.location = op.location
+            if any(op in each.ops for each in needed):
+                build.emit(op)
+            for value in defines(op):
+                if any(value in each.cuts for each in needed):
+                    self._tape(value).load(build, value)
+        return build.finish()
+
+    def _tape(self, value: Value) -> Tape:
+        if value not in self.taped:
+            op = self.facts.defined[value]
+            dtype = operand_dtype(self.facts, value) if isinstance(op, For) and value in op.carried else None
+            self.taped[value] = self.tapes.make(value, self._nest_of(value), op.location, dtype)
+        return self.taped[value]
+
+    def _remainder(self, block: Block, gone: set[Store], carried: tuple[Value, ...] = ()) -> Block:
+        build = Builder(block[0].location) if block else Builder()
+        self._store_taped(build, carried)
+        for op in block:
+            build.location = op.location
+            if op not in gone:
+                own = op.carried if isinstance(op, For) else ()
+                build.emit(map_blocks(op, lambda inner, own=own: self._remainder(inner, gone, own)))  # type: ignore[misc]
+                self._store_taped(build, results(op))
+        return build.finish()
+
+    def _store_taped(self, build: Builder, values: tuple[Value, ...]) -> None:
+        for value in values:
+            if value in self.taped:
+                self.taped[value].store(build, value)
+
+
+def _only_moves(op: Op) -> bool:
+    """Whether its operand would be as good on a tape as its result, and no larger."""
+    widens = isinstance(op, Map) and op.function == "cast" and op.result.dtype.itemsize >= op.operands[0].dtype.itemsize
+    return widens or isinstance(op, (Arrange, Load))
