@@ -9,7 +9,7 @@ from tilec.errors import ScheduleError
 from tilec.schedule import Schedule
 
 _MOST_COMPILED, _MOST_REFUSED = 3, 8  # alternatives for one grid, which bound the time of a first call
-_LEAST_FREED, _MOST_FREED = 8, 48  # registers that the next alternative must free
+_LEAST_FREED, _MOST_FREED = 8, 32  # registers that the next alternative must free
 _LEAST_SLOWDOWN, _DOUBLING_BYTES = 1.15, 256
 
 

@@ -8,7 +8,7 @@ from itertools import compress
 from math import ceil, inf, prod
 
 from tilec.analysis.dataflow import Dataflow
-from tilec.analysis.grid import Workload, size_of
+from tilec.analysis.grid import Step, Workload, size_of
 from tilec.backends.resources import Resources
 from tilec.ir import Grid, Load, Program, Range, Span, Store, Tensor, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
@@ -24,6 +24,7 @@ _BYTES_PER_CYCLE, _MULTIPROCESSOR_BYTES_PER_CYCLE = 2800, 60
 _RESULTS_PER_CYCLE = 128
 _LOAD_LATENCY, _LAUNCH_LATENCY = 900, 3000
 _BOUNDING_SHARE = 0.6  # of the time, for which a unit must be busy to be called the limit
+_NOTABLE_SHARE = 0.03  # of a grid's loads and stores, below which a slow one costs little
 # What one multiprocessor holds.
 _REGISTERS, _REGISTER_UNIT, _THREADS, _BLOCKS = 65536, 8, 2048, 32
 
@@ -79,14 +80,21 @@ def launch_workloads(variant: Variant, lowered: Program, sizes: Mapping[str, int
     return [Workload(op, host, variant) for op in lowered.body if isinstance(op, Grid)]
 
 
-def scattered_accesses(work: Workload, by_threads: Callable[[Load | Store], bool]) -> Iterator[Loss]:
-    """The accesses that cannot move 16 bytes at a time. A vector beside a matrix is too small to matter."""
-    accesses = [(step.op, len(step.shape)) for step in work.tile_steps if isinstance(step.op, (Load, Store))]
-    least_rank = min(max((rank for _, rank in accesses), default=1), 2)
-    for op, rank in accesses:
-        if rank >= least_rank and by_threads(op) and (reason := _why_not_in_vectors(op, work.variant)):
+def scattered_accesses(
+    work: Workload, tiles: Mapping[str, int], by_threads: Callable[[Load | Store], bool]
+) -> Iterator[Loss]:
+    """The accesses that cannot move 16 bytes at a time, but for those that are too small to matter."""
+    moved = {step.op: _handled(step, work, tiles) for step in work.tile_steps if isinstance(step.op, (Load, Store))}
+    least = _NOTABLE_SHARE * sum(moved.values())
+    for op, elements in moved.items():
+        if elements >= least and by_threads(op) and (reason := _why_not_in_vectors(op, work.variant)):
             verb = "load" if isinstance(op, Load) else "store"
             yield Loss(op.location.line, f"this {verb} cannot move {ALIGNMENT} bytes at a time: {reason}")
+
+
+def _handled(step: Step, work: Workload, tiles: Mapping[str, int]) -> int:
+    """The elements that an operation works on in one iteration of the grid."""
+    return prod(work.count(each, tiles) for each in step.loops) * prod(size_of(axis, tiles) for axis in step.shape)
 
 
 def _why_not_in_vectors(op: Load | Store, variant: Variant) -> str | None:
@@ -186,9 +194,8 @@ def memory_bytes(work: Workload, tiles: Mapping[str, int]) -> float:
     for step in work.tile_steps:
         if isinstance(op := step.op, (Load, Store)):
             varies = [isinstance(op, Store) or op.result in values for values in work.varies_with]
-            times = prod(work.count(each, tiles) for each in step.loops) * prod(compress(counts, varies))
             key = (op.tensor, isinstance(op, Store))
-            moved[key] = moved.get(key, 0) + times * prod(size_of(axis, tiles) for axis in step.shape)
+            moved[key] = moved.get(key, 0) + _handled(step, work, tiles) * prod(compress(counts, varies))
     return sum(min(count, _elements(tensor, work.host)) * tensor.dtype.itemsize for (tensor, _), count in moved.items())
 
 
@@ -200,8 +207,7 @@ def _streaming(summary: Summary) -> Prediction:
     work, tiles = summary.work, summary.tiles
     items = work.items(tiles)
     busy_multiprocessors = min(items, work.variant.target.multiprocessors)
-    runs = {step.loops: prod(work.count(each, tiles) for each in step.loops) for step in work.tile_steps}
-    results = sum(runs[step.loops] * prod(size_of(axis, tiles) for axis in step.shape) for step in work.tile_steps)
+    results = sum(_handled(step, work, tiles) for step in work.tile_steps)
     moved = memory_bytes(work, tiles)
     busy = {MEMORY: moved / _BYTES_PER_CYCLE, ARITHMETIC: items * results / _RESULTS_PER_CYCLE / busy_multiprocessors}
     narrow = moved / (_MULTIPROCESSOR_BYTES_PER_CYCLE * busy_multiprocessors)

@@ -47,8 +47,10 @@ def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) ->
             shared_bytes=plan.memory.bytes,
             persistent_blocks=persistent_blocks if plan.options.persistent else None,
             resources=resources_of(launch_binary(source, number)) if compiles else None,
-            prediction=None if position is None else _prediction(grids[position], schedule.tiles, plan.options),
-            losses=[*plan.losses, *_losses(plan, work)],
+            prediction=None
+            if position is None
+            else _prediction(grids[position], schedule.tiles, schedule.grid(position)),
+            losses=[*plan.losses, *_losses(plan, work, schedule.tiles)],
             loads_ahead=len(plan.roles) > 1,
             role_registers=[role.registers for role in plan.roles if role.registers],
         )
@@ -72,10 +74,10 @@ def _prediction(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedu
     return Prediction(grid_cycles(work, tiles, options), busy)
 
 
-def _losses(plan: p.Plan, work: Workload) -> Iterator[Loss]:
+def _losses(plan: p.Plan, work: Workload, tiles: Mapping[str, int]) -> Iterator[Loss]:
     """Those that the finished plan shows. A pass that knows a reason has recorded its own."""
     pipelined = {op.map.tensor for op in plan.ops if isinstance(op, (p.TmaLoad, p.TmaStore))}
-    yield from scattered_accesses(work, lambda op: op.tensor not in pipelined)
+    yield from scattered_accesses(work, tiles, lambda op: op.tensor not in pipelined)
     for op in plan.ops:
         if isinstance(op, p.FmaDot):
             yield Loss(op.location.line, SLOW_DOT)

@@ -40,15 +40,15 @@ def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) ->
             persistent_blocks=plan.resident,
             resources=resources,
             prediction=None if plan.grid.position is None else predicted[plan.grid.position],
-            losses=list(_losses(plan, work)),
+            losses=list(_losses(plan, work, schedule.tiles)),
             loads_ahead=plan.stages > 1,
         )
         summaries.append(summary)
     return summaries
 
 
-def _losses(plan: Plan, work: Workload) -> Iterator[Loss]:
-    yield from scattered_accesses(work, lambda _: True)
+def _losses(plan: Plan, work: Workload, tiles: Mapping[str, int]) -> Iterator[Loss]:
+    yield from scattered_accesses(work, tiles, lambda _: True)
     for step in plan.survey.steps:
         op, line = step.op, step.op.location.line
         if isinstance(op, Dot) and op.a.dtype == F32 and not op.tf32:

@@ -86,6 +86,11 @@ def test_a_result_too_large_to_stage_is_stored_directly():
     assert any("no room for its staging" in loss.text for loss in planned.losses)
 
 
+def test_no_overlap_is_called_lost_where_there_was_none_to_have():
+    (planned,) = cutedsl.plan_program(*scheduled(*MATMUL, pinned="m=128 n=208 k=64 warps=4 pingpong=true"))[1]
+    assert not planned.losses
+
+
 @pytest.mark.parametrize(("pinned", "reason"), [("warps=6", "whole warpgroups"), ("split=2", "cannot be split")])
 def test_an_option_that_no_tile_meets_is_refused(pinned, reason):
     with pytest.raises(ScheduleError, match=reason):

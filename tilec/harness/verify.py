@@ -205,6 +205,9 @@ def run_trial(trial: Trial) -> Outcome:
         target = target_named(trial.arch) if trial.arch else target_of(trial.device)
         variant = describe(program, trial.problem.meta_arguments(), target)
         schedule = _schedule(trial, backend, variant)
+        if trial.device.type == "cuda" and trial.unlike is None:  # as a call would
+            pinned = read_schedule(program, trial.pinned)
+            schedule = backend.avoid_spills(variant, trial.like or trial.problem.sizes, pinned, schedule)
         run = backend.load(variant, schedule)
     verdict = judge(trial.problem, run, schedule.tiles, trial.device)
     return Outcome(trial.kernel, trial.case, trial.backend, verdict, format_schedule(schedule))

@@ -36,11 +36,13 @@ def delay_dots(plan: Plan) -> Plan:
     if not plan.atoms or plan.uses_tmem or plan.options.stages == 1:
         return plan
     defined = definitions(plan.compute.body)
+    lines: list[int] = []  # of the dots that are delayed
 
     def rewrite(op: Op) -> Block:
         dot = final_accumulation(op) if isinstance(op, For) else None
         if isinstance(op, For) and isinstance(dot, Mma) and not _is_short(op, defined, plan):
             if delayed := _with_its_stage(op, dot):
+                lines.append(dot.location.line)
                 return _rotated(op, dot, delayed)
         return (op,)
 
@@ -48,8 +50,8 @@ def delay_dots(plan: Plan) -> Plan:
     warps = plan.compute.warps * (2 if plan.options.pingpong else 1)
     available = reallocated_registers(plan.architecture, warps, plan.resident, SPARE_REGISTERS)
     if register_pressure(body) + ADDRESS_REGISTERS > available > register_pressure(plan.compute.body):
-        text = "no dot overlaps the arithmetic before it: its operand would take too many registers"
-        return plan.with_losses(Loss(plan.grid.location.line, text))
+        text = "this dot does not overlap the next iteration's arithmetic: its operand would take too many registers"
+        return plan.with_losses(*(Loss(line, text) for line in lines))
     return plan.with_compute(body)
 
 
