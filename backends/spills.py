@@ -9,7 +9,7 @@ from tilec.errors import ScheduleError
 from tilec.schedule import Schedule
 
 _MOST_COMPILED, _MOST_REFUSED = 3, 8  # alternatives for one grid, which bound the time of a first call
-_LEAST_FREED, _MOST_FREED = 8, 32  # registers that the next alternative must free
+_LEAST_FREED, _MOST_FREED = 8, 48  # registers that the next alternative is to free, by how much was spilled
 _LEAST_SLOWDOWN, _DOUBLING_BYTES = 1.15, 256
 
 
@@ -34,24 +34,21 @@ def least_spilling(
     spilled = spilled_by(schedule)
     if not spilled:
         return schedule
-    least, wanted = spill_slowdown(spilled), _to_free(spilled)
+    least, freed, left = spill_slowdown(spilled), 0.0, list(alternatives())
     compiled = refused = 0
-    for each in alternatives():
-        if each.freed < wanted or each.slowdown >= least:
-            continue
+    while spilled and compiled < _MOST_COMPILED and refused < _MOST_REFUSED:
+        left = [each for each in left if each.slowdown < least and each.freed >= freed + _LEAST_FREED]
+        if not left:
+            break
+        wanted = min(freed + min(spilled / 4, _MOST_FREED), max(each.freed for each in left))
+        trial = next(each for each in left if each.freed >= wanted)
+        left.remove(trial)
         try:
-            spilled = spilled_by(each.schedule)
+            spilled = spilled_by(trial.schedule)
         except ScheduleError:
             refused += 1
-        else:
-            compiled += 1
-            wanted = each.freed + _to_free(spilled)
-            if (cost := each.slowdown * spill_slowdown(spilled)) < least:
-                least, schedule = cost, each.schedule
-        if not spilled or compiled == _MOST_COMPILED or refused == _MOST_REFUSED:
-            break
+            continue
+        compiled, freed = compiled + 1, trial.freed
+        if (cost := trial.slowdown * spill_slowdown(spilled)) < least:
+            least, schedule = cost, trial.schedule
     return schedule
-
-
-def _to_free(spilled: int) -> float:
-    return min(max(spilled / 4, _LEAST_FREED), _MOST_FREED)

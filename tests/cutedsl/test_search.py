@@ -54,6 +54,7 @@ def test_a_compiled_plan_is_checked_for_spills_once(monkeypatch, tmp_path):
         ({0: 8}, [(2.0, 100)], [0], 0),  # so small a spill is cheaper than half the speed
         ({0: 900, 1: 0}, [(2.0, 100)], [0, 1], 1),
         ({0: 900, 1: 500, 2: 100, 3: 300}, [(1.0, 50 * n) for n in range(1, 9)], [0, 1, 2, 3], 2),
+        ({0: 900, 2: 0}, [(1.0, 10), (1.1, 30)], [0, 2], 2),  # none frees enough, so it takes the one that frees most
         ({0: 80, 1: None, 2: 0}, [(1.0, 50), (1.1, 50)], [0, 1, 2], 2),  # the first cannot be planned
     ],
 )
