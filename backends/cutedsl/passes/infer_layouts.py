@@ -34,6 +34,7 @@ SECTOR_BYTES = 32
 LEAST_GRAIN = 16  # elements; threads that repeated sooner would access memory in parts of sectors
 FOLDED_VECTOR = 4  # elements across a fold. Each has its own totals to exchange, so a thread takes few.
 MOST_UNPACKED = 8  # elements that one loaded element gives, and that are still kept in the thread that loaded it
+LONG_STRIDED_VECTOR = 128  # elements
 SMALL_TILE = 512  # elements, below which scattered accesses cost less than a trip through shared memory
 
 
@@ -143,6 +144,10 @@ class LayoutInference:
     def scatters(self, access: Access, layout: Layout) -> bool:
         """Whether a warp would use only a small part of each memory sector that it touches."""
         dim = self.plan.contiguous(access)
+        if dim is None and len(layout.axes) == 1 and not self.has_dots:
+            # Every warp would load the whole of a strided vector, and touch a line for each element or two.
+            is_repeated = self.warps > 1 and not layout.crosses_warps(0)
+            return is_repeated and layout.extents[0] >= LONG_STRIDED_VECTOR
         if dim is None or prod(layout.extents) <= SMALL_TILE or layout == self.coalesced(access):
             return False
         run = 1

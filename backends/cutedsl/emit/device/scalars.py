@@ -153,9 +153,17 @@ def differs(a: Scalar, b: Scalar) -> Scalar:
     return choose(typed(a) == typed(b), False, True)  # so that NaN differs from itself
 
 
+def is_literal(x: Half) -> bool:
+    return x.word is None and isinstance(x.unrounded.value, float)
+
+
 def choose(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     if isinstance(a, Half) and a.dtype.width == 8:
         return unpack_bytes(choose(condition, pack_bytes([a]), pack_bytes([b])), a.dtype)[0]
+    if isinstance(a, Half) and (packed := [x for x in (a, b) if not is_literal(x)]):
+        if all(x.word is not None and x.upper == packed[0].upper for x in packed):  # nothing need be rounded again
+            words = (pack(x, x) if x.word is None else x.word for x in (a, b))
+            return Half(a.dtype, word=choose(condition, *words), upper=packed[0].upper)
     if isinstance(a, Half):
         either = (widen(x) if x.unrounded is None else x.unrounded for x in (a, b))
         return Half(a.dtype, unrounded=choose(condition, *either))
