@@ -11,6 +11,7 @@ from tilec.backends.cutedsl.build import launch_binary
 from tilec.backends.cutedsl.emit.module import emit_module
 from tilec.backends.cutedsl.planner import plan_program
 from tilec.backends.cutedsl.tuning import model, model_sm100
+from tilec.backends.cutedsl.tuning.rates import RATES
 from tilec.backends.cutedsl.tuning.search import grid_cycles
 from tilec.backends.cutedsl.tuning.workload import DotWorkload, workloads
 from tilec.backends.resources import resources_of
@@ -62,7 +63,7 @@ def _prediction(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedu
     if not work.dots:
         return None
     one, multiprocessors = model.footprint(work, tiles, options.warps or 4), work.variant.target.multiprocessors
-    memory_rate = (model_sm100 if work.uses_tmem else model).MEMORY_BYTES_PER_CYCLE
+    memory_rate = model_sm100.MEMORY_BYTES_PER_CYCLE if work.uses_tmem else RATES.memory_bytes_per_cycle
     share = one.items / multiprocessors
     busy = {
         TENSOR_CORES: share * one.tensor,

@@ -93,11 +93,11 @@ class GridAnalysis:
         return isinstance(reduction_loop(self.grid), For)
 
     @cached_property
-    def has_ragged_loop(self) -> bool:
-        """Whether the grid's work is a loop of independent iterations whose number is loaded, and may vary widely."""
+    def ragged_range(self) -> Range | None:
+        """If the grid's work is a loop of independent iterations whose number is loaded, that loop's range."""
         loop = independent_loop(self.grid)
-        loads = [step.op.result for step in self.steps if isinstance(step.op, Load)]
-        return bool(loop and Dataflow(self.grid.body).dependents(loads) & {loop.range.start, loop.range.stop})
+        loaded = Dataflow(self.grid.body).dependents(step.op.result for step in self.steps if isinstance(step.op, Load))
+        return loop.range if loop and loaded & {loop.range.start, loop.range.stop} else None
 
     @cached_property
     def carried_tiles(self) -> list[list[Value]]:

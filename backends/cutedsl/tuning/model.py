@@ -3,11 +3,6 @@
 Work is counted for one iteration of the grid. A multiprocessor runs its iterations in rounds of the
 resident ones, and a round lasts about as long as its slowest resource: the tensor cores, shared memory,
 the other arithmetic, the path from the L2, memory, or one block's own chain of waits.
-
-The resources are combined by a soft maximum, so the rates are not the hardware's own. They were fitted to 750
-timed schedules of products, scans and attention on an H200, in cycles of the 1.5 GHz that it holds under load.
-Those for clusters, splits, narrow panels and the L2 were fitted to 2,300 schedules of 149 products on an H100, hot
-and cold. Those for f32 and for 8-bit products follow a few timings there.
 """
 
 from __future__ import annotations
@@ -27,42 +22,14 @@ from tilec.backends.cutedsl.plan.registers import (
 )
 from tilec.backends.cutedsl.plan.structure import shared_budget
 from tilec.backends.cutedsl.targets import SM90
+from tilec.backends.cutedsl.tuning.rates import RATES, Rates
 from tilec.backends.cutedsl.tuning.workload import DotWorkload
 from tilec.ir import Dot, Load, Map, Store, Value
 from tilec.schedule import GridSchedule
-from tilec.variant import WORD
+from tilec.variant import ALIGNMENT, WORD
 
 LANES = 128
-MEMORY_BYTES_PER_CYCLE = 3200  # for the whole GPU
-L2_BYTES_PER_CYCLE = 10200
-SM_BYTES_PER_CYCLE = 160  # into one multiprocessor
-PEAK_BYTES_PER_CYCLE = 79  # the most that one was seen to take in
-SHARED_BYTES_PER_CYCLE = 190
-ROW_BYTES = 9.3  # what memory loses on each run of consecutive bytes
-LOAD_LATENCY = 900
-WAIT_CYCLES = 59  # from a dot's last instruction to the first use of its result
-BARRIER_CYCLES = 160
-ITERATION_CYCLES = 7.5
-LAUNCH_CYCLES = 1600
-BLOCK_CYCLES = 1300  # from the start of a block to its first tile
-CLUSTER_CYCLES = 350
-RELEASE_CYCLES = 24  # that a warpgroup loses in each iteration, by releasing a stage in another block
-LOCKSTEP_CYCLES = 860  # that a stage waits for the other block
-PARTIAL_BYTES_PER_CYCLE = 1100
-ARITHMETIC_CYCLES = 1.3  # for each instruction of a warp that has a scheduler to itself
-HELD_STAGES = 1.4  # for how many iterations the tensor cores keep a stage
-STREAMING_NORM = 4.1  # how sharply the slowest resource decides, where the dots only accumulate
-CHAINED_NORM = 19  # and elsewhere
-FILL_SHARE = 1.1  # of the bytes that TMA writes, what delays reads of shared memory
-REQUESTED_BYTES_PER_CYCLE = 160
-EPILOGUE_CYCLES = 2.2
-START_CYCLES = 4100
-NARROW_PANELS = 0.08  # what rows shorter than a line cost the dots
-PROMOTION_CYCLES = 220  # that the tensor cores idle while an 8-bit product is added to its sum
 LONG_STREAM = 12 * 2**20  # bytes, over which neighbouring blocks drift so far apart that they miss the L2
-DRIFT = 0.003  # what that costs, for each byte that they load in a cycle
-FEEDING_NORM = 7  # how sharply the tensor cores or their reads of shared memory decide
-SPLIT_COST = 0.03  # of a split loop's time, beyond what its partial sums take
 SPILL_FACTOR = 3
 LIVE_OPERANDS = 4  # a longer chain of computed operands reuses their memory
 STAGING_BYTES = 8192
@@ -78,14 +45,15 @@ class Footprint:
     tensor: float = 0  # cycles
     arithmetic: float = 0
     loop_arithmetic: float = 0
-    iterations: int = 0  # of loops with dots
-    waits: int = 0
-    promotions: int = 0
-    barriers: int = 0  # in loops
-    stalls: int = 0  # on loads that no pipeline brings ahead
+    iterations: float = 0  # of loops with dots
+    waits: float = 0
+    promotions: float = 0
+    barriers: float = 0  # in loops
+    stalls: float = 0  # on loads that no pipeline brings ahead
+    copies: float = 0  # `cp.async` instructions of each of the loader's warps
     shared: float = 0  # bytes that the tensor cores and threads move in shared memory
     # Each instruction of a dot reads its first operand again: the dot, and the bytes if each were one column wide.
-    reread: list[tuple[TiledMma, int]] = field(default_factory=list)
+    reread: list[tuple[TiledMma, float]] = field(default_factory=list)
     loaded: float = 0  # bytes, with stores
     requested: float = 0  # the same, if each row that TMA moves filled a line
     shareable: float = 0  # of `loaded`, the same for neighbours along the best axis
@@ -118,15 +86,17 @@ class _Counter:
         promotes = any(SM90.atom_for(dot).promotes for dot in work.dots)
         one = self.one = Footprint(prod(self.counts), work.accumulates_only and not promotes)
         for step in work.tile_steps:
-            self.count(step, prod(work.count(each, tiles) for each in step.loops))
+            self.count(step, work.repeats(step.loops, tiles))
 
         one.fixed += sum(sorted(self.scratch)[-LIVE_OPERANDS:])
         one.stage = max(self.stages.values(), default=0)
-        one.iterations = sum(prod(work.count(each, tiles) for each in loops) for loops in self.dot_loops)
+        one.iterations = sum(work.repeats(loops, tiles) for loops in self.dot_loops)
         one.shareable, one.neighbours = max(zip(self.shareable, self.counts), default=(0, 1))
         one.accumulators = max((sum(map(self.size, values)) for values in work.carried_tiles), default=0)
         fresh = max((sum(sorted(sizes)[-2:]) for sizes in self.fresh.values()), default=0)
-        live = one.accumulators + fresh + max(map(self.size, work.computed_operands), default=0) + self.passing
+        # In a loop of products, the next operand is computed while a dot reads the last.
+        operands = max(map(self.size, work.computed_operands), default=0) * (2 if work.sums_products else 1)
+        live = one.accumulators + fresh + operands + self.passing
         one.registers = max(live, *(self.size(dot.result) for dot in work.dots)) * self.copies // (warps * 32 * 4)
 
     def repeats(self, dot: Dot) -> int:
@@ -136,7 +106,7 @@ class _Counter:
     def size(self, value: Value) -> int:
         return prod(self.geometry.extents(value.shape)) * value.dtype.itemsize
 
-    def count(self, step: Step, times: int) -> None:
+    def count(self, step: Step, times: float) -> None:
         op, one = step.op, self.one
         if isinstance(op, Dot):
             continues = op.accumulator and not SM90.atom_for(op).promotes
@@ -152,7 +122,7 @@ class _Counter:
         one.loop_arithmetic += cycles if step.loops else 0
         return None
 
-    def dot(self, dot: Dot, times: int, in_loop: bool) -> None:
+    def dot(self, dot: Dot, times: float, in_loop: bool) -> None:
         one, shape, depth = self.one, self.geometry.mmas[dot.result], self.geometry.padded[dot.a.shape[1]]
         macs, itemsize = times * shape.rows * shape.columns * depth * self.repeats(dot), dot.a.dtype.itemsize
         if shape.atom.issuer == "every thread":  # each thread reads its own rows and columns
@@ -182,15 +152,19 @@ class _Counter:
         cut = [axis for axis, size in sizes.items() if (name := free_tiling(axis)) and size < self.work.longest(name)]
         return any(sizes[axis] < self.geometry.padded[axis] for axis in cut)
 
-    def access(self, op: Load | Store, step: Step, times: int) -> bool:
+    def access(self, op: Load | Store, step: Step, times: float) -> bool:
         """Whether a producer does all of it."""
         one, itemsize = self.one, op.tensor.dtype.itemsize
         moved = prod(size_of(axis, self.tiles) for axis in step.shape) * itemsize
         along = self.work.contiguous_axis(op) or step.shape[-1]
         varies = [isinstance(op, Store) or op.result in values for values in self.work.varies_with]
-        distinct = times * moved * prod(count for count, own in zip(self.counts, varies, strict=True) if own)
-        one.unique += distinct * self.work.real_share(step.shape, self.tiles)
-        one.runs += distinct / (size_of(along, self.tiles) * itemsize)
+        loops = [each for each in step.loops if isinstance(op, Store) or op.result in self.work.varies_in[each]]
+        distinct = moved * prod(count for count, own in zip(self.counts, varies, strict=True) if own)
+        distinct *= self.work.repeats(loops, self.tiles)
+        real = distinct * self.work.real_share(step.shape, self.tiles)
+        read_once = min(1, self.work.bytes_of(op.tensor) / real) if real else 0  # the L2 serves the rest
+        one.unique += real * read_once
+        one.runs += distinct * read_once / (size_of(along, self.tiles) * itemsize)
         one.loaded += times * moved
         if isinstance(op, Load) and not step.loops and self.work.accumulates_only:
             # An epilogue holds a vector beside the accumulators, and each thread a quarter of one along the columns.
@@ -208,7 +182,7 @@ class _Counter:
             return False
         if op.result not in self.work.loaded_operands and step.loops not in self.dot_loops:
             if self.work.accumulates_only:  # an epilogue holds it beside the accumulators
-                self.passing = max(self.passing, 4 * size // itemsize)
+                self.passing = max(self.passing, size)
             return False
         storage = self.work.variant.storage_of(op.tensor)
         gathers = any(isinstance(index, Value) and index.shape for index in op.indices)
@@ -218,6 +192,8 @@ class _Counter:
             one.fixed, one.stalls, one.barriers = one.fixed + size, one.stalls + times, one.barriers + times
             self.passing = max(self.passing, 2 * 4 * size // itemsize)
             return False
+        if not by_tma:
+            one.copies += times * size / (ALIGNMENT if storage.aligned else 2 * WORD) / LANES
         rows = size // itemsize // self.geometry.padded[along]
         if by_tma and rows % 16 == 0:  # each block of a cluster moves whole groups of rows
             self.shareable = [
@@ -233,7 +209,7 @@ class _Counter:
         return True
 
 
-def cycles(work: DotWorkload, one: Footprint, options: GridSchedule) -> float | None:
+def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rates = RATES) -> float | None:
     """None if the schedule plainly does not fit."""
     target = work.variant.target
     blocks, cluster, split = options.blocks or 1, options.cluster or 1, options.split or 1
@@ -253,43 +229,47 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule) -> float | 
     reread = sum(
         size / replace(shape, widest=widest_instruction(work.architecture, options)).width for shape, size in one.reread
     )
-    shared = (one.shared + reread + one.loaded * FILL_SHARE) / split / SHARED_BYTES_PER_CYCLE
-    inner = one.loop_arithmetic / split * ARITHMETIC_CYCLES
-    outer = (one.arithmetic - one.loop_arithmetic) * EPILOGUE_CYCLES
+    shared = (one.shared + reread + one.loaded * rates.fill_share) / split / rates.shared_bytes_per_cycle
+    inner = one.loop_arithmetic / split * rates.arithmetic_cycles
+    outer = (one.arithmetic - one.loop_arithmetic) * rates.epilogue_cycles
     from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split
-    unique = (one.unique + one.runs * ROW_BYTES) / items
-    ingest = max(one.loaded / SM_BYTES_PER_CYCLE, one.requested / REQUESTED_BYTES_PER_CYCLE) / split
-    fed = _soft_maximum((tensor, shared), FEEDING_NORM) if work.accumulates_only else max(tensor, shared)
-    dots = fed + (one.iterations * ITERATION_CYCLES + one.promotions * PROMOTION_CYCLES) / split
-    dots *= 1 + NARROW_PANELS * (one.requested > one.loaded)
-    latency = LOAD_LATENCY + LOCKSTEP_CYCLES * (cluster > 1)
-    streaming = (one.iterations / split * latency + ingest + dots * HELD_STAGES) / stages  # a stage's round trip
+    unique = (one.unique + one.runs * rates.row_bytes) / items
+    ingest = max(one.loaded / rates.sm_bytes_per_cycle, one.requested / rates.requested_bytes_per_cycle) / split
+    fed = _soft_maximum((tensor, shared), rates.feeding_norm) if work.sums_products else max(tensor, shared)
+    dots = fed + (one.iterations * rates.iteration_cycles + one.promotions * rates.promotion_cycles) / split
+    dots *= 1 + rates.narrow_panels * (one.requested > one.loaded)
+    latency = rates.load_latency + rates.lockstep_cycles * (cluster > 1)
+    streaming = (one.iterations / split * latency + ingest + dots * rates.held_stages) / stages  # a stage's round trip
     # Warpgroups that never meet at a barrier drift apart, and fill each other's gaps.
     chain = (dots + inner) / (1 if one.runs_on or one.barriers else groups)
-    chain += (one.waits * WAIT_CYCLES + one.barriers * BARRIER_CYCLES * groups + one.stalls * LOAD_LATENCY) / split
-    chain += one.iterations / split * RELEASE_CYCLES * (cluster > 1) / groups
-    norm = STREAMING_NORM if work.accumulates_only else CHAINED_NORM
-    per_item = outer + (0 if options.persistent else BLOCK_CYCLES)
+    chain += (
+        one.waits * rates.wait_cycles + one.barriers * rates.barrier_cycles * groups + one.stalls * rates.load_latency
+    ) / split
+    chain += one.iterations / split * rates.release_cycles * (cluster > 1) / groups
+    norm = rates.streaming_norm if work.sums_products else rates.chained_norm
+    per_item = outer + (0 if options.persistent else rates.block_cycles)
+
+    copying = one.copies / split * rates.copy_cycles
+    issuing = dots + inner * (rates.unhidden_share if work.sums_products else rates.chained_unhidden_share)
 
     def round_of(active: int) -> float:
         each = -(-active // target.multiprocessors)
-        loading = (streaming * min(each, copies), each * ingest, active * from_l2 / L2_BYTES_PER_CYCLE)
-        computing = (
-            max(each * dots, chain + per_item * (each > 1)) if work.accumulates_only else chain + per_item * (each > 1)
-        )
-        busy = () if work.accumulates_only else (each * dots, each * inner)
-        limits = (computing, *busy, *loading, active * unique / MEMORY_BYTES_PER_CYCLE)
+        sharers = min(each, copies)  # of one loader
+        loading = (streaming * sharers, copying * sharers, each * ingest, active * from_l2 / rates.l2_bytes_per_cycle)
+        alone = chain + per_item * (each > 1)
+        computing = (max(each * issuing, alone),) if work.sums_products else (alone, each * issuing, each * inner)
+        limits = (*computing, *loading, active * unique / rates.memory_bytes_per_cycle)
         soft = _soft_maximum(limits, norm)
-        return max(soft, each * one.loaded / split / PEAK_BYTES_PER_CYCLE) + per_item * (each == 1)
+        return max(soft, each * one.loaded / split / rates.peak_bytes_per_cycle) + per_item * (each == 1)
 
     resident = target.multiprocessors * blocks * copies
     total = items // resident * round_of(resident) + (round_of(items % resident) if items % resident else 0)
-    total += START_CYCLES + CLUSTER_CYCLES * (cluster > 1) + BLOCK_CYCLES * bool(options.persistent)
+    total += rates.start_cycles + rates.cluster_cycles * (cluster > 1) + rates.block_cycles * bool(options.persistent)
     total += per_item * (blocks * copies > 1 and not 0 < items % resident <= target.multiprocessors)
     if items > 2 * target.multiprocessors and one.loaded / split > LONG_STREAM:
-        total *= 1 + DRIFT * from_l2 / tensor
-    if split > 1 and not work.has_ragged_loop:
-        total += total * SPLIT_COST + LAUNCH_CYCLES + items * partial / PARTIAL_BYTES_PER_CYCLE
+        total *= 1 + rates.drift * from_l2 / tensor
+    if split > 1 and not work.ragged_range:
+        total += total * rates.split_cost + rates.launch_cycles + items * partial / rates.partial_bytes_per_cycle
     return total * (SPILL_FACTOR if spare_registers(work, one, options) < SPARE_REGISTERS else 1)
 
 

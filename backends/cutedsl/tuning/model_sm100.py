@@ -15,14 +15,11 @@ from tilec.backends.cutedsl.plan.memory import TMEM_LANES
 from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, reallocated_registers
 from tilec.backends.cutedsl.plan.structure import shared_budget, tmem_budget
 from tilec.backends.cutedsl.tuning.model import (
-    ITERATION_CYCLES,
-    LAUNCH_CYCLES,
-    LOAD_LATENCY,
     SPILL_FACTOR,
-    WAIT_CYCLES,
     Footprint,
     footprint,
 )
+from tilec.backends.cutedsl.tuning.rates import RATES
 from tilec.backends.cutedsl.tuning.workload import DotWorkload
 from tilec.ir import Dot
 from tilec.schedule import GridSchedule
@@ -102,17 +99,17 @@ def _cycles(work: DotWorkload, one: Footprint, dots: _Dots, options: GridSchedul
     partial = one.accumulators * (split > 1)
     loaded = (one.loaded - paired * one.shareable / 2) / split + partial
     from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split + partial
-    streaming = loaded * max(1 / SM_BYTES_PER_CYCLE, LOAD_LATENCY / ((stages - 1) * stage) if one.stage else 0)
+    streaming = loaded * max(1 / SM_BYTES_PER_CYCLE, RATES.load_latency / ((stages - 1) * stage) if one.stage else 0)
     tensor = (dots.paired if paired else dots.alone) / split
     arithmetic = one.arithmetic * (2 if warps == 4 or work.accumulates_only else 1.5)
     if not work.accumulates_only:
-        alone = max(tensor + arithmetic + 2 * WAIT_CYCLES * one.waits, streaming)
+        alone = max(tensor + arithmetic + 2 * RATES.wait_cycles * one.waits, streaming)
     elif options.persistent and 2 * dots.columns <= tmem_budget(work.architecture, blocks):
         alone = max(tensor, streaming, arithmetic)
     else:
         alone = max(tensor, streaming) + arithmetic
-    alone += (ITERATION_CYCLES * one.iterations + LOAD_LATENCY * one.stalls) / split + (
-        0 if options.persistent else LOAD_LATENCY
+    alone += (RATES.iteration_cycles * one.iterations + RATES.load_latency * one.stalls) / split + (
+        0 if options.persistent else RATES.load_latency
     )
 
     def round_of(active: int) -> float:
@@ -120,8 +117,8 @@ def _cycles(work: DotWorkload, one: Footprint, dots: _Dots, options: GridSchedul
         return float(sum(limit**8 for limit in (alone, *shared)) ** (1 / 8)) if active else 0
 
     whole, rest = divmod(items, target.multiprocessors)
-    total = whole * round_of(target.multiprocessors) + round_of(rest) + LOAD_LATENCY + arithmetic
-    total += (LAUNCH_CYCLES + items * partial / L2_BYTES_PER_CYCLE) * (split > 1)
+    total = whole * round_of(target.multiprocessors) + round_of(rest) + RATES.load_latency + arithmetic
+    total += (RATES.launch_cycles + items * partial / L2_BYTES_PER_CYCLE) * (split > 1)
     registers = 0 if dots.in_subtiles else one.registers * (1 if work.accumulates_only else ACCUMULATOR_COPIES)
     return total * (
         SPILL_FACTOR

@@ -36,7 +36,7 @@ WARP_LAYOUTS = (  # warps, resident blocks, ping-pong
     (4, 1, False), (4, 2, False), (4, 3, False), (4, 1, True), (8, 1, False), (8, 2, False), (12, 1, False),
 )  # fmt: skip
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
-RAGGED_WAVES, MOST_RAGGED_PARTS = 18, 8
+RAGGED_WAVES, FEWEST_RAGGED_PARTS, MOST_RAGGED_PARTS = 18, 3, 8
 SMALL_SIZE = 512  # sizes below this are rounded up, so that a changing batch has few schedules:
 SMALL_STEP = 64  # to a power of two as far as this, and then to its multiples
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
@@ -264,7 +264,7 @@ def _ranked(
     shapes = [GridSchedule(warps=warps, blocks=blocks, pingpong=pingpong) for warps, blocks, pingpong in WARP_LAYOUTS]
     shapes = list(dict.fromkeys(_pin(shape, pinned) for shape in shapes if work.accumulates_only or not shape.pingpong))
     timed = sorted((each for free in menu for each in _timed(work, tiles, free, shapes)), key=_by_cycles)
-    if work.accumulates_only:  # what decides between the best is how evenly they fill the GPU
+    if work.sums_products and not work.ragged_range:  # what decides between the best is how evenly they fill the GPU
         for seed, name in itertools.product(_varied(timed)[:REFINED], _own_tilings(work, tiles)):
             shape = _pin(replace(seed.options, persistent=None, group=None), pinned)
             for size in _nearby(work, name, seed.tiles[name], largest):
@@ -300,19 +300,19 @@ def _timed(
                 several_waves = items * split > multiprocessors * (shape.blocks or 1)
                 persistent = shape.persistent
                 if persistent is None:
-                    persistent = bool(shape.pingpong or (several_waves and work.is_even and not work.has_ragged_loop))
+                    persistent = bool(shape.pingpong or (several_waves and work.is_even and not work.ragged_range))
                 options = replace(
                     shape, persistent=persistent, cluster=cluster, split=split, group=shape.group or group
                 )
-                idles = items * split <= multiprocessors or by_threads or work.has_ragged_loop
+                idles = items * split <= multiprocessors or by_threads or work.ragged_range
                 if not (idles and shape.pingpong and len(shapes) > 1) and (time := cycles(work, one, options)):
                     yield _Choice(free, options, time)
 
 
-def _splits(work: DotWorkload, items: int, iterations: int) -> list[int]:
+def _splits(work: DotWorkload, items: int, iterations: float) -> list[int]:
     multiprocessors = work.variant.target.multiprocessors
-    if work.has_ragged_loop:  # many small blocks, which the hardware deals out as others finish
-        return [max(1, min(MOST_RAGGED_PARTS, RAGGED_WAVES * multiprocessors // items))]
+    if work.ragged_range:  # many small blocks, which the hardware deals out as others finish
+        return [min(max(RAGGED_WAVES * multiprocessors // items, FEWEST_RAGGED_PARTS), MOST_RAGGED_PARTS)]
     return [n for n in SPLITS if n == 1 or (work.can_split and items * n <= 2 * multiprocessors and n < iterations)]
 
 
@@ -366,7 +366,7 @@ def _group(work: DotWorkload, tiles: Mapping[str, int]) -> int:
 def _own_tilings(work: DotWorkload, tiles: Mapping[str, int]) -> list[str]:
     """The first two tilings of a dot that give it independent results: the grid's, or a ragged loop's."""
     in_dots = {free_tiling(axis) for dot in work.dots for axis in (*dot.a.shape, *dot.b.shape)}
-    ragged = [work.loops[0].range] if work.has_ragged_loop else []
+    ragged = [work.ragged_range] if work.ragged_range else []
     names = (free_tiling(each.axis) for each in (*ragged, *work.grid.ranges))
     return list(dict.fromkeys(name for name in names if name and name in in_dots and name not in tiles))[:2]
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
+from math import inf, prod
 
+from tilec.analysis.dataflow import Dataflow
 from tilec.analysis.grid import Workload, size_of
 from tilec.backends.cutedsl.passes.pad import padded_geometry
 from tilec.backends.cutedsl.passes.select_atoms import fit_operands
 from tilec.backends.cutedsl.passes.swap_operands import DotGroups
 from tilec.backends.cutedsl.plan.geometry import Geometry
 from tilec.backends.cutedsl.targets import Architecture, architecture_of
-from tilec.ir import Grid, Program, Value
+from tilec.ir import Grid, Program, Range, Span, Store, Tensor, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import Number
+from tilec.ir.walk import walk
 from tilec.passes import canonical, tilings
 from tilec.variant import Variant
 
@@ -26,6 +30,42 @@ class DotWorkload(Workload):
         super().__init__(replace(grid, body=fit_operands(grid.body, self.architecture, variant)), host, variant)
         self.groups = DotGroups(self.grid.body)
         self.uses_tmem = any(self.architecture.atom_for(dot).accumulator == "tmem" for dot in self.dots)
+
+    @cached_property
+    def sums_products(self) -> bool:
+        """Whether every dot adds to a sum, and none waits for another. Its operands may still be computed."""
+        later = Dataflow(self.grid.body).dependents(dot.result for dot in self.dots)
+        return all(dot.accumulator and later.isdisjoint((dot.a, dot.b)) for dot in self.dots)
+
+    @cached_property
+    def varies_in(self) -> dict[Range, set[Value]]:
+        """For each loop, the values that depend on its index or on what it carries."""
+        dataflow = Dataflow(self.grid.body)
+        return {loop.range: dataflow.dependents([loop.range.index, *loop.carried]) for loop in self.loops}
+
+    def bytes_of(self, tensor: Tensor) -> float:
+        return prod(self.host.get(size, inf) for size in tensor.sizes) * tensor.dtype.itemsize
+
+    def repeats(self, loops: Iterable[Range], tiles: Mapping[str, int]) -> float:
+        """How often the body of these nested loops runs. A ragged loop's last tile is half full on average."""
+
+        def iterations(each: Range) -> float:
+            if each.axis and each is self.ragged_range:
+                return self._mean_segment / size_of(each.axis, tiles) + 0.5
+            return self.count(each, tiles)
+
+        return prod(map(iterations, loops))
+
+    @cached_property
+    def _mean_segment(self) -> float:
+        """The ragged loop's mean length, if its segments between them cover the axis that it stores along."""
+        each = self.ragged_range
+        assert each and each.axis
+        store = next(op for op in walk(self.grid.body) if isinstance(op, Store))
+        size = store.tensor.sizes[store.indices.index(Span(each.index, each.axis))]
+        owners = (own for own, values in zip(self.grid.ranges, self.varies_with, strict=True) if each.stop in values)
+        segments = prod(self.lengths[own] for own in owners if not own.axis)
+        return self.host.get(size, self.lengths[each]) / max(segments, 1)
 
     def geometry(self, tiles: Mapping[str, int], warps: int, architecture: Architecture) -> Geometry:
         """What the passes `swap_operands` and `pad` will decide."""
