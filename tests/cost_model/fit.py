@@ -116,9 +116,7 @@ def main():
     for label, rates in (("present", RATES), ("fitted", new)):
         for part, some in (("fitting", fitting), ("held-out", held_out)):
             error, mean, worst = summary(some, rates)
-            print(
-                f"{label} constants, {len(some)} {part} cases: error {error:.1%}, regret {mean:.3f}, at worst {worst:.3f}"
-            )
+            print(f"{label}, {len(some)} {part} cases: error {error:.1%}, regret {mean:.3f}, at worst {worst:.3f}")
     if writes:
         path = Path(rates_module.__file__)
         text = path.read_text()

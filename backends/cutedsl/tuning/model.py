@@ -159,8 +159,8 @@ class _Counter:
         along = self.work.contiguous_axis(op) or step.shape[-1]
         varies = [isinstance(op, Store) or op.result in values for values in self.work.varies_with]
         loops = [each for each in step.loops if isinstance(op, Store) or op.result in self.work.varies_in[each]]
-        distinct = moved * prod(count for count, own in zip(self.counts, varies, strict=True) if own)
-        distinct *= self.work.repeats(loops, self.tiles)
+        owners = prod(count for count, own in zip(self.counts, varies, strict=True) if own)
+        distinct = moved * owners * self.work.repeats(loops, self.tiles)
         real = distinct * self.work.real_share(step.shape, self.tiles)
         read_once = min(1, self.work.bytes_of(op.tensor) / real) if real else 0  # the L2 serves the rest
         one.unique += real * read_once
