@@ -14,11 +14,12 @@ from tilec.backends.summary import ARITHMETIC, MEMORY, TENSOR_CORES
 from tilec.backends.triton.survey import Survey, byte_size, elements
 from tilec.backends.triton.targets import REGISTERS, THREAD_REGISTERS, WARP_GROUP_ROWS, WARP_GROUP_WARPS, lanes_of
 from tilec.ir import F32, Axis, Dot, Fold, For, Load, Map, Pick, Range, Reduce, Scan, Span, Store, Value
-from tilec.variant import Variant
+from tilec.variant import ALIGNMENT, WORD, Variant
 
 # What one multiprocessor does in a cycle.
 _MULTIPLY_ADDS = {"8-bit": 3400, "16-bit": 1860, "tf32": 700, "f32": 80}
 _ELEMENTWISE_RESULTS = 96
+_NARROW_LOADS = 12  # each with its store to shared memory
 _L2_BYTES = 50
 _MEMORY_BYTES = 18
 
@@ -39,6 +40,7 @@ _SHALLOW = {1: 1.4, 2: 1.15}  # by stages; with so few, resident blocks seldom k
 
 _LINE_BYTES = 128
 _ADDRESS_REGISTERS = 56  # that a thread needs beside its tiles
+_NARROW_REGISTERS = 1.5  # and for each of its narrow loads in a loop
 _RESIDENT_THREADS = 2048  # on a multiprocessor
 _WARP_ROWS = WARP_GROUP_ROWS // WARP_GROUP_WARPS
 
@@ -56,6 +58,9 @@ class Tiled:
         # What one block does in all.
         self.dots: list[tuple[Dot, int]] = []  # with the number of times that it runs each
         self.loaded_bytes = self.stored_bytes = self.elementwise = self.waits = 0
+        self.narrow_loads = 0  # of less than 16 bytes, counting each thread's
+        self.narrow_addresses = 0  # that the block's loops keep for those
+        self.is_staged = True  # whether Triton can copy every operand of a loop asynchronously
         self.memory_bytes = 0  # that the whole grid moves to and from memory
         iterations: dict[tuple[Range, ...], int] = {}  # of each nest of loops that holds a dot
         for each in survey.steps:
@@ -77,6 +82,11 @@ class Tiled:
                 waste = self.waste(op)
                 self.loaded_bytes += runs * int(byte_size(op.result, self.size) * waste)
                 self.memory_bytes += int(self.distinct_bytes(op, step.loops) * waste)
+                if step.loops and len(op.result.shape) > 1 and (vector := self.vector_bytes(op)) < ALIGNMENT:
+                    count = byte_size(op.result, self.size) // vector
+                    self.narrow_loads += runs * count
+                    self.narrow_addresses += count
+                    self.is_staged &= vector >= WORD or not self.survey.is_pipelined(step)
             case Store():
                 self.stored_bytes += runs * byte_size(op.value, self.size)
                 self.memory_bytes += self.distinct_bytes(op, step.loops)
@@ -95,6 +105,13 @@ class Tiled:
 
     def count(self, each: Range) -> int:
         return -(-self.extents[each] // (self.step(each.axis) if each.axis else 1))
+
+    def vector_bytes(self, op: Load) -> int:
+        """How many a thread loads at once. A tensor that is aligned to words is taken to be aligned to two."""
+        storage, itemsize = self.variant.storage_of(op.tensor), op.tensor.dtype.itemsize
+        if storage.unit_dim is None or not isinstance(op.indices[storage.unit_dim], Span):
+            return itemsize
+        return max(2 * WORD if storage.alignment == WORD else storage.alignment, itemsize)
 
     def waste(self, op: Load) -> float:
         """Memory is read in lines of 128 bytes, and a little faster still in longer runs."""
@@ -127,7 +144,8 @@ class Tiled:
             for dot, _ in self.dots
             if _kind(dot) == "f32"
         ]
-        return _ADDRESS_REGISTERS + self.held // threads + int(max(operands, default=0))
+        addresses = _ADDRESS_REGISTERS + _NARROW_REGISTERS * self.narrow_addresses / threads
+        return int(addresses + max(operands, default=0)) + self.held // threads
 
     def dot_cycles(self, warps: int) -> float:
         cycles = 0.0
@@ -193,7 +211,8 @@ class Tiled:
         """How long a block takes by itself, and for how long it occupies its multiprocessor's busiest unit."""
         tensor = self.dot_cycles(warps)
         vector = self.elementwise / _ELEMENTWISE_RESULTS
-        loading, storing = self.loaded_bytes / _L2_BYTES, self.stored_bytes / _L2_BYTES
+        loading = max(self.loaded_bytes / _L2_BYTES, self.narrow_loads / _NARROW_LOADS)
+        storing = self.stored_bytes / _L2_BYTES
         # One warp group cannot keep the tensor cores busy while it issues loads and waits. Several nearly can.
         has_rows_for_all = all(self.size(dot.a.shape[0]) >= _WARP_ROWS * warps for dot, _ in self.dots)
         exposed_share = 0.3 if warps > WARP_GROUP_WARPS and has_rows_for_all else 1

@@ -7,22 +7,22 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilec.analysis.grid import Workload, lengths_at
-from tilec.backends.plain import LIVE_TILES, VARIATIONS, plain_schedule
+from tilec.analysis.grid import Workload, free_tiling, lengths_at
+from tilec.backends.plain import BYTES_IN_FLIGHT, LIVE_TILES, LONG_LOOP, VARIATIONS, plain_schedule
 from tilec.backends.spills import Alternative
 from tilec.backends.summary import Prediction
 from tilec.backends.triton.cost_model import Tiled
 from tilec.backends.triton.sparse import without_skipped_branches
-from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, elements, next_power_of_two
-from tilec.backends.triton.targets import lanes_of
-from tilec.ir import For, Grid, If, Program, Range, Value
+from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, byte_size, elements, next_power_of_two
+from tilec.backends.triton.targets import capability_of, lanes_of
+from tilec.ir import For, Grid, If, Load, Program, Range, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import Number
 from tilec.passes import canonical
 from tilec.passes.specialise import tile_sizes, tilings
 from tilec.passes.split import reduction_loop
 from tilec.schedule import GridSchedule, Schedule
-from tilec.variant import Variant
+from tilec.variant import WORD, Variant
 
 _USUAL_TILE = 64
 _UNKNOWN_TILED_LENGTH, _UNKNOWN_LENGTH = 1024, 4  # of a range whose bounds are loaded
@@ -30,6 +30,7 @@ _DOT_TILES, _OTHER_TILES = (16, 32, 64, 128, 256), (1, 8, 64)
 _SEARCHED_TILINGS = 4  # in one grid; any more take a middling size
 _PARTS = (1, 2, 3, 4, 6, 8, 16, 32)
 _MOST_WARPS = 16
+_MOST_STREAMING_STAGES = 32
 _GROUP = 8
 _CANDIDATES = 24
 _ROOMS = (1, 0.75, 0.5, 0.25, 0.1)  # the shares of shared memory that a choice is given, until one fits
@@ -135,7 +136,7 @@ class _GridChooser:
         self.loop = loop if can_split and isinstance(loop, For) else None
         self.longest: dict[str, int] = {}  # for each tiling that a schedule sizes, the largest size that is of use
         for each in self.survey.ranges:
-            if name := _tiling_name(each):
+            if name := free_tiling(each.axis):
                 self.longest[name] = max(self.longest.get(name, 1), next_power_of_two(extents[each]))
 
     def tiled(self, tiles: Mapping[str, int]) -> Tiled:
@@ -200,7 +201,7 @@ class _GridChooser:
             yield from self.options(self.tiled({**given, **dict(zip(free, sizes, strict=True))}), pinned, room)
 
     def options(self, tiled: Tiled, pinned: GridSchedule, room: float) -> Iterator[_Choice]:
-        depths = self.depths() if pinned.stages is None else [pinned.stages]
+        depths = self.depths(tiled) if pinned.stages is None else [pinned.stages]
         warp_counts = [pinned.warps] if pinned.warps else [4, 8]
         splits = [pinned.split] if pinned.split else self.splits(tiled)
         accumulators = self.loop.results if self.loop else ()
@@ -212,9 +213,9 @@ class _GridChooser:
                 cycles = tiled.cycles(warps, max(stages, 1), shared.likely, parts, accumulators)
                 yield _Choice(tiled.tiles, replace(pinned, warps=warps, stages=stages, split=parts), (overrun, cycles))
 
-    def depths(self) -> list[int]:
+    def depths(self, tiled: Tiled) -> list[int]:
         """The numbers of stages to try. Of two that cost the same, the earlier is chosen."""
-        if not any(map(self.survey.is_pipelined, self.survey.steps)):
+        if not tiled.is_staged or not any(map(self.survey.is_pipelined, self.survey.steps)):
             return [1]
         if lanes_of(self.target) == 64:  # AMD's pipeline is made for two stages
             return [2, 1]
@@ -236,11 +237,35 @@ class _GridChooser:
     def streaming(self, given: Mapping[str, int], pinned: GridSchedule, scale: float = 1) -> _Choice:
         sizes, options = plain_schedule(self.workload, given, scale=scale)
         warps = min(max((options.warps or 4) * 32 // lanes_of(self.target), 1), _MOST_WARPS)
-        chosen = {"warps": warps, "stages": 1, "group": 1, "split": options.split or 1}
+        stages = 1
+        if loads := self.serial_loads():
+            sizes = self.in_words(loads, given, sizes, pinned.warps or warps)
+            stages = self.serial_stages(loads, {**given, **sizes})
+        chosen = {"warps": warps, "stages": stages, "group": 1, "split": options.split or 1}
         unpinned: dict[str, Any] = {key: n for key, n in chosen.items() if getattr(pinned, key) is None}
         return _Choice({**given, **sizes}, replace(pinned, **unpinned))
 
+    def serial_loads(self) -> list[Load]:
+        """The tiles that a long loop over integers loads. Its tiles cannot grow to put more bytes in flight."""
+        loops = [each for each in self.survey.streaming_loops if not each.range.axis]
+        long = [loop for loop in loops if self.extents[loop.range] >= LONG_LOOP]
+        return [op for loop in long for op in loop.body if isinstance(op, Load) and op.result.shape]
 
-def _tiling_name(each: Range) -> str | None:
-    tiling = each.axis.tiling if each.axis else None
-    return tiling.name if tiling and tiling.fixed is None else None
+    def in_words(
+        self, loads: list[Load], given: Mapping[str, int], sizes: dict[str, int], warps: int
+    ) -> dict[str, int]:
+        """Triton prefetches a tile only if each thread has four consecutive bytes of it."""
+        wanted = WORD * warps * lanes_of(self.target)
+        for op in loads:
+            name = free_tiling(self.workload.contiguous_axis(op))
+            if name in sizes:
+                shortfall = wanted // byte_size(op.result, self.tiled({**given, **sizes}).size)
+                sizes = sizes | {name: min(sizes[name] * max(shortfall, 1), self.longest[name])}
+        return sizes
+
+    def serial_stages(self, loads: list[Load], tiles: Mapping[str, int]) -> int:
+        tiled = self.tiled(tiles)
+        stage = sum(byte_size(op.result, tiled.size) for op in loads)
+        blocks_each = -(-tiled.blocks // self.target.multiprocessors)
+        stages = min(BYTES_IN_FLIGHT // (stage * blocks_each), _MOST_STREAMING_STAGES)
+        return stages if stages > 2 and capability_of(self.target) else 1

@@ -88,3 +88,16 @@ def test_narrow_vectors_reach_every_element(length, shift):
     a, b, out = a[:, shift : shift + length], b[:16, shift : shift + length], a.new_empty(20, 16)
     triton.load(variant, schedule)(a, b, out)
     assert torch.equal(out, a @ b.T)
+
+
+def test_a_recurrence_with_few_blocks_loads_many_steps_ahead():
+    body = """
+        for n in tc.grid(tc.tiles(N)):
+            state = tc.zeros([n])
+            for t in range(M):
+                state = state * 0.5 + x[t, n]
+                out[t, n] = state
+    """
+    signature, shapes = "x: tc.Tensor[M, N], out: tc.Tensor[M, N]", dict.fromkeys(("x", "out"), (4096, 8192))
+    code = pipelined_ir(*planned(body, signature, dtype=torch.bfloat16, **shapes))
+    assert code.count("async_copy_global_to_local") > 8 and find_hazard(code) is None
