@@ -37,6 +37,8 @@ from tilec.backends.cutedsl.passes.simplify import simplify
 from tilec.backends.cutedsl.passes.specialise_warps import specialise_warps
 from tilec.backends.cutedsl.passes.start_and_exit import start_and_exit
 from tilec.backends.cutedsl.passes.swap_operands import swap_operands
+from tilec.backends.cutedsl.passes.take_turns import take_turns
+from tilec.backends.cutedsl.passes.thread_sums import thread_sums
 from tilec.backends.cutedsl.passes.tile_scheduler import tile_scheduler
 from tilec.backends.cutedsl.passes.two_cta import two_cta
 from tilec.backends.cutedsl.passes.unroll import unroll
@@ -70,6 +72,7 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     epilogue_subtiles,
     # The order of work, and the waits
     delay_dots,
+    thread_sums,
     schedule,
     pingpong,
     allocate_tmem,
@@ -78,6 +81,7 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     # Resources and synchronisation
     allocate_shared,
     barriers,
+    take_turns,
     start_and_exit,
     allocate_registers,
     # Local improvements

@@ -147,6 +147,15 @@ def _collective(group: WarpGroup, op: Reduce | Scan) -> None:
         group.set(op.result, getattr(tile, "sum" if op.kind == "sum" else f"a{op.kind}")(op.dim).to(dtype))
 
 
+@executes(p.ThreadSum)
+def _thread_sum(group: WarpGroup, op: p.ThreadSum) -> None:
+    digits = p.layout_of(op.operand).axes[op.dim][::-1]
+    tile = group.get(op.operand).unflatten(op.dim, [digit.size for digit in digits])
+    for position, digit in enumerate(digits):
+        tile = tile if digit.stride else tile.sum(op.dim + position, keepdim=True, dtype=tile.dtype)
+    group.set(op.result, tile.reshape(p.layout_of(op.result).extents))
+
+
 def product(a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor | None, tf32: bool = False) -> torch.Tensor:
     """In float64, which no setting of torch's makes less exact, and rounded once."""
     if tf32:

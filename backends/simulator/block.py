@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from tilec.backends.cutedsl import plan as p
+from tilec.backends.cutedsl.plan.layout import WARPGROUP
 from tilec.backends.simulator.faults import BARRIER, ILLEGAL, UNFINISHED, fault, require
 from tilec.backends.simulator.ordering import Clock
 from tilec.backends.simulator.warp_group import Pause, Steps, WarpGroup, executes
+
+# What the order barrier is before each step, and after it.
+_TURNS = {"open": ("closed", "free"), "take": ("free", "held"), "pass": ("held", "free"), "close": ("free", "closed")}
 
 
 @executes(p.Identity)
@@ -65,6 +69,21 @@ def use_named_barrier(group: WarpGroup) -> None:
     require(owner is group, BARRIER, f"named barrier {number} is also used by {owner}")
 
 
+@executes(p.Turn)
+def _turn(group: WarpGroup, op: p.Turn) -> None:
+    """The warpgroups take the same steps, so none hangs if those go round in order and nothing waits inside a turn."""
+    warpgroups = group.threads // WARPGROUP
+    require(warpgroups > 1 and group.threads % WARPGROUP == 0, BARRIER, "turns are for two or more whole warpgroups")
+    for number in range(op.barrier, op.barrier + warpgroups):
+        require(0 < number < group.cluster.plan.architecture.named_barriers, BARRIER, f"no named barrier {number}")
+        is_taken = any(role.barrier and 0 <= number - role.barrier < role.copies for role in group.cluster.plan.roles)
+        owner = group.cluster.named_barriers.setdefault((group.block.number, number), group)
+        require(owner is group and not is_taken, BARRIER, f"named barrier {number} has another use")
+    before, after = _TURNS[op.step]
+    require(group.turn == before, BARRIER, f'the order barrier is {group.turn}, and cannot "{op.step}" a turn')
+    group.turn = after
+
+
 @executes(p.GridDependencyWait)
 def _wait_for_previous(group: WarpGroup, op: p.GridDependencyWait) -> None:
     group.follows_previous = True
@@ -78,8 +97,10 @@ def _launch_dependents(group: WarpGroup, op: p.LaunchDependents) -> None:
     group.block.signalled_dependents = True
 
 
-def check_dependent_launch(groups: list[WarpGroup]) -> None:
+def check_exit(groups: list[WarpGroup]) -> None:
     """Of the warp groups of one block, at its exit."""
+    if any(group.turn != "closed" for group in groups):
+        raise fault(UNFINISHED, "a block exits with an arrival left at its order barrier")
     if not any(group.follows_previous for group in groups):
         raise fault(UNFINISHED, "a block exits before the previous kernel, which the next one would then overlap")
     if groups[0].cluster.plan.options.overlap_launch and not groups[0].block.signalled_dependents:

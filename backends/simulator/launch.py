@@ -13,7 +13,7 @@ from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.verifier import hardware_problems
 from tilec.backends.simulator import movement  # noqa: F401 (it registers handlers)
 from tilec.backends.simulator.asynchronous import check_finished
-from tilec.backends.simulator.block import check_dependent_launch, reallocate_registers
+from tilec.backends.simulator.block import check_exit, reallocate_registers
 from tilec.backends.simulator.faults import DEADLOCK, ILLEGAL, UNFINISHED, Fault, fault
 from tilec.backends.simulator.ordering import Clock
 from tilec.backends.simulator.tcgen05 import check_freed
@@ -116,7 +116,7 @@ def _check_exit(cluster: Cluster) -> None:
     for block in cluster.blocks:
         groups = [group for group in cluster.groups if group.block is block]
         known = _knowledge(groups)
-        check_dependent_launch(groups)
+        check_exit(groups)
         check_freed(block, known)
         for barrier, (moment, op) in block.incoming.items():
             if not known.knows(moment):

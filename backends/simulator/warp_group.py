@@ -18,8 +18,9 @@ import torch
 from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.layout import WARP, Layout
+from tilec.backends.cutedsl.plan.operations import is_scalar_arithmetic
 from tilec.backends.cutedsl.plan.registers import launch_registers
-from tilec.backends.simulator.faults import EARLY_READ, describe, fault, require
+from tilec.backends.simulator.faults import BARRIER, EARLY_READ, describe, fault, require
 from tilec.backends.simulator.onchip import Log, SharedMemory, Touch
 from tilec.backends.simulator.ordering import Barrier, Clock, Moment
 from tilec.backends.simulator.tensors import GlobalMemory, Region
@@ -139,6 +140,7 @@ class WarpGroup:
         self.unfenced: list[Touch] = []
         self.copies: list[tuple[Touch, Callable[[], object]]] = []  # by `cp.async`, since the last commit
         self.dots: list[Running] = []
+        self.turn = "closed"  # its warpgroups' order barrier, which may also be "free" or "held"
         self.stores: dict[Touch, bool] = {}  # the TMA stores that are not yet waited for, and whether each is over
         # For tcgen05 and cluster launch control:
         self.tensor_clock = Clock()  # as at the last "after" fence
@@ -178,6 +180,8 @@ class WarpGroup:
             self.step += 1
             if op.location.line:
                 self.location = op.location
+            if self.turn == "held" and not (isinstance(op, (p.Mma, p.Turn)) or is_scalar_arithmetic(op)):
+                raise fault(BARRIER, f"{describe(op)} runs in a warpgroup's turn, which is only for starting dots")
             if steps := HANDLERS[type(op)](self, op):
                 yield from steps
 

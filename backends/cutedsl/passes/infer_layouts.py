@@ -230,12 +230,23 @@ class LayoutInference:
 
     def merge(self, merged: tuple[Value, ...], *sources: tuple[Value, ...]) -> list[Layout]:
         """The results of a loop or a branch have one layout each, which all that is yielded for them must have."""
-        layouts = [self.anchors.get(value) or (self.wanted.get(value) or [self.natural(value)])[0] for value in merged]
+        layouts = [
+            self.anchors.get(value) or self.summed(last) or (self.wanted.get(value) or [self.natural(value)])[0]
+            for value, last in zip(merged, sources[-1], strict=True)
+        ]
         for value, layout, *either in zip(merged, layouts, *sources, strict=True):
             self.settle(value, layout)
             for source in either:
                 self.want(source, layout)
         return layouts
+
+    def summed(self, value: Value) -> Layout | None:
+        """The layout of a sum that is added into `value`. A running total keeps it until its loop ends."""
+        op = self.defined.get(value)
+        for term in op.operands if isinstance(op, Map) and op.function == "add" else ():
+            if isinstance(sum_ := self.defined.get(term), Reduce) and term.shape:
+                return self.natural(sum_.operand).without(sum_.dim)
+        return None
 
     def demand(self, op: Op) -> None:
         match op:

@@ -12,15 +12,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import MaskTail, Plan, layout_of
+from tilec.backends.cutedsl.plan import ClearShared, MaskTail, Plan, ProxyFence, Sync, layout_of
 from tilec.backends.cutedsl.plan.rewriting import copy_of
-from tilec.ir import Block, Const, For, Map, Op, Value
+from tilec.ir import Block, Const, For, If, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
 
 
 def peel(plan: Plan) -> Plan:
-    return plan.with_compute(expand(plan.compute.body, lambda op: _peeled(op) if isinstance(op, For) else (op,)))
+    return plan.with_compute(expand(plan.compute.body, lambda op: (peeled(op) if isinstance(op, For) else ()) or (op,)))
 
 
 def _counts(loop: For) -> set[Value]:
@@ -40,21 +40,25 @@ def _counts(loop: For) -> set[Value]:
     return found
 
 
-def _peeled(loop: For) -> Block:
+def peeled(loop: For) -> Block:
+    """Some scalars, the loop over the full tiles and the one over the last. Nothing, if there is no mask to save."""
     each, inner, counts = loop.range, list(walk(loop.body)), _counts(loop)
     if not each.axis or any(isinstance(op, For) for op in inner):
-        return (loop,)
+        return ()
     size = each.axis.capacity
     masks = [op for op in inner if isinstance(op, MaskTail) and op.count in counts]
     needless = {op for op in masks if layout_of(op.result).extents[op.dim] == size}
     if not any(len(op.result.shape) > 1 for op in needless):
-        return (loop,)
+        return ()
 
     def unmasked(op: Op) -> Block:
         if isinstance(op, MaskTail) and op in needless:
             return (Map(op.result, "cast", (op.operand,), location=op.location),)
         if isinstance(op, Map) and op.result in counts:  # so that the guards of its accesses fold away too
             return (Const(op.result, size, location=op.location),)
+        match op:
+            case If(then=(ClearShared(view=view, dim=dim, count=count), ProxyFence(), Sync())) if count in counts:
+                return () if view.buffer.extents[view.dims[dim]] == size else (op,)
         return (op,)
 
     builder = Builder(loop.location)
@@ -62,4 +66,6 @@ def _peeled(loop: For) -> Block:
     rounded_down = builder.map("mul", builder.map("udiv", length, size), size)
     whole = builder.map("add", each.start, rounded_down, name="full_tiles_stop")
     full = copy_of(replace(loop, range=replace(each, stop=whole), body=expand(loop.body, unmasked)))
-    return (*builder.finish(), full, replace(loop, range=replace(each, start=whole), initial=full.results))
+    masked = expand(loop.body, lambda op: (replace(op, is_short=True) if op in needless else op,))  # type: ignore[call-arg]
+    last = replace(loop, range=replace(each, start=whole), initial=full.results, body=masked)
+    return (*builder.finish(), full, last)

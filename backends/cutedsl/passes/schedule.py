@@ -27,6 +27,7 @@ from tilec.backends.cutedsl.plan import (
     Pipeline,
     Plan,
     StoreShared,
+    ThreadSum,
     View,
     buffers_of,
 )
@@ -40,14 +41,14 @@ SINKING: tuple[type[Op], ...] = (Const, Map, Iota, Arrange, MaskTail, LoadShared
 def schedule(plan: Plan) -> Plan:
     body = plan.compute.body
     # Reducing early frees registers for the dots. With no dots, it is better to have all loads in flight first.
-    sinking = SINKING if any(isinstance(op, Mma) for op in walk(body)) else (*SINKING, Reduce, Scan)
-    body = _sink(body, sinking)
+    sinking = SINKING if any(isinstance(op, Mma) for op in walk(body)) else (*SINKING, Reduce, Scan, ThreadSum)
+    body = sink(body, sinking)
     # A late release needs a second stage, and `allocate_tmem` needs each dot to finish in its own iteration.
     may_run_on = plan.options.stages != 1 and not plan.uses_tmem
     return plan.with_compute(_Scheduler(body, may_run_on).block(body))
 
 
-def _sink(block: Block, sinking: tuple[type[Op], ...]) -> Block:
+def sink(block: Block, sinking: tuple[type[Op], ...]) -> Block:
     position = {op: number for number, op in enumerate(block)}
     waiting: dict[Value, Op] = {}
     ordered: list[Op] = []
@@ -61,7 +62,7 @@ def _sink(block: Block, sinking: tuple[type[Op], ...]) -> Block:
                 needed.append(earlier)
                 frontier += uses(earlier)
         ordered += sorted(needed, key=position.__getitem__)
-        ordered.append(map_blocks(op, lambda inner: _sink(inner, sinking)))
+        ordered.append(map_blocks(op, lambda inner: sink(inner, sinking)))
     return (*ordered, *waiting.values())
 
 

@@ -6,6 +6,9 @@
 
 The blocks of a cluster take neighbouring iterations along the axis that lets them share most by multicast. If that
 axis does not divide, a spare block repeats the last iteration with its stores switched off.
+
+If a loop gets longer or shorter along the grid's last axis, as under a causal mask, a persistent block takes that
+axis's tiles in pairs, one from each end. All pairs are then about as much work.
 """
 
 from __future__ import annotations
@@ -50,6 +53,9 @@ class _Scheduler:
         if self.cluster > 1:
             rounded_up = self.host.map("add", self.counts[self.along], self.cluster - 1)
             self.radices[self.along] = self.host.map("udiv", rounded_up, self.cluster, name="clusters")
+        is_plain_order = self.cluster == 1 and (plan.options.group or 1) == 1
+        is_strided = plan.options.persistent and not (plan.architecture.cluster_launch_control and plan.uses_tmem)
+        self.in_pairs = bool(is_strided and is_plain_order and _is_triangular(plan))
         self.items = self.host.const(1, I32)
         for radix in self.radices:
             self.items = self.host.map("mul", self.items, radix, name="items")
@@ -70,8 +76,9 @@ class _Scheduler:
             body = (WorkLoop((), items, (), (), self.work_on(items.index), (), location=plan.grid.location),)
         else:
             resident = plan.variant.target.multiprocessors * plan.resident // self.cluster
-            workers = self.host.map("minimum", self.items, resident, name="workers")
-            body = (self.strided_loop(workers),)
+            shares = self.host.map("udiv", self.host.map("add", self.items, 1), 2) if self.in_pairs else self.items
+            workers = self.host.map("minimum", shares, resident, name="workers")
+            body = (self.paired_loop(workers) if self.in_pairs else self.strided_loop(workers),)
         blocks = self.host.map("mul", workers, self.cluster, name="blocks")
         plan = replace(plan.with_compute(self.head.finish() + body), host=self.host.finish(), blocks=blocks)
         if self.cluster > 1:
@@ -89,14 +96,34 @@ class _Scheduler:
     def strided_loop(self, workers: Value) -> For:
         head, wave = self.head, Value(I32, name="wave")
         item = self.each_item.map("add", self.worker, self.each_item.map("mul", wave, workers), name="item")
-        rounded_up = head.map("add", head.map("sub", self.items, self.worker), head.map("sub", workers, 1))
-        rounded_up = head.map("maximum", rounded_up, 0)  # a spare packed CTA has no item
-        waves = Range(wave, head.const(0, I32), head.map("udiv", rounded_up, workers, name="waves"))
+        waves = Range(wave, head.const(0, I32), self.share_of(self.items, workers))
         return For((), waves, (), (), self.work_on(item), (), location=self.plan.grid.location)
+
+    def paired_loop(self, workers: Value) -> For:
+        """The block takes items `2 * pair` and `2 * pair + 1` of every `workers`th pair."""
+        head, build, wave = self.head, self.each_item, Value(I32, name="wave")
+        pair = build.map("add", self.worker, build.map("mul", build.map("udiv", wave, 2), workers), name="pair")
+        item = build.map("add", build.map("mul", pair, 2), build.map("and", wave, 1), name="item")
+        odd = self.host.map("udiv", self.items, 2)
+        even = self.host.map("sub", self.items, odd)
+        count = head.map("add", self.share_of(even, workers), self.share_of(odd, workers), name="waves")
+        waves = Range(wave, head.const(0, I32), count)
+        return For((), waves, (), (), self.work_on(item), (), location=self.plan.grid.location)
+
+    def share_of(self, count: Value, workers: Value) -> Value:
+        """How many of `count` things this block gets, if they are dealt out in order."""
+        head = self.head
+        rounded_up = head.map("add", head.map("sub", count, self.worker), head.map("sub", workers, 1))
+        rounded_up = head.map("maximum", rounded_up, 0)  # a spare packed CTA has no item
+        return head.map("udiv", rounded_up, workers, name="waves")
 
     def work_on(self, item: Value) -> Block:
         builder, body, along = self.each_item, self.plan.compute.body, self.along
         positions = self.positions(item)
+        if self.in_pairs:  # 0, 1, 2, 3, ... become the first, the last, the second, the last but one, ...
+            inwards, is_odd = builder.map("udiv", positions[-1], 2), builder.map("and", positions[-1], 1)
+            mirrored = builder.map("sub", builder.map("sub", self.counts[-1], 1), inwards)
+            positions[-1] = builder.map("where", builder.map("eq", is_odd, 1), mirrored, inwards)
         if self.rank:
             first = builder.map("mul", positions[along], self.cluster)
             wanted = builder.map("add", first, self.rank, name=f"{self.ranges[along].index.name}_wanted")
@@ -143,6 +170,14 @@ class _Scheduler:
             return op
         rank = self.rank if op.result in self.multicast else None
         return replace(op, rank=rank, real=tuple(map(real.get, op.result.shape)))
+
+
+def _is_triangular(plan: Plan) -> bool:
+    """Whether one end of a loop moves with the tiles of the grid's last axis, and the other does not."""
+    last, body = plan.grid.ranges[-1:], plan.compute.body
+    moving = Dataflow(body).dependents(each.index for each in last if each.axis)
+    loops = [op.range for op in body if isinstance(op, For)]
+    return any((each.start in moving) != (each.stop in moving) for each in loops)
 
 
 def _stores_only_if(active: Value, body: Block) -> Block:

@@ -58,7 +58,9 @@ from tilec.backends.cutedsl.plan.operations import (
     StoreShared,
     Subtile,
     Sync,
+    ThreadSum,
     TileOrder,
+    Turn,
 )
 from tilec.backends.cutedsl.plan.pipelines import (
     Advance,
@@ -148,6 +150,7 @@ __all__ = [
     "Subtile",
     "Sync",
     "TensorMap",
+    "ThreadSum",
     "TileOrder",
     "TiledMma",
     "TmaLoad",
@@ -158,6 +161,7 @@ __all__ = [
     "TmemFence",
     "Transfer",
     "TryCancel",
+    "Turn",
     "Umma",
     "UmmaCommit",
     "View",

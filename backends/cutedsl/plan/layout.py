@@ -63,6 +63,11 @@ class Layout:
     def without(self, dim: int) -> Layout:
         return Layout(self.axes[:dim] + self.axes[dim + 1 :])
 
+    def by_thread(self, dim: int) -> Layout:
+        """With one element along `dim` for each thread that holds a part of it."""
+        threads = digits(*(digit for digit in self.axes[dim] if digit.stride))
+        return Layout((*self.axes[:dim], threads, *self.axes[dim + 1 :]))
+
     def run(self, dim: int) -> int:
         """How many consecutive elements along `dim` one thread holds."""
         axis = self.axes[dim]

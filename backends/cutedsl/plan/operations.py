@@ -126,6 +126,20 @@ class Sync(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Turn(Op):
+    """A step of the order barrier by which a role's warpgroups take the tensor cores one after another.
+
+    Warpgroup `g` may "take" its turn at named barrier `barrier + g` once the one before it has come there to "pass"
+    its own. To "open" gives the first warpgroup a turn, and to "close" uses up the one that is left at the end.
+    A warpgroup that has its turn must wait for nothing, as the others may be held up behind it.
+    """
+
+    step: Literal["open", "take", "pass", "close"]
+    barrier: int
+    ordered = True
+
+
+@dataclass(frozen=True, eq=False)
 class ProxyFence(Op):
     """`fence.proxy.async`: orders this thread's accesses to shared memory before those of TMA and the tensor cores."""
 
@@ -220,6 +234,7 @@ class MaskTail(Op):
     dim: int
     count: Value
     fill: int | float
+    is_short: bool = False  # the tile is known not to be full, so nothing branches round the mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,6 +248,15 @@ class Subtile(Op):
     operand: Value
     dim: int
     first: int
+
+
+@dataclass(frozen=True, eq=False)
+class ThreadSum(Op):
+    """Each thread's sum of its own elements along `dim`. The result has one element there for each such thread."""
+
+    result: Value
+    operand: Value
+    dim: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from tilec.backends.cutedsl.plan.memory import layout_of
 from tilec.backends.cutedsl.plan.operations import Mma
 from tilec.backends.cutedsl.plan.structure import Plan, Role
 from tilec.backends.cutedsl.targets import Architecture
-from tilec.ir import Arrange, Block, For, Op, Value
+from tilec.ir import Arrange, Block, For, If, Op, Value
 from tilec.ir.walk import blocks, free_values, results, walk
 from tilec.schedule import GridSchedule
 
@@ -36,7 +36,10 @@ def register_pressure(body: Block) -> int:
         for op in reversed(block):
             inputs = set(free_values((op,)))
             live = live - set(results(op))
-            if blocks(op) or isinstance(op, Mma) or not results(op):
+            if isinstance(op, If):  # only one side runs, so neither keeps the other's inputs
+                sides = ((op.then, op.then_yields), (op.otherwise, op.otherwise_yields))
+                most = max(most, size((*live, *inputs)), *(peak(side, live | set(ends)) for side, ends in sides))
+            elif blocks(op) or isinstance(op, Mma) or not results(op):
                 across = live | (inputs - _overwritten(op))
                 yields = {*getattr(op, "yields", ()), *_carried_operands(op)}
                 most = max(most, size((*across, *results(op))), *(peak(inner, across | yields) for inner in blocks(op)))

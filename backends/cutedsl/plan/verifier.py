@@ -157,6 +157,8 @@ def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:
             yield op.operand, of(op.result)
         case p.Subtile():
             yield op.operand, of(op.result).resized(op.dim, of(op.operand).extents[op.dim])
+        case p.ThreadSum():
+            yield op.result, of(op.operand).by_thread(op.dim)
         case Reduce():
             yield op.result, of(op.operand).without(op.dim)
         case Fold():

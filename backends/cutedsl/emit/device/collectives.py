@@ -61,6 +61,18 @@ def assert_once(warp_group: WarpGroup, condition: Scalar, text: str) -> None:
         cf.assert_(typed(condition).ir_value(), text)
 
 
+def order_barrier(step: str, first: int, warp_group: WarpGroup) -> None:
+    """Each warpgroup has a named barrier, from `first` on. It waits there, and the warpgroup before it arrives."""
+    group, last = warp_group.warp >> 2, warp_group.threads // 128 - 1
+    if step == "take":
+        cute.arch.barrier(barrier_id=group + first, number_of_threads=256)
+    elif step == "pass":
+        cute.arch.barrier_arrive(barrier_id=choose(group == last, first, group + (first + 1)), number_of_threads=256)
+    else:
+        with when(group == (last if step == "open" else 0)):
+            (cute.arch.barrier_arrive if step == "open" else cute.arch.barrier)(barrier_id=first, number_of_threads=256)
+
+
 def shuffle(mode: str, x: Scalar, lanes: Scalar) -> Scalar:
     """With `cute.arch.shuffle_sync`, some kernels get other machine code, which reads special registers more often."""
     text = f"shfl.sync.{mode}.b32 $0, $1, $2, {0 if mode == 'up' else 31}, 0xffffffff;"
@@ -100,6 +112,11 @@ def tree(function: Callable[[Scalar, Scalar], Scalar], parts: list[Any]) -> Any:
     for i, part in enumerate(parts[len(chains) :]):
         chains[i % len(chains)] = each(function, chains[i % len(chains)], part)
     return chains[0] if len(chains) == 1 else tree(function, chains)
+
+
+def thread_sum(x: Tile, dim: int) -> Any:
+    parts = np.split(x.registers, x.registers.shape[dim], dim)
+    return from_array(tree(lambda a, b: typed(a) + b, parts))
 
 
 def reduce(kind: str, x: Tile, dim: int, layout: Layout, warp_group: WarpGroup, scratch: Scalar = None) -> Any:

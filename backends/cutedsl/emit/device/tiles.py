@@ -211,6 +211,15 @@ def mask_tail(x: Tile, dim: int, count: Scalar, fill: Scalar, layout: Layout, th
     return value(result)  # type: ignore[no-any-return]
 
 
+def mask_short(x: Tile, dim: int, count: Scalar, fill: Scalar, layout: Layout, thread: Scalar) -> Tile:
+    """`mask_tail` with no branch, where the two sides' copies of the tile would double its registers."""
+    sample = typed(x.registers.flat[0])
+    left = typed(count) - thread_index(layout[dim], thread)
+    real = Tile((left > index for index in register_indices(layout[dim])), fragment_shape((layout[dim],)))
+    filler = convert(fill, sample.dtype if isinstance(sample, Half) else type(sample))
+    return where(arrange(real, (dim,), layout), x, filler)  # type: ignore[no-any-return]
+
+
 def log_one_plus(x: Scalar) -> Scalar:
     """log(1 + x) as 2 atanh(s) near zero, where the hardware logarithm has only absolute accuracy."""
     s = x * instruction("rcp.approx.ftz.f32", x + 2.0)

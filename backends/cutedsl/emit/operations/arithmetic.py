@@ -78,13 +78,19 @@ def arrange(op: Arrange, printer: Printer) -> str:
 @spell.register
 def mask_tail(op: p.MaskTail, printer: Printer) -> str:
     operand, count, fill = printer.text(op.operand), printer.text(op.count), constant(op.fill, op.result.dtype)
-    return call("mask_tail", operand, op.dim, count, fill, printer.layout(op.result), "warp_group.thread")
+    function = "mask_short" if op.is_short else "mask_tail"
+    return call(function, operand, op.dim, count, fill, printer.layout(op.result), "warp_group.thread")
 
 
 @spell.register
 def reduce(op: Reduce, printer: Printer) -> str:
     operand, layout = printer.text(op.operand), printer.layout(op.operand)
     return call("reduce", repr(op.kind), operand, op.dim, layout, "warp_group", scratch=_scratch(op, printer))
+
+
+@spell.register
+def thread_sum(op: p.ThreadSum, printer: Printer) -> str:
+    return call("thread_sum", printer.text(op.operand), op.dim)
 
 
 @spell.register

@@ -25,5 +25,10 @@ for _kind in _WITHOUT_OPERANDS:
 
 
 @spell.register
+def turn(op: p.Turn, printer: Printer) -> str:
+    return f"order_barrier({op.step!r}, {op.barrier}, warp_group)"
+
+
+@spell.register
 def block_sync(op: p.BlockSync, printer: Printer) -> str:
     return "sync_cluster()" if op.cluster else "cute.arch.sync_threads()"
