@@ -110,6 +110,10 @@ def test_a_serial_loop_starts_many_loads_at_once(rows):
     plan.check()
 
 
+def test_a_serial_loop_over_large_tiles_is_not_unrolled():
+    assert len(loop("recurrence", "n=2048 warps=1", N=4096).ops(For)) == 1
+
+
 def test_a_join_of_halves_stays_in_registers():
     plan = loop("swapped", "m=32 warps=4")
     assert not plan.ops(p.StoreShared)

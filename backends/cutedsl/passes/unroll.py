@@ -18,11 +18,11 @@ from tilec.backends.cutedsl.plan import LoadGlobal, Plan, Sync, buffers_of
 from tilec.backends.cutedsl.plan.registers import registers_of
 from tilec.ir import Block, Fold, For, Op, Range, Reduce, Scan, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import definitions, expand, walk
+from tilec.ir.walk import definitions, expand, results, walk
 from tilec.passes.rebuild import rebuild
 
 LEAST_FACTOR, MOST_FACTOR = 4, 32
-MOST_OPERATIONS = 1024  # in the unrolled body
+MOST_INSTRUCTIONS = 1024  # in the unrolled body, at one for each register of each result
 
 
 def unroll(plan: Plan) -> Plan:
@@ -47,7 +47,8 @@ def _factor(loop: For, stale: set[Value], plan: Plan) -> int:
     if not registers:
         return 1
     longest = plan.bounds.interval(loop.range.stop).high - plan.bounds.interval(loop.range.start).low
-    most = max(1, min(MOST_FACTOR, MOST_REGISTERS // registers, MOST_OPERATIONS // len(ops), longest))
+    instructions = sum(registers_of(value) for op in ops for value in results(op))
+    most = max(1, min(MOST_FACTOR, MOST_REGISTERS // registers, MOST_INSTRUCTIONS // instructions, longest))
     return 1 << most.bit_length() - 1
 
 
@@ -70,6 +71,6 @@ def _unrolled(loop: For, factor: int) -> Block:
 
         body, yields = rebuild((loop.body, loop.yields), renamed)
         inner.ops += body
-    results = tuple(replace(value) for value in loop.results)
-    batched = For(results, batch, loop.initial, carried, inner.finish(), yields, location=loop.location)
-    return (*outer.finish(), batched, replace(loop, range=replace(each, start=whole), initial=results))
+    reached = tuple(replace(value) for value in loop.results)
+    batched = For(reached, batch, loop.initial, carried, inner.finish(), yields, location=loop.location)
+    return (*outer.finish(), batched, replace(loop, range=replace(each, start=whole), initial=reached))
