@@ -52,7 +52,7 @@ class Summary:
     threads: int  # of a block
     shared_bytes: int
     persistent_blocks: int | None
-    resources: Resources | None  # None if the backend's compiler is not installed
+    resources: Resources | None  # None if the backend cannot compile here
     prediction: Prediction | None  # None for a grid with no dots, which both backends stream alike
     losses: Sequence[Loss]
     loads_ahead: bool = False  # whether a loop's loads are issued before their iteration
@@ -158,7 +158,7 @@ def _counted(count: int, noun: str) -> str:
 def _memory(summary: Summary) -> str:
     shared, found = f"{summary.shared_bytes / 1024:.0f} KiB of shared memory", summary.resources
     if found is None:
-        return f"registers and spills unknown, as the backend's compiler is not installed; {shared}"
+        return f"registers and spills unknown, as the backend cannot compile here; {shared}"
     roles = f" (by role: {', '.join(map(str, summary.role_registers))})" if summary.role_registers else ""
     spills = f"{found.spilled} bytes spilled" if found.spilled else "no spills"
     return f"{found.registers} registers a thread{roles}, {spills}; {shared}"

@@ -19,7 +19,7 @@ from tilec.backends.triton.explain import explain
 from tilec.backends.triton.module import write_module
 from tilec.backends.triton.schedule import alternatives, candidates, choose_fitting, running_grids
 from tilec.backends.triton.summary import summarise
-from tilec.backends.triton.targets import triton_version
+from tilec.backends.triton.targets import can_compile, triton_version
 from tilec.errors import BackendError
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
@@ -59,7 +59,7 @@ def choose_schedule(variant: Variant, sizes: Mapping[str, int], pinned: Schedule
         compiled = (compile_launch(module, module.launches[at], target) for at in positions)
         return all(kernel.metadata.shared <= target.shared_bytes for kernel in compiled)
 
-    return choose_fitting(variant, sizes, pinned, fits if tool_version() else lambda *_: True)
+    return choose_fitting(variant, sizes, pinned, fits if can_compile() else lambda *_: True)
 
 
 def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule) -> Schedule:
@@ -70,7 +70,7 @@ def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, s
         launch = next(each for each in module.launches if each.plan.grid.position == position)
         return resources_of(checked_binary(module, launch, variant.target)).spilled
 
-    for position in running_grids(variant, sizes) if tool_version() else ():
+    for position in running_grids(variant, sizes) if can_compile() else ():
         others = partial(alternatives, variant, sizes, pinned, schedule, position)
         schedule = least_spilling(schedule, partial(spilled_by, position), others)
     return schedule

@@ -12,7 +12,7 @@ from tilec.backends.triton.module import write_module
 from tilec.backends.triton.operands import Await
 from tilec.backends.triton.plan import Plan
 from tilec.backends.triton.schedule import predictions
-from tilec.backends.triton.targets import lanes_of, triton_version
+from tilec.backends.triton.targets import can_compile, lanes_of
 from tilec.ir import F32, Dot, For, Load
 from tilec.ir.walk import walk
 from tilec.passes import lower
@@ -27,7 +27,7 @@ def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) ->
     for launch, work in zip(module.launches, launch_workloads(variant, lower(variant, schedule), sizes), strict=True):
         plan, resources = launch.plan, None
         shared_bytes = plan.survey.shared_bytes(plan.size, plan.stages, plan.resident is not None).likely
-        if work.runs and triton_version():
+        if work.runs and can_compile():
             from tilec.backends.triton.compiler import binary_of, compile_launch
 
             kernel = compile_launch(module, launch, variant.target)

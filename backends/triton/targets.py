@@ -17,6 +17,11 @@ def triton_version() -> str | None:
     return str(importlib.import_module("triton").__version__) if importlib.util.find_spec("triton") else None
 
 
+def can_compile() -> bool:
+    """Under TRITON_INTERPRET, Triton makes every kernel a Python function."""
+    return bool(triton_version()) and not importlib.import_module("triton").knobs.runtime.interpret
+
+
 def capability_of(target: Target) -> int:
     """90 for sm_90a, and 0 for an AMD GPU."""
     return int(target.arch[3:].rstrip("af")) if target.arch.startswith("sm_") else 0

@@ -75,7 +75,8 @@ def _variants(call: Call, target: Target, pinned: str | None) -> Iterator[tuple[
     in_words = {name: replace(each, alignment=1) for name, each in variant.storage.items() if each.alignment == WORD}
     if in_words:
         general = replace(variant, storage={**variant.storage, **in_words})
-        yield general, compile_cache.choose_schedule(BACKEND, general, call.sizes, read_schedule(call.program, pinned))
+        given = read_schedule(call.program, pinned)
+        yield general, compile_cache.choose_schedule(BACKEND, general, call.sizes, given, assembles=True)
 
 
 def _write_variant(call: Call, variant: Variant, schedule: Schedule, folder: Path) -> dict[str, object]:
