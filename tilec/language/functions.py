@@ -20,9 +20,8 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 def _builtin(function: AnyFunction) -> AnyFunction:
     builtin = Builtin(function.__name__)
-    vars(builtin).update(
-        __name__=function.__name__, __doc__=function.__doc__, __signature__=inspect.signature(function)
-    )
+    # An export's loader knows a function by its `__name__`, and its manifest says "tc.silu".
+    vars(builtin).update(__name__=repr(builtin), __doc__=function.__doc__, __signature__=inspect.signature(function))
     return cast(AnyFunction, builtin)
 
 
