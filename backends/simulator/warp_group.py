@@ -158,10 +158,11 @@ class WarpGroup:
 
     @cached_property
     def _elected(self) -> set[Op]:
-        warps = [op.result for op in walk(self.role.body) if isinstance(op, p.Identity) and op.of == "warp"]
+        body = (*self.cluster.plan.prologue, *self.role.body)  # the test moves to the prologue if that makes it too
+        warps = [op.result for op in walk(body) if isinstance(op, p.Identity) and op.of == "warp"]
         if not warps:
             return set()
-        dataflow = Dataflow(self.role.body)
+        dataflow = Dataflow(body)
         tests = dataflow.dependents(warps)
         return {op for op, conditions in dataflow.control.items() if tests.intersection(conditions)}
 

@@ -27,6 +27,7 @@ def read_options():
     add("--only", help="these programs instead, such as 3,17,L4")
     add("--dtype", help="of every program's dots and most of its tensors, such as e4m3")
     add("--empty", action="store_true", help="give every program a dimension of size 0")
+    add("--extended", action="store_true", help="also use folds, reshapes, quantised loads, atomics and ragged grids")
     add("--backward", action="store_true", help="derive each program's gradient, and try that instead")
     add("--backends", default="interpreter,triton,simulator")
     add("--workers", type=int, help="child processes, by default one a core; 0 runs in this one")
@@ -49,7 +50,8 @@ def program_names(options):
 
 
 def source_of(options, name):
-    return numbered(options.seed, int(name.removeprefix("L")), options.dtype, options.empty, name.startswith("L"))
+    number, large = int(name.removeprefix("L")), name.startswith("L")
+    return numbered(options.seed, number, options.dtype, options.empty, large, options.extended and not large)
 
 
 def results(options, cases):

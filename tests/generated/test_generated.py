@@ -60,6 +60,14 @@ def test_triton_is_right(number):
     check(numbered(0, number), "triton")
 
 
+@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize(
+    "backend", ["simulator", pytest.param("triton", marks=ON_GPU), pytest.param("cutedsl", marks=pytest.mark.gpu)]
+)
+def test_extended_programs_are_right(backend, number):
+    check(numbered(0, number, extended=True), backend)
+
+
 @pytest.mark.parametrize("number", range(4))
 @pytest.mark.parametrize("backend", ["simulator", pytest.param("triton", marks=ON_GPU)])
 def test_eight_bit_programs_are_right(backend, number):

@@ -8,6 +8,7 @@ from random import Random
 
 import torch
 
+from tests.generated.extended import write_extended_program
 from tests.generated.gradients import derivation_verdict, without_side_effects
 from tests.generated.large import judge_large, write_large_program
 from tests.generated.programs import write_program
@@ -47,7 +48,9 @@ class Result:
     seconds: float = 0.0
 
 
-def numbered(seed, number, dtype=None, empty=False, large=False):
+def numbered(seed, number, dtype=None, empty=False, large=False, extended=False):
+    if extended:
+        return write_extended_program(Random(f"{seed}/extended/{number}"), dtype)
     if large:
         return write_large_program(Random(f"{seed}/large/{number}"), dtype)
     return write_program(Random(f"{seed}/{number}"), dtype, empty)

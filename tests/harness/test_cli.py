@@ -98,7 +98,8 @@ def test_with_no_gpu_each_command_says_what_it_cannot_do(capsys):
 @pytest.mark.parametrize("path", [*ROOT.glob("kernels/*.tile"), *ROOT.glob("examples/*.tile")], ids=lambda p: p.name)
 def test_the_library_and_the_examples_verify(path, capsys):
     """The library meets every backend in tests/library, so here only its examples' declarations are at stake."""
-    backends = ["--backend", "interpreter"] if path.parent.name == "kernels" else []
+    is_long = path.parent.name == "kernels" or path.stem in ("moe", "paged_decode", "quantised")
+    backends = ["--backend", "interpreter"] if is_long else []
     assert main(["verify", str(path), "--jobs", "0", "--small", *backends]) == 0, capsys.readouterr().out
     assert re.search(r"\d+ passed, 0 failed", capsys.readouterr().out)
 

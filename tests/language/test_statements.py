@@ -40,6 +40,18 @@ def test_a_loop_around_grids_carries_and_allocates_nothing(line, message):
         kernel(f"total = 0\nfor i in range(M):\n    {line}", "x: tc.Tensor[M]")(torch.ones(3))
 
 
+def test_a_loop_around_grids_has_no_derived_gradient():
+    body = """
+        out = tc.zeros([M])
+        for i in range(M):
+            for m in tc.grid(tc.tiles(M)):
+                out[m] += x[m]
+        return out
+    """
+    with pytest.raises(tilec.TilecError, match="launches grids in a run-time loop"):
+        kernel(body, "x: tc.Tensor[M]")(torch.ones(3, requires_grad=True)).sum().backward()
+
+
 CHECKED = """
     for m in tc.grid(tc.tiles(M, size=4)):
         assert x[m] > 0, "100% positive"

@@ -17,7 +17,22 @@ from tilec.autodiff.rescaling import settle_rescaled_sums
 from tilec.autodiff.reverse import REPLAY, Reversal, reverse, without_steering
 from tilec.autodiff.sums import accumulate, store_plainly, sum_in_blocks
 from tilec.errors import Location
-from tilec.ir import Block, Dimension, DType, Empty, For, Grid, Load, Program, Require, Store, Tensor, TileSize, Value
+from tilec.ir import (
+    Block,
+    Dimension,
+    DType,
+    Empty,
+    For,
+    Grid,
+    Load,
+    LoopIndex,
+    Program,
+    Require,
+    Store,
+    Tensor,
+    TileSize,
+    Value,
+)
 from tilec.ir.builder import Builder
 from tilec.ir.walk import accessed, expand, free_values, results, uses, walk, written
 
@@ -111,6 +126,9 @@ def _check_interface(program: Program) -> None:
         if isinstance(op, Store) and op.tensor in program.parameters:
             message = f"{program.name} writes its argument `{op.tensor.name}`, so no gradient can flow through it"
             raise NotDifferentiable(message, op.location, "store to a new tensor, and return that")
+        if isinstance(op, LoopIndex):
+            message = f"{program.name} launches grids in a run-time loop, whose gradient is not derived"
+            raise NotDifferentiable(message, op.location, "make the loop's bounds tc.Const, so that it unrolls")
     inputs = {result: uses(op) for op in program.body for result in results(op)}
     for op in program.body:
         if isinstance(op, Empty) and op.tensor in program.returned and op.tensor.dtype.kind == "float":

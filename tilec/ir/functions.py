@@ -147,6 +147,13 @@ _DEFINITIONS = (
     ),
     # Only passes make this too: both operands fit in 32 bits without a sign, so one instruction multiplies them.
     Function("umul", 2, INT, torch.mul, "{0} * {1}", "{0} * {1}", "umul({0}, {1})", commutes=True, keeps_zero=True),
+    # And this. ptxas would not join the two operations if both had a constant.
+    Function(
+        "and_xor", 3, INT, lambda a, b, c: a & b ^ c,
+        python="{0} & {1} ^ {2}",
+        triton="({0} & {1}) ^ {2}",
+        cutedsl="and_xor({0}, {1}, {2})",
+    ),
     # C's exact remainder, which has the sign of the dividend. torch's gives NaN if the quotient overflows its dtype.
     Function(
         "fmod", 2, FLOAT, lambda a, b: torch.fmod(a.double(), b.double()).to(a.dtype),

@@ -52,14 +52,14 @@ def values_in(dtype: DType) -> int:
 
 def unpacked(cx: Context, words: Tile, places: Any, packed: DType) -> Any:
     """The value at each place of `words`, counted from the low bits."""
-    code = apply(cx, "and", apply(cx, "shr", words, apply(cx, "mul", places, PACKED_BITS)), 15)
-    if packed == I4:
-        return apply(cx, "sub", apply(cx, "xor", code, 8), 8)
+    lowest = apply(cx, "shr", words, apply(cx, "mul", places, PACKED_BITS))
     if packed != E2M1:
-        return code
+        code = apply(cx, "and", lowest, 15)
+        return apply(cx, "sub", apply(cx, "xor", code, 8), 8) if packed == I4 else code
     # Moves the sign to bit 31, and the rest to the low end of an f32's exponent and the top of its fraction.
     # What remains is the difference of the two biases.
-    bits = apply(cx, "and", apply(cx, "mul", code, 1 << 28 | 1 << 22), 1 << 31 | 7 << 22)
+    highest = cast(cx, apply(cx, "shl", lowest, 28), I32)
+    bits = apply(cx, "and", apply(cx, "shr", highest, 6), -(1 << 31) | 7 << 22)
     return apply(cx, "mul", bitcast(cx, cast(cx, bits, I32), F32), 2.0**126)
 
 

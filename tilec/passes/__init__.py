@@ -17,6 +17,7 @@ from tilec.passes.simplify import simplify
 from tilec.passes.softmax import fold_scales
 from tilec.passes.specialise import specialise, tilings
 from tilec.passes.split import split
+from tilec.passes.unpack import convert_fields
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Variant
 
@@ -53,6 +54,7 @@ def lower(variant: Variant, schedule: Schedule, peels: bool = False) -> Program:
         ("fold_scales", fold_scales),
         ("mask", mask),
         ("peel_short_tiles", lambda program: peel_short_tiles(program, variant.wide) if peels else program),
+        ("unpack", convert_fields),
         ("narrow", lambda program: narrow(program, variant.wide)),
         ("simplify", simplify),  # `mask` and `narrow` leave behind what they replaced, and a cast at each use
     )

@@ -11,6 +11,7 @@ iterations in rotation.
 from __future__ import annotations
 
 from dataclasses import replace
+from math import prod
 
 from tilec.analysis.dataflow import Dataflow, read_after_write
 from tilec.backends.cutedsl.passes.specialise_warps import PRODUCER_WARPS
@@ -36,6 +37,7 @@ from tilec.ir.walk import blocks, results, users, uses, walk
 
 LEAST_STAGES = 3
 LONGEST_VECTOR = 256
+MOST_SCALES = 1024
 
 
 def vector_warps(plan: Plan) -> Plan:
@@ -68,7 +70,7 @@ class _Vectors:
             ahead: dict[Value, Op] = {}
             for op in loop.body:
                 made = results(op)
-                loads_vector = isinstance(op, LoadGlobal) and len(op.result.shape) == 1
+                loads_vector = isinstance(op, LoadGlobal) and bool(op.result.shape)
                 if made and not blocks(op) and made[0] not in tied and (loads_vector or ahead.keys() & uses(op)):
                     ahead[made[0]] = op
             inside = set(ahead.values())
@@ -77,12 +79,8 @@ class _Vectors:
                 self.hand_over(ahead, handed_over)
 
     def tied_to_compute(self, body: Block) -> set[Value]:
-        dataflow, geometry = Dataflow(body), self.plan.geometry
-        seeds = [
-            value
-            for value in dataflow.inputs
-            if len(value.shape) > 1 or any(extent > LONGEST_VECTOR for extent in geometry.extents(value.shape))
-        ]
+        dataflow = Dataflow(body)
+        seeds = [value for value in dataflow.inputs if not self.fits_a_warp(value)]
         for op in walk(body):
             if isinstance(op, (For, If, Window)):
                 seeds += [value for value in results(op) if value.shape]
@@ -90,6 +88,13 @@ class _Vectors:
             if isinstance(op, For) and any(isinstance(inner, Dot) for inner in walk(op.body)):
                 seeds += op.carried
         return dataflow.dependents([*seeds, *read_after_write(body)])
+
+    def fits_a_warp(self, value: Value) -> bool:
+        """A vector does, and so do the few scales that each row of a tile repeats, which are too narrow for TMA."""
+        elements = prod(self.plan.geometry.extents(value.shape))
+        if len(value.shape) == 2 and any(axis.groups for axis in value.shape):
+            return elements <= MOST_SCALES
+        return len(value.shape) < 2 and elements <= LONGEST_VECTOR
 
     def hand_over(self, ahead: dict[Value, Op], handed_over: list[Value]) -> None:
         # Each stage belongs to one warp. Warps that shared a stage could mistake each other's phase for their own.
@@ -101,7 +106,7 @@ class _Vectors:
         views = {}
         for value in handed_over:
             buffer = Buffer(value.name, value.dtype, self.plan.geometry.extents(value.shape), pipeline=pipeline)
-            views[value] = View(buffer, (0,) * len(value.shape), step.stage)
+            views[value] = View(buffer, tuple(range(len(value.shape))), step.stage)
         for value, op in ahead.items():
             fetch = (LoadShared(value, views[value], location=op.location),) if value in views else ()
             self.handovers[op] = Handover((), (step, *fetch) if op is ops[0] else fetch)
