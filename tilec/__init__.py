@@ -81,6 +81,7 @@ from tilec.language.surface import (
 )
 
 if TYPE_CHECKING:
+    from tilec.harness.precompile import precompile
     from tilec.harness.tune import tune
     from tilec.runtime import use_backend, use_schedule
     from tilec.runtime.kernel import Kernel, kernel, load
@@ -151,6 +152,7 @@ __all__ = [
     "min",
     "minimum",
     "ragged",
+    "precompile",
     "rand",
     "reduce",
     "require",
@@ -183,6 +185,7 @@ _LAZY = {
     "Schedule": "tilec.schedule",
     "kernel": "tilec.runtime.kernel",
     "load": "tilec.runtime.kernel",
+    "precompile": "tilec.harness.precompile",
     "tune": "tilec.harness.tune",
     "use_backend": "tilec.runtime",
     "use_schedule": "tilec.runtime",

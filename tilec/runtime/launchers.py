@@ -5,8 +5,8 @@ from __future__ import annotations
 import difflib
 import logging
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from tilec.errors import BackendError, ScheduleError
 from tilec.interpreter import check_host, interpret
 from tilec.ir import Grid, Program
 from tilec.passes import tilings
-from tilec.runtime import compile_cache, stored
+from tilec.runtime import compile_cache, precompiled, stored
 from tilec.runtime.arguments import Call
 from tilec.runtime.devices import target_of, why_unavailable
 from tilec.schedule import Schedule, format_schedule, parse_schedule
@@ -27,6 +27,9 @@ INTERPRETER_TILE = 128
 
 log = logging.getLogger("tilec")
 
+Interceptor = Callable[[Call, str, Schedule | str | None], Callable[..., Any]]
+
+_interceptors: list[Interceptor] = []
 _loaded: dict[object, Callable[..., Any]] = {}
 
 
@@ -40,6 +43,8 @@ def launcher(call: Call, backend: str, pinned: Schedule | str | None = None) -> 
     """Compiles if need be. A pinned schedule comes first, then a stored one, then the cost model's."""
     if reason := why_unavailable(backend, call.device):
         raise BackendError(f"the {backend} backend cannot run {call.definition.name}: {reason}")
+    if _interceptors:
+        return Launcher(_interceptors[-1](call, backend, pinned), Schedule())
     if backend == "interpreter":
         return _interpreted(call, read_schedule(call.program, pinned))
     with on_device(call.device):
@@ -57,17 +62,36 @@ def plan(
 ) -> tuple[Variant, Schedule]:
     """What a backend is to compile for this call. It needs no device. Code for a GPU `assembles`, to avoid spills."""
     variant = describe(call.program, call.arguments, target)
+    schedule = precompiled.nearest(backend, variant, pinned, call.sizes)
+    if schedule is None:
+        sizes, schedule, is_complete = starting_point(call, backend, variant, pinned)
+        if not is_complete:
+            schedule = compile_cache.choose_schedule(backend, variant, sizes, schedule, assembles=assembles)
+    check_host(call.program, call.arguments, schedule.tiles)
+    return variant, schedule
+
+
+def starting_point(
+    call: Call, backend: str, variant: Variant, pinned: Schedule | str | None
+) -> tuple[Mapping[str, int], Schedule, bool]:
+    """The sizes to choose a schedule for, what is given of it, and whether that is a whole stored schedule."""
     schedule = None if pinned else _stored_schedule(call, backend, variant)
     sizes = call.sizes
     if schedule is None and not pinned:
         sizes = compile_cache.serving_sizes(backend, variant, sizes, stored.neighbours(call, backend, variant))
         if stored.lookup(call, backend, variant) is None:
             schedule = _stored_schedule(replace(call, sizes=sizes), backend, variant)
-    if schedule is None:
-        given = read_schedule(call.program, pinned)
-        schedule = compile_cache.choose_schedule(backend, variant, sizes, given, assembles=assembles)
-    check_host(call.program, call.arguments, schedule.tiles)
-    return variant, schedule
+    return (sizes, read_schedule(call.program, pinned), False) if schedule is None else (sizes, schedule, True)
+
+
+@contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Inside, a call that would be compiled runs what `interceptor(call, backend, pinned)` gives."""
+    _interceptors.append(interceptor)
+    try:
+        yield
+    finally:
+        _interceptors.pop()
 
 
 def read_schedule(program: Program, pinned: Schedule | str | None) -> Schedule:
