@@ -17,7 +17,7 @@ kda_prefill = tc.load(Path(__file__).with_name("kda_prefill.tile")).kda_prefill
 # The keywords of other libraries' functions of these names that would change the result, and their neutral values.
 _UNSUPPORTED_IN_DECODE: dict[str, object] = {
     # SGLang's
-    **dict.fromkeys(["lower_bound", "ring_indices", "u_states_buffer", "k_states_buffer", "g_states_buffer"]),
+    **dict.fromkeys(["lower_bound", "ring_indices"]),
     **dict.fromkeys(["replayssm_rawv", "replayssm_rawk", "replayssm_g", "replayssm_beta"]),
     **dict.fromkeys(["cache_ring", "match_cutedsl_decode", "round_beta_to_input_dtype"], False),
     # vLLM's
@@ -65,6 +65,9 @@ def fused_sigmoid_gating_delta_rule_update(
     intermediate_state_indices: torch.Tensor | None = None,
     cache_steps: int | None = None,
     retrieve_parent_token: torch.Tensor | None = None,
+    u_states_buffer: torch.Tensor | None = None,
+    k_states_buffer: torch.Tensor | None = None,
+    g_states_buffer: torch.Tensor | None = None,
     **keywords: object,
 ) -> torch.Tensor:
     """Advances each sequence's state in the pool `[slots, HV, V, K]`, with SGLang's arguments.
@@ -72,7 +75,8 @@ def fused_sigmoid_gating_delta_rule_update(
     A negative index is padding: its output is zero and nothing is stored. For speculative decoding,
     `intermediate_states_buffer` `[rows, steps, HV, V, K]` gets the state after each token, in the row
     that `intermediate_state_indices` names (by default, the sequence's number). Its shape makes
-    `cache_steps` redundant.
+    `cache_steps` redundant. The `u_`, `k_` and `g_states_buffer` get, in the same way, the value, the key and the
+    logarithm of the decay with which each token updated the state.
     """
     if keywords:
         check_keywords(fused_sigmoid_gating_delta_rule_update, keywords, _UNSUPPORTED_IN_DECODE)
@@ -80,6 +84,8 @@ def fused_sigmoid_gating_delta_rule_update(
         raise NotImplementedError(
             "per-channel gates (is_kda) and draft trees (retrieve_parent_token) are not supported"
         )
+    if not (u_states_buffer is None) == (k_states_buffer is None) == (g_states_buffer is None):
+        raise tc.ArgumentError("u_states_buffer, k_states_buffer and g_states_buffer must be given together")
     if a.ndim == 3:
         a = a.flatten(0, 1)
     if b.ndim == 3:
@@ -89,7 +95,7 @@ def fused_sigmoid_gating_delta_rule_update(
     out = _kernels.gdn_decode(
         q, k, v, a, b, A_log, dt_bias, initial_state_source, initial_state_indices, scale, cu_seqlens,
         intermediate_states_buffer, intermediate_state_indices, softplus_beta, softplus_threshold,
-        bool(use_qk_l2norm_in_kernel), not disable_state_update,
+        bool(use_qk_l2norm_in_kernel), not disable_state_update, u_states_buffer, k_states_buffer, g_states_buffer,
     )  # fmt: skip
     # With no sequence at all, the grid is empty, so the kernel has not cleared the padding tokens.
     return out if initial_state_indices.numel() else out.zero_()

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import tilec
 from tests.library.calls import assert_close, check_decode, decode_arguments
 from tilec import kernels
 
@@ -81,3 +82,16 @@ def test_draft_trees_are_refused():
         kernels.fused_sigmoid_gating_delta_rule_update(
             **decode_arguments("cpu"), retrieve_parent_token=torch.zeros(3, 1)
         )
+
+
+def test_a_chain_of_drafts_can_be_replayed_from_its_tuples(device):
+    shapes = {"u_states_buffer": [48], "k_states_buffer": [32], "g_states_buffer": []}
+    buffers = {name: torch.zeros(3, 2, 4, *shape, device=device) for name, shape in shapes.items()}
+    arguments = decode_arguments(device, steps=2)
+    pool, slots = arguments["initial_state_source"], arguments["initial_state_indices"].long()
+    state = pool[slots]
+    with tilec.use_schedule("j=16"):
+        kernels.fused_sigmoid_gating_delta_rule_update(**arguments, **buffers)
+    for u, k, g in zip(*(buffer.unbind(1) for buffer in buffers.values())):
+        state = state * g.exp()[..., None, None] + u[..., None] * k[..., None, :]
+    assert_close(state, pool[slots])

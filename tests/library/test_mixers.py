@@ -10,6 +10,7 @@ import tilec
 from tests.library.calls import assert_close
 from tilec import kernels
 from tilec.kernels import mixers, reference, segments
+from tilec.kernels.delta_rule import gdn_prefill
 
 POOLS = ("conv_states", "states")
 
@@ -164,6 +165,20 @@ def test_kda_with_its_gates_in_the_kernel():
     check_kda(kda_arguments("cpu", 1.0, A_log=torch.randn(2), lower_bound=-1.0, **gates))
     arguments = kda_arguments("cpu", -1.0, use_qk_l2norm_in_kernel=False, scale=0.3)
     check_kda(arguments | {"k": arguments["k"] / 6})
+
+
+def test_a_snapshot_is_the_state_before_a_chunk(device):
+    arguments = kda_arguments(device, -0.1, length=140)
+    inputs = [arguments[name] for name in ("q", "k", "v")] + [arguments["g"][..., 0], arguments["beta"]]
+    states, snapshots = torch.zeros(2, 2, 2, 32, 32, device=device)
+    bounds, chunks = torch.tensor([0, 70, 140], device=device), torch.tensor([-1, 1], device=device)
+    gdn_prefill(
+        *inputs, 1.0, None, bounds, keep_final=False, states=states, snapshots=snapshots, snapshot_chunks=chunks
+    )
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True, "state_v_first": True}
+    _, expected = reference.chunk_gated_delta_rule(*(each[:, 70:134] for each in inputs), **options)
+    assert_close(snapshots[1:], expected, torch.bfloat16)
+    assert not snapshots[0].any()
 
 
 def test_segments_keep_a_history_that_never_decays(monkeypatch):
