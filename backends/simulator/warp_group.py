@@ -181,7 +181,7 @@ class WarpGroup:
             self.step += 1
             if op.location.line:
                 self.location = op.location
-            if self.turn == "held" and not (isinstance(op, (p.Mma, p.Turn)) or is_scalar_arithmetic(op)):
+            if self.turn == "held" and not (isinstance(op, (p.Mma, p.MmaWait, p.Turn)) or is_scalar_arithmetic(op)):
                 raise fault(BARRIER, f"{describe(op)} runs in a warpgroup's turn, which is only for starting dots")
             if steps := HANDLERS[type(op)](self, op):
                 yield from steps

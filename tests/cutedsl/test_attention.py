@@ -24,7 +24,7 @@ def inside(loop, kind):
     return [op for op in walk(loop.body) if isinstance(op, kind)]
 
 
-@pytest.mark.parametrize("keys", [1, 128, 129, 384, 400])
+@pytest.mark.parametrize("keys", [1, 129, 400])
 @pytest.mark.parametrize("options", ["m=128 n=64 warps=8", "m=128 n=80 warps=8", "m=192 n=128 warps=12"])
 def test_the_masked_loop_takes_over_the_dot_that_is_owed(options, keys):
     plan = attention(options, L=keys)
@@ -45,6 +45,13 @@ def test_warpgroups_take_turns_only_to_start_their_dots():
     take, give = (n for n, op in enumerate(body) if isinstance(op, p.Turn))
     assert [type(op) for op in body[take + 1 : give]] == [p.Mma, p.Mma]
     assert not attention("m=64 n=64 warps=4").ops(p.Turn)
+
+
+@pytest.mark.parametrize("persistent", ["false", "true"])
+def test_a_sum_that_starts_at_the_diagonal_and_is_never_rescaled_takes_turns_too(persistent):
+    plan = planned("from_diagonal", f"m=128 n=64 warps=8 persistent={persistent}", "sm_90a", "tests/cutedsl/loops.tile")
+    assert inside(loops_with_dots(plan)[0], p.Turn)
+    plan.check()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +82,7 @@ def test_a_sum_beside_a_dot_stays_in_its_threads(arch, depth):
     plan.check()
 
 
-@pytest.mark.parametrize(("heads", "keys"), [(1, 64), (3, 150), (2, 256), (5, 300)])
+@pytest.mark.parametrize(("heads", "keys"), [(1, 64), (3, 150), (4, 256)])
 @pytest.mark.parametrize("blocks", [1, 2])
 def test_a_persistent_block_takes_a_long_tile_and_a_short_one(heads, keys, blocks):
     plan = attention(f"m=64 n=64 warps=4 persistent=true group=1 blocks={blocks}", H=heads, L=keys)

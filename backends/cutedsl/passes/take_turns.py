@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import AcrossWarps, Advance, ConsumerWait, Mma, Plan, Sync, Turn
+from tilec.backends.cutedsl.plan import AcrossWarps, Advance, ConsumerWait, Mma, MmaWait, Plan, Sync, Turn
 from tilec.backends.cutedsl.plan.operations import is_scalar_arithmetic
 from tilec.ir import Block, For, Op
 from tilec.ir.walk import expand, walk
@@ -39,9 +39,10 @@ def _in_turns(loop: For, barrier: int) -> For:
     if len(dots) < 2 or any(isinstance(op, (Sync, AcrossWarps)) for op in walk(body)):
         return loop
     before, batch, after = body[: dots[0]], body[dots[0] : dots[-1] + 1], body[dots[-1] + 1 :]
-    last, others = batch[-1], [op for op in batch if not isinstance(op, Mma)]
+    issuing = [op for op in batch if isinstance(op, Mma) or (isinstance(op, MmaWait) and not op.frees)]
+    last, others = batch[-1], [op for op in batch if op not in issuing]
     is_delayed = isinstance(last, Mma) and not set(loop.carried).isdisjoint((last.a, last.b))
     if not is_delayed or not all(isinstance(op, (Advance, ConsumerWait)) or is_scalar_arithmetic(op) for op in others):
         return loop
-    turn = (Turn("take", barrier), *(op for op in batch if isinstance(op, Mma)), Turn("pass", barrier))
+    turn = (Turn("take", barrier), *issuing, Turn("pass", barrier))
     return replace(loop, body=(*before, *others, *turn, *after))

@@ -131,7 +131,7 @@ class Turn(Op):
 
     Warpgroup `g` may "take" its turn at named barrier `barrier + g` once the one before it has come there to "pass"
     its own. To "open" gives the first warpgroup a turn, and to "close" uses up the one that is left at the end.
-    A warpgroup that has its turn must wait for nothing, as the others may be held up behind it.
+    A warpgroup that has its turn must wait for no other, as those may be held up behind it.
     """
 
     step: Literal["open", "take", "pass", "close"]
