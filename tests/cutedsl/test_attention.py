@@ -1,11 +1,14 @@
 """What makes a loop of two chained dots with a running softmax fast, each in the simulator."""
 
+from collections import Counter
+
 import pytest
 
 from tests.cutedsl.compiled import disassemble, scheduled
 from tests.simulator.plans import planned
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.simulator import faults
+from tilec.backends.simulator import MULTIPROCESSORS, faults
+from tilec.backends.simulator.warp_group import HANDLERS
 from tilec.ir import For, Reduce
 from tilec.ir.walk import walk
 
@@ -44,7 +47,8 @@ def test_warpgroups_take_turns_only_to_start_their_dots():
     body = loops_with_dots(attention())[0].body
     take, give = (n for n, op in enumerate(body) if isinstance(op, p.Turn))
     assert [type(op) for op in body[take + 1 : give]] == [p.Mma, p.Mma]
-    assert not attention("m=64 n=64 warps=4").ops(p.Turn)
+    assert attention(D=128).ops(p.Turn)
+    assert not attention("m=64 n=64 warps=4").ops(p.Turn) and not attention(D=256).ops(p.Turn)
 
 
 @pytest.mark.parametrize("persistent", ["false", "true"])
@@ -82,12 +86,34 @@ def test_a_sum_beside_a_dot_stays_in_its_threads(arch, depth):
     plan.check()
 
 
-@pytest.mark.parametrize(("heads", "keys"), [(1, 64), (3, 150), (4, 256)])
+@pytest.mark.parametrize(("heads", "keys"), [(1, 64), (3, 150)])
 @pytest.mark.parametrize("blocks", [1, 2])
 def test_a_persistent_block_takes_a_long_tile_and_a_short_one(heads, keys, blocks):
     plan = attention(f"m=64 n=64 warps=4 persistent=true group=1 blocks={blocks}", H=heads, L=keys)
     assert "pair = " in plan.source
     plan.check()
+
+
+@pytest.mark.parametrize("tiles", [4, 5])
+def test_persistent_blocks_get_equal_work(tiles, monkeypatch):
+    keys, load = Counter(), HANDLERS[p.TmaLoad]
+
+    def counted(group, op):
+        keys[group.block.number] += 1
+        return load(group, op)
+
+    monkeypatch.setitem(HANDLERS, p.TmaLoad, counted)
+    attention("m=64 n=64 warps=4 persistent=true group=1 blocks=1", H=2 * MULTIPROCESSORS, L=64 * tiles).check()
+    assert len(keys) == MULTIPROCESSORS and len(set(keys.values())) == 1
+
+
+def test_results_are_staged_over_finished_operands_if_shared_memory_is_full():
+    plan = attention("m=128 n=80 warps=8 stages=2 persistent=false", D=256, L=240)
+    assert plan.ops(p.TmaStore) and not plan.plans[0].losses
+    plan.check()
+    first = next(op for op in plan.plans[0].compute.body if isinstance(op, p.Sync))
+    assert plan.without("compute", p.Sync, lambda op: op is first).fault()
+    assert not attention("m=128 n=80 warps=8 stages=2 persistent=true", D=256).ops(p.TmaStore)
 
 
 def test_the_delayed_dot_compiles_without_spills_or_serialising():

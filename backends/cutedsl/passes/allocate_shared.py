@@ -76,10 +76,13 @@ def _lay_out(buffers: list[Buffer], stages: dict[Pipeline, int], lifetimes: Life
     stage_bytes = _round_up(max((buffer.bytes for buffer in staged), default=0), LARGEST_ALIGNMENT)
     strides |= dict.fromkeys(staged, stage_bytes)
     staging_end = max((stage_bytes * stages[buffer.pipeline] for buffer in staged if buffer.pipeline), default=0)
+    overlays = any(pipeline.overlays for pipeline in stages)
+    start = 0 if overlays else staging_end
 
-    scratch = _place_scratch([buffer for buffer in buffers if not buffer.pipeline], lifetimes, staging_end)
-    offsets = dict.fromkeys(staged, 0) | scratch
-    end = max((offset + buffer.bytes for buffer, offset in scratch.items()), default=staging_end)
+    scratch = _place_scratch([buffer for buffer in buffers if not buffer.pipeline], lifetimes, start)
+    end = max((offset + buffer.bytes for buffer, offset in scratch.items()), default=start)
+    staging_start = _round_up(end, LARGEST_ALIGNMENT) if overlays else 0
+    offsets = dict.fromkeys(staged, staging_start) | scratch
     private_bytes = _round_up(end, LARGEST_ALIGNMENT) if copies > 1 else 0
     end += private_bytes * (copies - 1)
 
@@ -87,6 +90,7 @@ def _lay_out(buffers: list[Buffer], stages: dict[Pipeline, int], lifetimes: Life
         if buffer.pipeline and not buffer.private:
             offsets[buffer] = _round_up(end, buffer.alignment)
             end = offsets[buffer] + strides[buffer] * stages[buffer.pipeline]
+    end = max(end, staging_start + staging_end)
     barriers = {}
     for pipeline in stages:
         if pipeline.has_barriers:

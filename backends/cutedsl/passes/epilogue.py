@@ -7,12 +7,15 @@
 With two stages, one barrier for each subtile is enough: it says both that this stage is full and that the other has
 been read. TMA clips only at the end of the tensor, so the threads copy a tile that ends before that. An accumulator
 of 32-bit elements already fills whole sectors, and is stored directly.
+
+If shared memory is full, a block with no further tile stages its results where its operands were.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from math import gcd, lcm, prod
 
 from tilec.backends.cutedsl.passes.allocate_shared import lay_out_shared
@@ -37,10 +40,11 @@ from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES
 from tilec.backends.cutedsl.plan.layout import Layout
 from tilec.backends.cutedsl.plan.memory import transfer
 from tilec.backends.cutedsl.plan.pipelines import counter
+from tilec.backends.cutedsl.plan.rewriting import shared_pipelines_in
 from tilec.backends.cutedsl.plan.tma import origin_of, tensor_map
 from tilec.backends.summary import Loss
 from tilec.errors import ScheduleError
-from tilec.ir import BOOL, I32, Block, If, Op, Value
+from tilec.ir import BOOL, I32, Block, For, If, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import expand, walk
 from tilec.variant import ALIGNMENT
@@ -64,6 +68,8 @@ def epilogue(plan: Plan) -> Plan:
         return plan
     # Larger subtiles take fewer barriers, but are not worth a stage of a shallow main loop.
     best = max((_staged(plan, staged, size) for size in SUBTILE_BYTES), key=_mainloop_depth)
+    if _mainloop_depth(best) < 0 and _come_last(staged, plan):
+        best = _staged(plan, staged, SUBTILE_BYTES[0], overlays=True)
     if _mainloop_depth(best) < 0 <= _mainloop_depth(plan):
         return plan.with_losses(*(_direct(op, "shared memory has no room for its staging") for op in staged))
     return best
@@ -97,11 +103,23 @@ def _mainloop_depth(plan: Plan) -> int:
         return -1
 
 
-def _staged(plan: Plan, stores: set[StoreGlobal], subtile_bytes: int) -> Plan:
-    staging = counter("staging", 2)
+def _come_last(stores: set[StoreGlobal], plan: Plan) -> bool:
+    """Whether the stores follow every use of a pipeline. Only a loop is sure to keep its reads and waits to itself."""
+    body = plan.compute.body
+    readers = [n for n, op in enumerate(body) if shared_pipelines_in([op])]
+    if plan.options.persistent or plan.uses_tmem or not readers:
+        return False
+    return all(isinstance(body[n], For) for n in readers) and stores <= set(body[readers[-1] :])
+
+
+def _staged(plan: Plan, stores: set[StoreGlobal], subtile_bytes: int, overlays: bool = False) -> Plan:
+    staging = replace(counter("staging", 2), overlays=overlays)
 
     def stage(op: Op) -> Block:
-        return _in_subtiles(op, staging, subtile_bytes, plan) if isinstance(op, StoreGlobal) and op in stores else (op,)
+        if not (isinstance(op, StoreGlobal) and op in stores):
+            return (op,)
+        subtiles = _in_subtiles(op, staging, subtile_bytes, plan)
+        return (Sync(), *subtiles) if overlays else subtiles  # another warp may still be reading its operands
 
     return plan.with_compute((*expand(plan.compute.body, stage), TmaStoreWait())).with_pipelines(staging)
 

@@ -5,7 +5,8 @@
         wait for s;  p = softmax(s)             wait for s;  p = softmax(s)
 
 Left alone, the warpgroups share the tensor cores, finish together, and then all leave them idle. It is done for the
-loops that `delay_dots` has rotated round an earlier dot, unless their warpgroups meet at a barrier anyway.
+loops that `delay_dots` has rotated round an earlier dot, unless their warpgroups meet at a barrier anyway, or
+the dots take so much longer than the arithmetic that one warpgroup's own already cover it.
 """
 
 from __future__ import annotations
@@ -13,9 +14,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.backends.cutedsl.plan import AcrossWarps, Advance, ConsumerWait, Mma, MmaWait, Plan, Sync, Turn
+from tilec.backends.cutedsl.plan.dots import instruction_operands
 from tilec.backends.cutedsl.plan.operations import is_scalar_arithmetic
 from tilec.ir import Block, For, Op
 from tilec.ir.walk import expand, walk
+
+MOST_PRODUCTS = 256  # multiply-adds for each computed element, which take the tensor cores twice as long as its exp
 
 
 def take_turns(plan: Plan) -> Plan:
@@ -44,5 +48,17 @@ def _in_turns(loop: For, barrier: int) -> For:
     is_delayed = isinstance(last, Mma) and not set(loop.carried).isdisjoint((last.a, last.b))
     if not is_delayed or not all(isinstance(op, (Advance, ConsumerWait)) or is_scalar_arithmetic(op) for op in others):
         return loop
+    assert isinstance(last, Mma)
+    if sum(_products(op) for op in batch if isinstance(op, Mma)) > MOST_PRODUCTS * last.tiled.rows * _depth(last):
+        return loop
     turn = (Turn("take", barrier), *issuing, Turn("pass", barrier))
     return replace(loop, body=(*before, *others, *turn, *after))
+
+
+def _depth(dot: Mma) -> int:
+    _, b = instruction_operands(dot)
+    return b.buffer.extents[b.dims[0]]
+
+
+def _products(dot: Mma) -> int:
+    return dot.tiled.rows * dot.tiled.columns * _depth(dot)

@@ -120,10 +120,8 @@ class _Scheduler:
     def work_on(self, item: Value) -> Block:
         builder, body, along = self.each_item, self.plan.compute.body, self.along
         positions = self.positions(item)
-        if self.in_pairs:  # 0, 1, 2, 3, ... become the first, the last, the second, the last but one, ...
-            inwards, is_odd = builder.map("udiv", positions[-1], 2), builder.map("and", positions[-1], 1)
-            mirrored = builder.map("sub", builder.map("sub", self.counts[-1], 1), inwards)
-            positions[-1] = builder.map("where", builder.map("eq", is_odd, 1), mirrored, inwards)
+        if self.in_pairs:
+            positions[-1] = self.from_both_ends(item, positions[-1])
         if self.rank:
             first = builder.map("mul", positions[along], self.cluster)
             wanted = builder.map("add", first, self.rank, name=f"{self.ranges[along].index.name}_wanted")
@@ -138,6 +136,18 @@ class _Scheduler:
             builder.emit(Map(each.index, "add", (each.start, distance), location=builder.location))
         real = self.real_counts()
         return builder.finish() + expand(body, lambda op: (self.annotated(op, real),))
+
+    def from_both_ends(self, item: Value, position: Value) -> Value:
+        """Five tiles go as 0 4 1 3 2, and the next five as 2 3 1 4 0, so that the middle ones make a pair too."""
+        build = self.each_item
+        last = build.map("sub", self.counts[-1], 1)
+
+        def mirrored_if_odd(number: Value, tile: Value) -> Value:
+            is_odd = build.map("eq", build.map("and", number, 1), 1)
+            return build.map("where", is_odd, build.map("sub", last, tile), tile)
+
+        rank = mirrored_if_odd(build.map("sub", item, position), position)
+        return mirrored_if_odd(rank, build.map("udiv", rank, 2))
 
     def positions(self, item: Value) -> list[Value]:
         """Along each axis of the grid, in tiles; along the clusters' axis, in clusters."""

@@ -39,6 +39,7 @@ class Pipeline:
     least_stages: int = 1
     most_stages: int = 1
     mainloop: bool = False  # it takes the schedule's `stages`
+    overlays: bool = False  # its stages lie over those of the pipelines with barriers, once all of them are finished
 
     @property
     def has_barriers(self) -> bool:
