@@ -7,7 +7,7 @@ import math
 import torch
 
 import tilec as tc
-from tilec.kernels.gemm_gradients import batched_product, gated_product, matrix_product
+from tilec.kernels.gemm_gradients import batched_product, gated_product, gated_product_apart, matrix_product
 from tilec.kernels.keywords import check_keywords
 
 _ACTIVATIONS = {"silu": tc.silu, "gelu": tc.gelu, "gelu_tanh": tc.gelu_tanh}
@@ -48,6 +48,12 @@ def dual_gemm(
     return with_leading_axes(x, gated_product(as_rows(x), gate_up_weight, find_activation(activation)))
 
 
+def dual_gemm_apart(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, activation: str) -> torch.Tensor:
+    """`dual_gemm` for a switched model, whose two weights stay as they are."""
+    x, gate, up = _autocast(x, gate, up)
+    return with_leading_axes(x, gated_product_apart(as_rows(x), gate, up, find_activation(activation)))
+
+
 def find_activation(name: str) -> object:
     if name not in _ACTIVATIONS:
         raise tc.ArgumentError(f"activation is {name!r}, not one of {', '.join(_ACTIVATIONS)}")
@@ -62,14 +68,13 @@ def with_leading_axes(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return rows if x.ndim == 2 else rows.view(*x.shape[:-1], rows.shape[-1])
 
 
-def _autocast(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _autocast(*operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The operands as torch's own products take them under autocast, which leaves f64 and integers alone."""
-    device = "cuda" if a.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device) or a.device.type != device:
-        return a, b
+    device = "cuda" if operands[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device) or operands[0].device.type != device:
+        return operands
     dtype = torch.get_autocast_dtype(device)
-    a, b = (each.to(dtype) if each.is_floating_point() and each.dtype != torch.float64 else each for each in (a, b))
-    return a, b
+    return tuple(x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands)
 
 
 def _merges(tensor: torch.Tensor, start: int, stop: int) -> bool:

@@ -10,6 +10,7 @@ import tilec as tc
 
 _products = tc.load(Path(__file__).with_name("matmul.tile"))
 _gated = tc.load(Path(__file__).with_name("dual_gemm.tile")).dual_gemm
+_gated_apart = tc.load(Path(__file__).with_name("dual_gemm_apart.tile")).dual_gemm_apart
 _gated_gradients = tc.load(Path(__file__).with_name("dual_gemm_backward.tile")).dual_gemm_backward
 
 Gradients = dict[str, torch.Tensor | None]
@@ -44,6 +45,22 @@ def _gated_backward(
     }
 
 
+def _gated_apart_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    gate_weight: torch.Tensor,
+    up_weight: torch.Tensor,
+    activation: object,
+    *,
+    needs: frozenset[str],
+) -> Gradients:
+    needs |= {"weight"} if needs - {"x"} else set()
+    found = _gated_backward(grad, x, torch.cat([gate_weight, up_weight]), activation, needs=needs)
+    gate, up = (None, None) if found["weight"] is None else found["weight"].tensor_split(2)
+    return {"x": found["x"], "gate_weight": gate, "up_weight": up}
+
+
 matrix_product = _products.matmul.with_backward(_product_backward)
 batched_product = _products.batched_matmul.with_backward(_product_backward)
 gated_product = _gated.with_backward(_gated_backward)
+gated_product_apart = _gated_apart.with_backward(_gated_apart_backward)

@@ -1,4 +1,4 @@
-"""Four layers of real models' widths, run eagerly by transformers: switched to tilec, and on their usual kernels."""
+"""Four layers of real models' widths, run by transformers: switched to tilec, and on their usual kernels."""
 
 from __future__ import annotations
 
@@ -28,19 +28,35 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 
 
 def cases() -> list[Case]:
-    return [case(name, settings, *step) for name, settings in _MODELS.items() for step in ((2, 4096), (16, 1))]
+    models = _MODELS.items()
+    eager = [case(name, settings, *step) for name, settings in models for step in ((2, 4096), (16, 1))]
+    graphs = [case(name, settings, 16, 1, in_graph=True) for name, settings in models]
+    return eager + graphs + [layer_case(name, settings, 2, 4096) for name, settings in list(models)[:2]]
 
 
-def case(name: str, settings: dict[str, Any], batch: int, length: int) -> Case:
-    label, package = _USUAL[settings["model_type"]]
-    return Case(
-        f"{name} decode b={batch}" if length == 1 else f"{name} prefill b={batch} L={length}",
-        partial(_inputs, settings, batch, length),
-        _switched,
-        (Peer(f"with {label}", partial(_usual, package), compile_parts=1 if package == "torch" else 3),),
-        _expected,
-        eager=True,
+def case(name: str, settings: dict[str, Any], batch: int, length: int, in_graph: bool = False) -> Case:
+    step = f"decode b={batch}" if length == 1 else f"prefill b={batch} L={length}"
+    return _case(
+        f"{name} {step}{' in a graph' * in_graph}", settings, partial(_inputs, settings, batch, length), in_graph
     )
+
+
+def layer_case(name: str, settings: dict[str, Any], batch: int, length: int) -> Case:
+    """The first recurrent layer alone, with its projections."""
+    make = partial(_layer_inputs, settings, batch, length)
+    return _case(f"{name} layer's prefill b={batch} L={length}", settings, make, in_graph=True)
+
+
+def _case(name: str, settings: dict[str, Any], make: Callable[[torch.device], Inputs], in_graph: bool) -> Case:
+    label, package = _USUAL[settings["model_type"]]
+    peer = Peer(f"with {label}", partial(_usual, package), compile_parts=1 if package == "torch" else 3)
+    return Case(name, make, _switched, (peer,), _expected, eager=not in_graph)
+
+
+def _layer_inputs(settings: dict[str, Any], batch: int, length: int, device: torch.device) -> Inputs:
+    model = _inputs(settings | {"num_hidden_layers": 1}, batch, length, device)["model"]
+    layer = next(module for module in model.modules() if hasattr(module, "conv1d"))
+    return {"model": layer, "hidden": torch.randn(batch, length, layer.hidden_size, device=device).bfloat16()}
 
 
 def _inputs(settings: dict[str, Any], batch: int, length: int, device: torch.device) -> Inputs:
@@ -50,11 +66,14 @@ def _inputs(settings: dict[str, Any], batch: int, length: int, device: torch.dev
         model = AutoModel.from_config(AutoConfig.for_model(**_COMMON | settings), dtype=torch.bfloat16)
         draw = partial(torch.randint, model.config.vocab_size)
         prompt = draw((batch, _PROMPT)) if length == 1 else None
-        return {"model": model.eval().requires_grad_(False), "prompt": prompt, "tokens": draw((batch, length))}
+        inputs = {"model": model.eval().requires_grad_(False), "prompt": prompt, "tokens": draw((batch, length))}
+    return inputs | dict(model.named_parameters())  # by which the harness sees how much of the L2 a step fills
 
 
 def _step(inputs: Inputs) -> Callable[[], Any]:
     model, past = inputs["model"], {}
+    if "hidden" in inputs:
+        return partial(model, inputs["hidden"])
     if inputs["prompt"] is not None:
         first = model(inputs["prompt"], use_cache=True)
         name = next(name for name in ("cache", "past_key_values", "cache_params") if name in first)

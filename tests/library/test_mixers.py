@@ -181,6 +181,18 @@ def test_a_snapshot_is_the_state_before_a_chunk(device):
     assert not snapshots[0].any()
 
 
+@pytest.mark.parametrize("kind", ["mamba2"])
+def test_a_call_without_pools_has_gradients(kind):
+    arguments = layer(kind, "cpu", 30, pool=0, dtype=torch.float32, cu_seqlens=[0, 2, 19, 27])
+    leaves = [x.requires_grad_() for x in arguments.values() if torch.is_tensor(x) and x.is_floating_point()]
+    weights = torch.randn_like(arguments["z"])
+    ours, theirs = (
+        torch.autograd.grad((mixer(each, arguments) * weights).sum(), leaves) for each in (kernels, reference)
+    )
+    for result, expected in zip(ours, theirs, strict=True):
+        assert_close(result, expected)
+
+
 def test_segments_keep_a_history_that_never_decays(monkeypatch):
     monkeypatch.setattr(segments, "multiprocessors", lambda _: 12)
     monkeypatch.setattr(segments, "_LEAST_DELTA_TOKENS", 0)
