@@ -10,6 +10,7 @@ import torch
 
 import tilec as tc
 from tilec.kernels.delta_rule import gdn_prefill, kda_prefill
+from tilec.kernels.scan import fits_on_chip, halves
 from tilec.kernels.scan_gradients import packed_scan
 from tilec.kernels.segments import delta_span, scan_span
 
@@ -85,11 +86,19 @@ def mamba2_mixer(
     dt_min, dt_max, eps = float(dt_limit[0]), float(dt_limit[1]), float(eps)
     mixed = _convolve(xBC, conv_weight, conv_bias, sequences, token_mask)[None]
     x, B, C = mixed.split([inner, groups * state_size, groups * state_size], dim=2)
-    y = packed_scan(
-        x.unflatten(2, (heads, width)), dt[None], A, B.unflatten(2, (groups, state_size)),
-        C.unflatten(2, (groups, state_size)), D, dt_bias, sequences.cu_seqlens, scan_span(tokens, heads, xBC.device),
-        states, slots, has_initial_state, dt_min, dt_max,
-    )  # fmt: skip
+    x, B, C = x.unflatten(2, (heads, width)), B.unflatten(2, (groups, -1)), C.unflatten(2, (groups, -1))
+    span = scan_span(tokens, heads, xBC.device)
+
+    def scan(x: torch.Tensor, states: torch.Tensor | None) -> Any:
+        bounds = sequences.cu_seqlens
+        return packed_scan(
+            x, dt[None], A, B, C, D, dt_bias, bounds, span, states, slots, has_initial_state, dt_min, dt_max
+        )
+
+    if fits_on_chip(x, B):
+        y = scan(x, states)
+    else:
+        y = torch.cat([scan(*half) for half in zip(halves(x, -1), halves(states, -2))], dim=-1)
     by_group = (norm_groups, norm_width)
     is_real = _real_tokens(sequences.cu_seqlens, tokens, slots)
     y, z = y.view(tokens, *by_group), z.unflatten(1, by_group)

@@ -87,10 +87,9 @@ def mamba_chunk_scan_combined(
             bool(return_final_states), bool(dt_softplus), *dt_limit,
         )  # fmt: skip
 
-    if x.shape[3] * B.shape[3] * x.element_size() <= _STATE_BYTES:
+    if fits_on_chip(x, B):
         return run(x, per_channel, z, initial_states)
-    # A head's channels are independent, so a state that is too large for the chip is scanned in halves.
-    parts = (_halves(x, -1), _halves(per_channel, -1), _halves(z, -1), _halves(initial_states, -2))
+    parts = (halves(x, -1), halves(per_channel, -1), halves(z, -1), halves(initial_states, -2))
     first, second = (run(*half) for half in zip(*parts))
     if not isinstance(first, tuple):
         return torch.cat([first, second], -1)
@@ -132,7 +131,12 @@ def _with_axis(tensor: torch.Tensor | None, rank: int, dim: int) -> Any:
     return tensor.unsqueeze(dim) if tensor is not None and tensor.ndim == rank - 1 else tensor
 
 
-def _halves(tensor: torch.Tensor | None, dim: int) -> Any:
+def fits_on_chip(x: torch.Tensor, B: torch.Tensor) -> bool:
+    """A head's channels are independent, so a state that does not fit is scanned in halves."""
+    return x.shape[3] * B.shape[3] * x.element_size() <= _STATE_BYTES
+
+
+def halves(tensor: torch.Tensor | None, dim: int) -> Any:
     return (None, None) if tensor is None else tensor.tensor_split(2, dim)
 
 

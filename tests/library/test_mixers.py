@@ -76,6 +76,11 @@ def test_a_packed_prefill_in_segments(device, kind, monkeypatch):
     assert not out[152:160].any() and not out[170:].any()
 
 
+def test_a_large_state_is_scanned_in_halves(monkeypatch):
+    monkeypatch.setattr(mixers, "fits_on_chip", lambda *_: False)
+    check(layer("mamba2", "cpu", 9, cu_seqlens=[0, 4, 9], slots=[3, 1]))
+
+
 OPTIONS = [
     ("mamba2", {"dt_limit": (0.03, 0.06), "norm_before_gate": True, "conv_bias": None, "taps": 2}),
     ("mamba2", {"norm_groups": 1, "token_mask": [0, 1, 1, 0, 1]}),
