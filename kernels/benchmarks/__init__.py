@@ -11,6 +11,7 @@ from tilec.harness.bench import Case
 from tilec.kernels.benchmarks import (
     attention,
     delta_rule,
+    derived,
     edits,
     examples,
     experts,
@@ -60,6 +61,7 @@ WORKLOADS: dict[str, Callable[[], list[Case]]] = {
     "memory-bound": examples.memory_bound,
     "fused": fused.cases,
     "fused-other": fused.others,
+    "derived": derived.cases,
     "models": models.cases,
     "overhead": gemm.overhead,
 }

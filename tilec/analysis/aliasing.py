@@ -31,7 +31,10 @@ def written_once(body: Block, bounds: Bounds) -> set[Tensor]:
         """What `index` is the quotient of, if it counts in whole tiles of `loop`, as `t.id` does."""
         op = defined.get(index)
         if loop.axis and isinstance(op, Map) and op.function in ("udiv", "floordiv"):
-            return op.operands[0] if bounds.constant(op.operands[1]) == loop.axis.capacity else None
+            if bounds.constant(op.operands[1]) == loop.axis.capacity:
+                distance = defined.get(op.operands[0])
+                moved = isinstance(distance, Map) and distance.function == "sub" and distance.operands[1] not in varying
+                return distance.operands[0] if isinstance(distance, Map) and moved else op.operands[0]
         return None
 
     def apart(first: Store, second: Store) -> bool:

@@ -16,6 +16,7 @@ from tilec.autodiff.invariance import free_tensors, separate_tilings
 from tilec.autodiff.rescaling import settle_rescaled_sums
 from tilec.autodiff.reverse import REPLAY, Reversal, reverse, without_steering
 from tilec.autodiff.sums import accumulate, store_plainly, sum_in_blocks
+from tilec.autodiff.symbolic import decide_comparisons
 from tilec.errors import Location
 from tilec.ir import (
     Block,
@@ -59,6 +60,7 @@ def derive(program: Program, wanted: Collection[str]) -> Derivation:
     draft = Draft(program)
     draft.returns = program.new_results
     draft.tidy(keep_grids=True)
+    decide_comparisons(draft)
     settle_rescaled_sums(draft, Activity(draft, _named(draft, wanted)))
     draft.tidy(keep_grids=True)
     arguments = _named(draft, wanted)

@@ -59,22 +59,22 @@ def follows_its_tile(facts: Facts, index: Index) -> Range | None:
     return None
 
 
-def is_partition(facts: Facts, each: Range, size: Value | None = None) -> bool:
-    """Whether the ranges that a loop has in different iterations of its parents are disjoint, within `0:size`."""
-    if _ranges_are_apart(facts, each):
+def is_partition(facts: Facts, each: Range, size: Value | None = None, known: Indices = frozenset()) -> bool:
+    """Whether a loop's ranges are disjoint within `0:size`, over the iterations of its parents that are not `known`."""
+    if _ranges_are_apart(facts, each, known):
         return True
     return any(size is None or facts.poly(size) == facts.poly(extent) for extent in stored_extents(facts, each))
 
 
-def _ranges_are_apart(facts: Facts, each: Range) -> bool:
+def _ranges_are_apart(facts: Facts, each: Range, known: Indices) -> bool:
     """Whether each parent in turn moves the range by more than the parents that are left can."""
     start, stop = facts.poly(each.start), facts.poly(each.stop)
-    waiting = [facts.ranges[index] for index in sorted(facts.parents(each), key=facts.position.__getitem__)]
+    waiting = [facts.ranges[index] for index in sorted(facts.parents(each) - known, key=facts.position.__getitem__)]
     for parent in waiting:
         parts = start.linear_in(parent.index)
-        if not parts or facts.parents(parent) or facts.sources(parts[0]):
+        if not parts or not facts.parents(parent) | facts.sources(parts[0]) <= known:
             return False
-        fixed = parts[0] * parent.index + Poly({p: n for p, n in parts[1].terms.items() if facts.on_host(*p)})
+        fixed = parts[0] * parent.index + parts[1] - _changing(facts, parts[1], known)
         start, stop = start - fixed, stop - fixed
         if not facts.at_least_zero(start) or not facts.at_least_zero(parts[0] * facts.step(parent) - stop):
             return False
@@ -123,7 +123,7 @@ def _determined(facts: Facts, index: Index, size: Value, known: Indices) -> Iter
     tile = follows_its_tile(facts, index)
     if tile and tile.index not in known:  # its index then stands for any position in its range
         stop = start + 1
-    unknown = Poly({p: n for p, n in start.terms.items() if not all(facts.sources(atom) <= known for atom in p)})
+    unknown = _changing(facts, start, known)
     for atom in unknown.atoms:
         each = facts.ranges.get(atom) or _numbered(facts, atom, known)
         if not each or each.index in known or not (parts := unknown.linear_in(atom)):
@@ -133,10 +133,15 @@ def _determined(facts: Facts, index: Index, size: Value, known: Indices) -> Iter
         fits = facts.at_least_zero(lower) and facts.at_least_zero(stride - lower - (stop - start))
         if not fits or not facts.sources(stride) <= known:
             continue
-        if start == Poly.of(each.index) and is_partition(facts, each, size) and (each is tile or not each.axis):
+        if start == Poly.of(each.index) and is_partition(facts, each, size, known) and (each is tile or not each.axis):
             yield from (each.index, *facts.parents(each))
         elif each is not tile or facts.sources(each.start) <= known:
             yield each.index
+
+
+def _changing(facts: Facts, poly: Poly, known: Indices) -> Poly:
+    """The terms that change with a range that is not known."""
+    return Poly({p: n for p, n in poly.terms.items() if not all(facts.sources(atom) <= known for atom in p)})
 
 
 def _numbered(facts: Facts, atom: Value, known: Indices) -> Range | None:

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tilec.analysis.dataflow import closure
 from tilec.autodiff.draft import Draft
 from tilec.ir import I64, Axis, Block, Const, For, Grid, If, Load, Map, Op, Range, TileSize, Value
-from tilec.ir.walk import blocks, defines, definitions, free_values, ranges, results, uses, walk, written
+from tilec.ir.walk import blocks, defines, definitions, expand, free_values, ranges, results, uses, walk, written
 
 Indices = frozenset[Value]  # of ranges
 Path = tuple[tuple[For | If, int], ...]  # the loops and branches around an operation, each with the block's number
 
+_ORDERS = {"ge": (1, 0), "gt": (1, 1), "le": (-1, 0), "lt": (-1, 1)}  # each holds if sign * (a - b) >= gap
 _MOST_CHOICES, _MOST_STEPS, _MOST_TERMS = 6, 12, 32
 
 
@@ -211,3 +212,21 @@ class Facts:
             signs = (self._is_natural(self.poly(operand)) for operand in op.operands)
             return any(signs) if op.function == "maximum" else all(signs)
         return isinstance(op, TileSize) or any(atom is each.value for each in self.draft.program.dimensions)
+
+
+def decide_comparisons(draft: Draft) -> None:
+    """Folds the comparisons that ranges settle. The host then knows a bound like `where(i >= 0, T, 0)`."""
+    for position, grid in enumerate(draft.grids):
+        facts = Facts(draft, grid)
+
+        def decided(op: Op, facts: Facts = facts) -> list[Op]:
+            if not isinstance(op, Map) or op.function not in _ORDERS or op.result.shape or op.operands[0].dtype != I64:
+                return [op]
+            sign, gap = _ORDERS[op.function]
+            margin = (facts.poly(op.operands[0]) - facts.poly(op.operands[1])) * sign - gap
+            for holds, claim in ((True, margin), (False, margin * -1 - 1)):
+                if facts.at_least_zero(claim):
+                    return [Const(op.result, holds, location=op.location)]
+            return [op]
+
+        draft.grids[position] = replace(grid, body=expand(grid.body, decided))

@@ -24,7 +24,7 @@ from tilec.backends.plain import LIVE_TILES, VARIATIONS, plain_schedule
 from tilec.backends.spills import Alternative, spill_slowdown
 from tilec.errors import ScheduleError
 from tilec.ir import Grid, Program
-from tilec.passes import lower, options_of
+from tilec.passes import lower, options_of, tilings
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Storage, Target, Variant
 
@@ -138,7 +138,8 @@ def _with(schedule: Schedule, position: int, choice: _Choice) -> Schedule:
 
 def _complete(variant: Variant, works: list[DotWorkload], pinned: Schedule, largest: int) -> Schedule:
     schedule = pinned
-    for position, work in sorted(enumerate(works), key=lambda pair: not pair[1].dots):
+    # Grids may share a tiling, and then the one with the most dots sizes it.
+    for position, work in sorted(enumerate(works), key=lambda pair: -len(pair[1].dots)):
         offers = _offers(work, schedule.tiles, pinned.grid(position), largest)
         schedule = _best_planned(variant, schedule, position, offers)
     return replace(schedule, tiles=filled(variant.program, schedule.tiles))
@@ -241,8 +242,18 @@ def _best_planned(variant: Variant, base: Schedule, position: int, offers: Itera
     raise errors[-1]
 
 
+def _with_one_grid(program: Program, position: int) -> Program:
+    """The other grids are emptied, so that a search does not lower them all again for each candidate."""
+    kept = [op for op in program.body if isinstance(op, Grid)][position]
+    body = (replace(op, body=()) if isinstance(op, Grid) and op is not kept else op for op in program.body)
+    return replace(program, body=tuple(body))
+
+
 def _excess_registers(variant: Variant, position: int, schedule: Schedule) -> int:
-    program = lower(variant, replace(schedule, tiles=filled(variant.program, schedule.tiles)))
+    variant = replace(variant, program=_with_one_grid(variant.program, position))
+    tiles = {each.name: schedule.tiles[each.name] for each in tilings(variant.program) if each.name in schedule.tiles}
+    options = tuple(each if at == position else GridSchedule() for at, each in enumerate(schedule.grids))
+    program = lower(variant, Schedule(filled(variant.program, tiles), options))
     grid = next((op for op in program.body if isinstance(op, Grid) and op.position == position), None)
     if grid is None:
         return 0
