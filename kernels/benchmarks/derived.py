@@ -55,7 +55,8 @@ def trained(forward: Case, leaves: tuple[str, ...] | None = None, name: str = ""
 def _differentiated(names: tuple[str, ...] | None, setup: Setup, inputs: Inputs) -> Callable[[], Any]:
     chosen = names or [name for name, each in inputs.items() if torch.is_tensor(each)]
     leaves = {name: inputs[name].detach().requires_grad_() for name in chosen}
-    forward, incoming = setup(inputs | leaves), []
+    forward = setup(inputs | leaves)
+    incoming: list[torch.Tensor] = []
 
     def call() -> tuple[torch.Tensor, ...]:
         # On this thread, so that the harness's choice of backend reaches the backward pass.

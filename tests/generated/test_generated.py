@@ -141,3 +141,15 @@ def test_the_programs_notice_tiles_of_the_wrong_size(monkeypatch):
 
     monkeypatch.setattr(trial, "lower", lower)
     assert any(try_program(numbered(0, number), "interpreter").kind == "wrong values" for number in range(20))
+
+
+@pytest.mark.parametrize("number", [*range(22, 32), 45])
+def test_the_derived_gradient_is_autograds(number):
+    check(numbered(0, number), "interpreter", backward=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize("backend", ["cutedsl", "triton"])
+def test_the_derived_backward_is_right(backend, number):
+    check(numbered(0, number), backend, backward=True)

@@ -12,6 +12,7 @@ from tilec.kernels import benchmarks, reference
 from tilec.kernels.benchmarks import (
     attention,
     delta_rule,
+    derived,
     edits,
     examples,
     experts,
@@ -62,6 +63,7 @@ SMALL = [
     *SCANS,
     *(orders.case(scan.Shape(1, 150, 2, 1, 32, 16), order) for order in ("last first", "shuffled")),
     scan.training_case(scan.Shape(1, 300, 4, 2, 32, 16)),
+    derived.trained(attention.case(1, 2, 70, 16), name="derived"),
     prefill.case(2, 150, heads=1),
     prefill.case(3, 70, heads=1, packed=True),
     kda.case(2, 40, heads=1),

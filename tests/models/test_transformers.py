@@ -181,7 +181,9 @@ def test_decode_runs_without_no_grad():
     assert_close(torch.cat([mixer(part, cache) for part in h.split([4, 1, 1], dim=1)], dim=1), expected)
 
 
-@pytest.mark.parametrize(("family", "use_cache"), [("mamba2", False), ("mamba2", True), ("llama", False)])
+@pytest.mark.parametrize(
+    ("family", "use_cache"), [("mamba2", False), ("mamba2", True), ("qwen3_next", False), ("llama", False)]
+)
 def test_training_gives_the_same_gradients(family, use_cache):
     def gradients():
         loss = model(tokens(), labels=tokens(), use_cache=use_cache).loss

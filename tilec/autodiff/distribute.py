@@ -187,8 +187,13 @@ class _Distributor:
         return build.finish()
 
     def _tape(self, value: Value) -> Tape:
+        op = self.facts.defined[value]
+        for other, tape in self.taped.items():  # each of several loops may have had its own rounding of one tile
+            twin = self.facts.defined[other]
+            if isinstance(op, Map) and isinstance(twin, Map) and self.facts.paths[op] == self.facts.paths[twin]:
+                if (op.function, op.operands, value.dtype) == (twin.function, twin.operands, other.dtype):
+                    return tape
         if value not in self.taped:
-            op = self.facts.defined[value]
             dtype = operand_dtype(self.facts, value) if isinstance(op, For) and value in op.carried else None
             self.taped[value] = self.tapes.make(value, self._nest_of(value), op.location, dtype)
         return self.taped[value]

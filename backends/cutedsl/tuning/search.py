@@ -30,6 +30,7 @@ from tilec.variant import Storage, Target, Variant
 
 GRID_TILES = (8, 16, 32, 64, 128, 192, 256)
 LONG_AXIS = 1024  # tiles are at least a thirty-second of an axis, or of this
+SHARED_TILES = (16, 32, 64, 128, 256)
 LOOP_TILES = (32, 64, 128)
 SMALLEST_TILE = 16  # that is offered where the usual ones do not fit
 WARP_LAYOUTS = (  # warps, resident blocks, ping-pong
@@ -122,12 +123,32 @@ def _choose(
 ) -> Schedule:
     variant = Variant(program, dict(storage), target, wide)
     works = workloads(variant, dict(sizes))
+    if shared := _shared_tiles(works, pinned):
+        with suppress(ScheduleError):
+            return _complete(variant, works, replace(pinned, tiles={**pinned.tiles, **shared}), max(GRID_TILES))
     # Grids may share a tiling, and what suits the first may be too large for a later one.
     *larger, smallest = (max(GRID_TILES), 64, 32, SMALLEST_TILE) if len(works) > 1 else (max(GRID_TILES),)
     for largest in larger:
         with suppress(ScheduleError):
             return _complete(variant, works, pinned, largest)
     return _complete(variant, works, pinned, smallest)
+
+
+def _shared_tiles(works: list[DotWorkload], pinned: Schedule) -> dict[str, int]:
+    """For each tiling that several grids with dots have, the size at which they take the least time together."""
+    tiles = dict(pinned.tiles)
+    users = Counter(name for work in works if work.dots for name in work.open_tilings(tiles))
+
+    def time(name: str, size: int) -> float:
+        sharing = [(at, work) for at, work in enumerate(works) if work.dots and name in work.open_tilings(tiles)]
+        rankings = (_ranked(work, {**tiles, name: size}, pinned.grid(at), max(GRID_TILES)) for at, work in sharing)
+        return sum(ranked[0].cycles if ranked else inf for ranked in rankings)
+
+    for name in (name for name, count in users.items() if count > 1):
+        least, size = min((time(name, size), size) for size in SHARED_TILES)
+        if least < inf:
+            tiles[name] = size
+    return {name: size for name, size in tiles.items() if name not in pinned.tiles}
 
 
 def _with(schedule: Schedule, position: int, choice: _Choice) -> Schedule:
@@ -138,8 +159,7 @@ def _with(schedule: Schedule, position: int, choice: _Choice) -> Schedule:
 
 def _complete(variant: Variant, works: list[DotWorkload], pinned: Schedule, largest: int) -> Schedule:
     schedule = pinned
-    # Grids may share a tiling, and then the one with the most dots sizes it.
-    for position, work in sorted(enumerate(works), key=lambda pair: -len(pair[1].dots)):
+    for position, work in sorted(enumerate(works), key=lambda pair: not pair[1].dots):
         offers = _offers(work, schedule.tiles, pinned.grid(position), largest)
         schedule = _best_planned(variant, schedule, position, offers)
     return replace(schedule, tiles=filled(variant.program, schedule.tiles))
