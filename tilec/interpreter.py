@@ -289,8 +289,7 @@ class Machine:
             case Arrange():
                 return self.arrange(op)
             case Reshape():
-                read, shape = self.reader([op.operand]), self.reader(op.result.shape)
-                return lambda: read()[0].reshape(shape())
+                return self.reshape(op)
             case Window() | Pick() | Reduce() | Scan() | Mask():
                 values, slot, function = self.values, self.slot(op.operand), self.along_axis(op)
                 return (lambda: function(values[slot])) if op.result.shape else lambda: function(values[slot]).item()
@@ -420,6 +419,12 @@ class Machine:
             return tile if op.result.shape else tile.item()
 
         return compute
+
+    def reshape(self, op: Reshape) -> Callable[[], torch.Tensor]:
+        read, lengths, dim = self.reader([op.operand]), self.reader(op.result.shape[op.dim :][: 1 + op.splits]), op.dim
+        if op.splits:
+            return lambda: _window(read()[0], dim, 0, math.prod(lengths())).unflatten(dim, lengths())
+        return lambda: _window(read()[0].flatten(dim, dim + 1), dim, 0, *lengths())
 
     def fold(self, op: Fold) -> Step:
         read, slots = self.reader(op.operands), [self.slot(result) for result in op.results]

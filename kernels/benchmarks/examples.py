@@ -187,12 +187,13 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def _dropped(x: Tensor, p: float, seed: int) -> Tensor:
     """Philox2x32-10, for a seed and indices of 32 bits."""
-    low = torch.arange(len(x), device=x.device)
+    low = torch.arange(-(-len(x) // 2), device=x.device)
     high = torch.zeros_like(low)
     for step in range(10):
         product = low * 0xD256D193
         low, high = (product >> 32 ^ high ^ seed + step * 0x9E3779B9) % 2**32, product
-    return torch.where((low >> 8) / 2**24 >= p, x.float() / (1 - p), 0)
+    words = torch.stack([low, high % 2**32], dim=1).flatten()[: len(x)]
+    return torch.where((words >> 8) / 2**24 >= p, x.float() / (1 - p), 0)
 
 
 def _accumulated(grad: Tensor, ids: Tensor, into: Tensor) -> Tensor:

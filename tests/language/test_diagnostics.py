@@ -41,7 +41,6 @@ IN_GRID = [
     ("c = a[m, :].sum(1)", "a[m, :].sum", "no attribute `sum`", "tc.sum"),
     ("c = m.idx", "m.idx", "no attribute `idx`", "did you mean"),
     ("while size: pass", "while size: pass", "`while`", "range"),
-    ("assert size > 0", "assert size > 0", "`assert`", "tc.require"),
     ("c = {'k': 1}", "{'k': 1}", "a dict", "list"),
     ("print(f'{size}')", "f'{size}'", "f-string", "one by one"),
     ("c = scaled(*[1, 2])", "*[1, 2]", "unpacking", "name each"),

@@ -103,16 +103,17 @@ def philox(key, low, high):
     for _ in range(10):
         product = low * 0xD256D193
         low, high, key = product >> 32 ^ key ^ high, product % 2**32, (key + 0x9E3779B9) % 2**32
-    return low
+    return low, high
 
 
 def test_random_numbers_are_philox_at_any_tile_size(device):
-    assert philox(0, 0, 0) == 0xFF1DAE59  # the known answer that its authors publish
-    body = "for m in tc.grid(tc.tiles(M)):\n    out[m] = tc.rand(seed, m.index * 2**27)"
+    assert philox(0, 0, 0) == (0xFF1DAE59, 0x6CD10DF2)  # the known answer that its authors publish
+    body = "for m in tc.grid(tc.tiles(M)):\n    out[m] = tc.rand(seed, m.index * (2**27 + 1))"
     draw, out = kernel(body, "out: tc.Tensor[M], seed: int"), torch.empty(2, 100, device=device)
     draw(out[0], 12345)
     draw.with_schedule("m=16")(out[1], 12345)
-    assert out.tolist() == [[(philox(12345, i * 2**27 % 2**32, i >> 5) >> 8) / 2**24 for i in range(100)]] * 2
+    words = (philox(12345, i // 2 % 2**32, i >> 33)[i % 2] for i in range(0, 100 * (2**27 + 1), 2**27 + 1))
+    assert out.tolist() == [[(word >> 8) / 2**24 for word in words]] * 2
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,14 @@ def test_launches_in_a_loop(steps, device):
 
 
 @pytest.mark.parametrize(
-    ("line", "message"), [("total += i", "cannot change `total`"), ("y = tc.empty([i])", "a new tensor cannot be in")]
+    ("line", "message"),
+    [
+        ("assert i > 0", "tc.require"),
+        ("total += i", "cannot change `total`"),
+        ("y = tc.empty([i])", "a new tensor cannot be in"),
+    ],
 )
-def test_a_loop_around_grids_carries_and_allocates_nothing(line, message):
+def test_a_loop_around_grids_carries_allocates_and_asserts_nothing(line, message):
     with pytest.raises(tilec.CompileError, match=message):
         kernel(f"total = 0\nfor i in range(M):\n    {line}", "x: tc.Tensor[M]")(torch.ones(3))
 

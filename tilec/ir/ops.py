@@ -102,7 +102,10 @@ class Window(Op):
 
 @dataclass(frozen=True, eq=False)
 class Reshape(Op):
-    """Splits axis `dim` into an outer and an inner one, or merges it with the next. The checker gives it whole axes."""
+    """Splits axis `dim` into an outer and an inner one, or merges it with the next.
+
+    The checker gives it whole axes whose lengths fit. After a pass they may differ by padding.
+    """
 
     result: Value
     operand: Value

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilec.ir import F32, I32, DType, Map
 from tilec.ir.types import E2M1, I4, PACKED
-from tilec.language.arithmetic import apply
+from tilec.language.arithmetic import apply, where
 from tilec.language.coercion import as_tile, cast, need_dtype, need_numeric
 from tilec.language.context import Context
 from tilec.language.sizes import Formula
@@ -64,17 +64,21 @@ def unpacked(cx: Context, words: Tile, places: Any, packed: DType) -> Any:
 
 
 def rand(cx: Context, seed: Any, index: Any) -> Any:
-    """Philox2x32-10. Its key is the seed's low word, and its counter the index, with the seed's high word mixed in."""
+    """Philox2x32-10. Its key is the seed's low word. Its counter is half the index, with the seed's high word mixed in.
+
+    Two neighbours take a word each, so a thread that holds both computes them once.
+    """
     cx.need_grid("tc.rand")
     for name, item in (("seed", seed), ("index", index)):
         need_numeric(cx, item)
         if kind_of(item) != "int":
             raise cx.error(f"the {name} of tc.rand must be an integer, not {describe(item)}", "convert it with `int`")
     key, index = as_tile(cx, seed), as_tile(cx, index)
-    low = apply(cx, "and", index, _WORD)
-    high = apply(cx, "xor", apply(cx, "shr", index, 32), apply(cx, "mul", apply(cx, "shr", key, 32), _PHILOX_KEY_STEP))
+    low = apply(cx, "and", apply(cx, "shr", index, 1), _WORD)
+    high = apply(cx, "xor", apply(cx, "shr", index, 33), apply(cx, "mul", apply(cx, "shr", key, 32), _PHILOX_KEY_STEP))
     for _ in range(_PHILOX_ROUNDS):
         product = apply(cx, "mul", low, _PHILOX_MULTIPLIER)
         mixed = apply(cx, "xor", apply(cx, "xor", apply(cx, "shr", product, 32), key), high)
         low, high, key = apply(cx, "and", mixed, _WORD), product, apply(cx, "add", key, _PHILOX_KEY_STEP)
-    return apply(cx, "mul", cast(cx, apply(cx, "shr", low, 8), I32), 2.0**-24)
+    word = where(cx, apply(cx, "eq", apply(cx, "and", index, 1), 0), low, apply(cx, "and", high, _WORD))
+    return apply(cx, "mul", cast(cx, apply(cx, "shr", word, 8), I32), 2.0**-24)

@@ -54,7 +54,9 @@ class _Indentation(PostLex):
 
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
         indents, brackets = [""], 0
-        for token in stream:
+        for number, token in enumerate(stream):
+            if not number and token.type != "_NEWLINE" and token.column != 1:
+                raise _Malformed(token.line, token.column, "the first line is indented")
             if token.type != "_NEWLINE":
                 brackets += (token in ("(", "[")) - (token in (")", "]"))
                 if brackets + len(indents) > limits.SYNTAX_DEPTH:
