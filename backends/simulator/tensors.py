@@ -152,7 +152,8 @@ class GlobalMemory:
         """The greatest number of bytes that divides the address of every row along the tile's axis `contiguous`."""
         tensor, along = self.tensors[region.tensor], access.tiled[contiguous]
         first = sum(int(found[0]) * stride for found, stride in zip(region.indices, tensor.stride(), strict=True))
-        steps = [stride for dim, stride in enumerate(tensor.stride()) if dim != along and len(region.indices[dim]) > 1]
+        varying = [dim for dim, found in enumerate(region.indices) if dim != along and min(found) < max(found)]
+        steps = [tensor.stride(dim) for dim in varying]
         return gcd(tensor.data_ptr() + first * tensor.itemsize, *(step * tensor.itemsize for step in steps))
 
     def read(self, region: Region | None, tile: torch.Tensor) -> torch.Tensor:

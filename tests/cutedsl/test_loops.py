@@ -36,6 +36,11 @@ def test_gathered_rows_are_copied_ahead(arch, depth):
     plan.check(seed=depth)
 
 
+@pytest.mark.parametrize("sizes", [{"Tokens": 72, "E": 3, "N": 40, "K": 136}, {"Tokens": 1, "E": 1, "N": 1, "K": 1}])
+def test_gathered_rows_in_a_ragged_loop(sizes):
+    planned("experts", "", "sm_90a", "examples/experts.tile", **sizes).check()
+
+
 def test_rows_that_are_not_whole_words_say_why_they_have_no_pipeline():
     plan = loop("gathered", K=73)
     assert "not known to start at multiples of 4 bytes" in " ".join(plan.plans[0].notes)

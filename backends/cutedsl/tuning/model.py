@@ -24,7 +24,7 @@ from tilec.backends.cutedsl.plan.structure import shared_budget
 from tilec.backends.cutedsl.targets import SM90
 from tilec.backends.cutedsl.tuning.rates import RATES, Rates
 from tilec.backends.cutedsl.tuning.workload import DotWorkload
-from tilec.ir import Dot, Load, Map, Store, Value
+from tilec.ir import Dot, Load, Map, Reduce, Store, Value
 from tilec.schedule import GridSchedule
 from tilec.variant import ALIGNMENT, WORD
 
@@ -116,6 +116,9 @@ class _Counter:
                 return None
         if isinstance(op, (Load, Store)) and self.access(op, step, times):
             return None
+        if isinstance(op, Reduce) and not step.loops and self.work.sums_products:
+            # An epilogue that reduces its accumulator keeps it for several passes, and needs room for what it derives.
+            self.passing = max(self.passing, self.size(op.operand) // 2)
         elements = times * self.copies * prod(self.geometry.extents(step.shape))
         cycles = elements / LANES * (1 if isinstance(op, (Map, Dot)) else 3)
         one.arithmetic += cycles
@@ -202,7 +205,7 @@ class _Counter:
         panel = self.geometry.panel(op.tensor.dtype, (along, along)) or 1
         one.requested += times * moved * SWIZZLE_BYTES / (panel * itemsize)
         one.shared += times * size * (op.result not in self.work.loaded_operands)
-        if step.loops and op.result in self.work.loaded_operands:
+        if step.loops and (op.result in self.work.loaded_operands or self.work.sums_products):
             self.stages[step.loops] = self.stages.get(step.loops, 0) + size
         else:
             one.fixed += size
@@ -250,7 +253,7 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
     per_item = outer + (0 if options.persistent else rates.block_cycles)
 
     copying = one.copies / split * rates.copy_cycles
-    issuing = dots + inner * (rates.unhidden_share if work.sums_products else rates.chained_unhidden_share)
+    issuing = dots + inner * _unhidden_share(work, one, options, rates)
 
     def round_of(active: int) -> float:
         each = -(-active // target.multiprocessors)
@@ -268,9 +271,21 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
     total += per_item * (blocks * copies > 1 and not 0 < items % resident <= target.multiprocessors)
     if items > 2 * target.multiprocessors and one.loaded / split > LONG_STREAM:
         total *= 1 + rates.drift * from_l2 / tensor
+    if stages * blocks == 2 and work.sums_products and one.iterations > 2 * split:
+        total *= 1 + rates.two_stages
     if split > 1 and not work.ragged_range:
         total += total * rates.split_cost + rates.launch_cycles + items * partial / rates.partial_bytes_per_cycle
     return total * (SPILL_FACTOR if spare_registers(work, one, options) < SPARE_REGISTERS else 1)
+
+
+def _unhidden_share(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rates) -> float:
+    """How much of a loop's arithmetic adds to the time of its dots."""
+    if work.sums_products:
+        return 1 if options.pingpong else rates.unhidden_share  # only one of two copies is in the loop
+    if not work.delays_a_dot:  # then the block's own chain of waits decides
+        return 0
+    takes_turns = (options.warps or 4) > 4 and (options.blocks or 1) == 1 and not one.barriers
+    return rates.unhidden_in_turns if takes_turns else rates.unhidden_in_chains
 
 
 def spare_registers(work: DotWorkload, one: Footprint, options: GridSchedule) -> int:

@@ -40,7 +40,9 @@ class Rates:
     split_cost: float = 0.03  # of a split loop's time, beyond what its partial sums take
     copy_cycles: float = 50  # between two `cp.async` of one warp
     unhidden_share: float = 0.6  # of the arithmetic in a loop of products, what the dots do not hide
-    chained_unhidden_share: float = 0.1  # the same where one dot feeds another
+    unhidden_in_chains: float = 0.3  # the same where one dot feeds another that runs an iteration late
+    unhidden_in_turns: float = 0.15  # and where, besides, warpgroups take turns
+    two_stages: float = 0.1  # what a loop of products loses if only one stage can be in flight
 
 
 RATES = Rates()

@@ -41,6 +41,8 @@ RAGGED_WAVES, FEWEST_RAGGED_PARTS, MOST_RAGGED_PARTS = 18, 3, 8
 SMALL_SIZE = 512  # sizes below this are rounded up, so that a changing batch has few schedules:
 SMALL_STEP = 64  # to a power of two as far as this, and then to its multiples
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
+UNEVEN_BAND = 4  # so that the longest tiles of several rows of the grid start first
+PAIRED_WAVES, PAIRED_ITERATIONS = 8, 24
 TRIES = 6
 WARPGROUP_ROWS = 64
 LOADS = (0.8, 0.65, 0.5, 0.35, 0.2, 0.1)  # shares of a block's room to fall back on, if the model expects too little
@@ -295,7 +297,8 @@ def _ranked(
     shapes = [GridSchedule(warps=warps, blocks=blocks, pingpong=pingpong) for warps, blocks, pingpong in WARP_LAYOUTS]
     shapes = list(dict.fromkeys(_pin(shape, pinned) for shape in shapes if work.accumulates_only or not shape.pingpong))
     timed = sorted((each for free in menu for each in _timed(work, tiles, free, shapes)), key=_by_cycles)
-    if work.sums_products and not work.ragged_range:  # what decides between the best is how evenly they fill the GPU
+    # What decides between the best products is how evenly they fill the GPU. Threads copy odd sizes unevenly.
+    if timed and work.sums_products and not work.ragged_range and not _footprint(work, tiles, timed[0]).copies:
         for seed, name in itertools.product(_varied(timed)[:REFINED], _own_tilings(work, tiles)):
             shape = _pin(replace(seed.options, persistent=None, group=None), pinned)
             for size in _nearby(work, name, seed.tiles[name], largest):
@@ -331,13 +334,19 @@ def _timed(
                 several_waves = items * split > multiprocessors * (shape.blocks or 1)
                 persistent = shape.persistent
                 if persistent is None:
-                    persistent = bool(shape.pingpong or (several_waves and work.is_even and not work.ragged_range))
-                options = replace(
-                    shape, persistent=persistent, cluster=cluster, split=split, group=shape.group or group
-                )
+                    is_balanced = work.is_even or (cluster == 1 and _pairs_up(work, sizes, one))
+                    persistent = bool(shape.pingpong or (several_waves and is_balanced and not work.ragged_range))
+                banded = shape.group or (group if persistent or work.is_even else max(group, UNEVEN_BAND))
+                options = replace(shape, persistent=persistent, cluster=cluster, split=split, group=banded)
                 idles = items * split <= multiprocessors or by_threads or work.ragged_range
                 if not (idles and shape.pingpong and len(shapes) > 1) and (time := cycles(work, one, options)):
                     yield _Choice(free, options, time)
+
+
+def _pairs_up(work: DotWorkload, tiles: Mapping[str, int], one: Footprint) -> bool:
+    """Whether persistent blocks can pair each long tile with a short one, and the tiles are short enough to gain."""
+    count, waves = work.count(work.grid.ranges[-1], tiles), one.items / work.variant.target.multiprocessors
+    return count % 2 == 0 and _group(work, tiles) == 1 and waves >= PAIRED_WAVES and one.iterations <= PAIRED_ITERATIONS
 
 
 def _splits(work: DotWorkload, items: int, iterations: float) -> list[int]:

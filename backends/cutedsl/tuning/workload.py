@@ -9,6 +9,7 @@ from math import inf, prod
 
 from tilec.analysis.dataflow import Dataflow
 from tilec.analysis.grid import Workload, size_of
+from tilec.backends.cutedsl.passes.delay_dots import final_accumulation
 from tilec.backends.cutedsl.passes.pad import padded_geometry
 from tilec.backends.cutedsl.passes.select_atoms import fit_operands
 from tilec.backends.cutedsl.passes.swap_operands import DotGroups
@@ -36,6 +37,10 @@ class DotWorkload(Workload):
         """Whether every dot adds to a sum, and none waits for another. Its operands may still be computed."""
         later = Dataflow(self.grid.body).dependents(dot.result for dot in self.dots)
         return all(dot.accumulator and later.isdisjoint((dot.a, dot.b)) for dot in self.dots)
+
+    @cached_property
+    def delays_a_dot(self) -> bool:
+        return any(map(final_accumulation, self.loops))
 
     @cached_property
     def varies_in(self) -> dict[Range, set[Value]]:
