@@ -46,7 +46,6 @@ def start_load(
     group: WarpGroup, op: p.TmaLoad, rows: range, targets: list[tuple[ThreadBlock, Barrier]], moves: bool = True
 ) -> None:
     """Fills `rows` of the stage in each target's block, or only poisons them, and counts the bytes on its barrier."""
-    require(group.warps_at(op) == 1, ILLEGAL, "every warp of the role would start this copy")
     memory, clock, (column, row, *others) = group.cluster.memory, Clock(group.clock), map(group.get, op.origin)
     region = None
     if moves:
@@ -71,8 +70,13 @@ def start_load(
         group.start(op, land(touch, tile[rows.start : rows.stop], barrier))
 
 
+def require_one_warp(group: WarpGroup, op: p.TmaLoad) -> None:
+    require(group.warps_at(op) == 1, ILLEGAL, "every warp of the role would start this copy")
+
+
 @executes(p.TmaLoad)
 def _tma_load(group: WarpGroup, op: p.TmaLoad) -> None:
+    require_one_warp(group, op)
     blocks = neighbours(group, group.cluster.plan.cluster if op.rank else 1)
     height, rank = op.buffer.extents[0] - op.skipped, group.get(op.rank) if op.rank else 0
     targets = [(block, barrier_of(group, op.buffer.pipeline, "full", group.get(op.stage), block)) for block in blocks]

@@ -8,7 +8,7 @@ from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.launch import RESPONSE_BYTES
 from tilec.backends.cutedsl.plan.memory import LEAST_TMEM_COLUMNS, TMEM_LANES
 from tilec.backends.simulator.arithmetic import poisoned, product, shifted
-from tilec.backends.simulator.asynchronous import start_load
+from tilec.backends.simulator.asynchronous import require_one_warp, start_load
 from tilec.backends.simulator.faults import (
     EARLY_READ,
     ILLEGAL,
@@ -178,6 +178,7 @@ def _pair_tma_load(group: WarpGroup, op: p.PairTmaLoad) -> None:
     pair, half = divmod(blocks.index(group.block), 2)
     share = (op.buffer.extents[0] - op.skipped) // (len(blocks) // 2)
     barriers = [barrier_of(group, op.buffer.pipeline, "full", group.get(op.stage), leader) for leader in blocks[::2]]
+    require_one_warp(group, op)
     start_load(group, op, range(pair * share, (pair + 1) * share), list(zip(blocks[half::2], barriers, strict=True)))
 
 

@@ -43,7 +43,7 @@ def test_gathered_rows_in_a_ragged_loop(sizes):
 
 def test_rows_that_are_not_whole_words_say_why_they_have_no_pipeline():
     plan = loop("gathered", K=73)
-    assert "not known to start at multiples of 4 bytes" in " ".join(plan.plans[0].notes)
+    assert "not known to start at multiples of 4 bytes" in " ".join(loss.text for loss in plan.plans[0].losses)
     plan.check()
 
 
