@@ -21,7 +21,8 @@ _gated_norm = tc.load(Path(__file__).with_name("gated_norm.tile")).gated_norm
 
 _GATES = {"silu": tc.silu, "swish": tc.silu, "sigmoid": tc.sigmoid}
 _WIDEST_CHANNEL_TILE = 1024
-_MOST_FUSED_ELEMENTS = 131072  # of state, that one block of a decode step goes through
+_SHORT_BLOCK, _LONGEST_BLOCK = 32768, 131072  # elements of state that one block of a decode step goes through
+_MANY_BLOCKS = 48  # that draw much of the memory's bandwidth
 _FUSED_PIECE, _SPLIT_PIECE = 8192, 4096  # elements of state in a tile, when a step takes one launch and two
 
 
@@ -191,8 +192,8 @@ def _convolve(
 
 
 def _decodes_in_one_launch(blocks: int, elements: int) -> bool:
-    """Whether to give each of these blocks that many elements of state."""
-    return elements <= _MOST_FUSED_ELEMENTS
+    """Whether to give each of these blocks that many elements of state. A few long ones would outlast two launches."""
+    return elements <= _SHORT_BLOCK or (elements <= _LONGEST_BLOCK and blocks >= _MANY_BLOCKS)
 
 
 def _rows_at_once(rows: int, columns: int, fused: bool) -> int:
