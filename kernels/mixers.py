@@ -10,14 +10,13 @@ import torch
 
 import tilec as tc
 from tilec.kernels.delta_rule import gdn_prefill, kda_prefill
+from tilec.kernels.mixer_gradients import causal_conv, gated_norm
 from tilec.kernels.scan import fits_on_chip, halves
 from tilec.kernels.scan_gradients import packed_scan
 from tilec.kernels.segments import delta_span, scan_span
 
 _steps = tc.load(Path(__file__).with_name("mixer_decode.tile"))
-_causal_conv = tc.load(Path(__file__).with_name("convolution.tile")).causal_conv
 _real_tokens = tc.load(Path(__file__).with_name("segments.tile")).real_tokens
-_gated_norm = tc.load(Path(__file__).with_name("gated_norm.tile")).gated_norm
 
 _GATES = {"silu": tc.silu, "swish": tc.silu, "sigmoid": tc.sigmoid}
 _WIDEST_CHANNEL_TILE = 1024
@@ -104,7 +103,7 @@ def mamba2_mixer(
     is_real = _real_tokens(sequences.cu_seqlens, tokens, slots)
     y, z = y.view(tokens, *by_group), z.unflatten(1, by_group)
     weight = None if norm_weight is None else norm_weight.unflatten(0, by_group)
-    return _gated_norm(y, z, is_real, weight, tc.silu, bool(norm_before_gate), eps).flatten(1)
+    return gated_norm(y, z, is_real, weight, tc.silu, bool(norm_before_gate), eps).flatten(1)
 
 
 def delta_mixer(
@@ -173,7 +172,7 @@ def delta_mixer(
     )  # fmt: skip
     o = kda_prefill(*arguments, lower_bound) if is_kda else gdn_prefill(*arguments)
     is_real, z = _real_tokens(sequences.cu_seqlens, tokens, slots), z.unflatten(1, (heads, width))
-    return _gated_norm(o[0], z, is_real, norm_weight.expand(heads, width), _GATES[gate], True, eps).flatten(1)
+    return gated_norm(o[0], z, is_real, norm_weight.expand(heads, width), _GATES[gate], True, eps).flatten(1)
 
 
 def _convolve(
@@ -185,7 +184,7 @@ def _convolve(
 ) -> torch.Tensor:
     _check_floats(x, conv_weight=(weight, x.shape[1], weight.shape[1]), conv_bias=(bias, x.shape[1]))
     multiple = math.gcd(int(x.shape[1]), _WIDEST_CHANNEL_TILE)
-    return _causal_conv(
+    return causal_conv(
         x, weight, sequences.cu_seqlens, weight.shape[1], multiple, bias, sequences.conv_states, sequences.slots,
         sequences.has_initial_state, token_mask,
     )  # fmt: skip

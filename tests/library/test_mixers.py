@@ -186,9 +186,24 @@ def test_a_snapshot_is_the_state_before_a_chunk(device):
     assert not snapshots[0].any()
 
 
-@pytest.mark.parametrize("kind", ["mamba2"])
-def test_a_call_without_pools_has_gradients(kind):
-    arguments = layer(kind, "cpu", 30, pool=0, dtype=torch.float32, cu_seqlens=[0, 2, 19, 27])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("mamba2", {"norm_before_gate": True, "token_mask": [1, 0] * 20}),
+        ("mamba2", {"norm_weight": None, "conv_bias": None, "taps": 2}),
+        ("delta", {"gate": "sigmoid"}),
+    ],
+    ids=["norm first", "no norm", "delta"],
+)
+def test_each_options_gradients(kind, options):
+    check_gradients(layer(kind, "cpu", 40, pool=0, dtype=torch.float32, cu_seqlens=[0, 2, 19, 37], **options))
+
+
+def test_a_call_without_pools_has_gradients(device):
+    check_gradients(layer("mamba2", device, 40, pool=0, dtype=torch.float32, cu_seqlens=[0, 2, 2, 37]))
+
+
+def check_gradients(arguments):
     leaves = [x.requires_grad_() for x in arguments.values() if torch.is_tensor(x) and x.is_floating_point()]
     weights = torch.randn_like(arguments["z"])
     ours, theirs = (
