@@ -203,6 +203,13 @@ def test_a_call_without_pools_has_gradients(device):
     check_gradients(layer("mamba2", device, 40, pool=0, dtype=torch.float32, cu_seqlens=[0, 2, 2, 37]))
 
 
+def test_a_call_with_pools_has_none():
+    arguments = layer("mamba2", "cpu", 4, cu_seqlens=[0, 4])
+    arguments["conv_weight"].requires_grad_()
+    with pytest.raises(tilec.TilecError, match="writes"):
+        mixer(kernels, arguments).sum().backward()
+
+
 def check_gradients(arguments):
     leaves = [x.requires_grad_() for x in arguments.values() if torch.is_tensor(x) and x.is_floating_point()]
     weights = torch.randn_like(arguments["z"])
