@@ -110,7 +110,7 @@ def test_a_recurrence_only_stores_its_states():
 
 def test_log_softmax_writes_its_gradient_once():
     derivation = derive_all(problem_of("log_softmax").program)
-    assert [stores for _, *stores in outline(derivation.backward)].count(["dx"]) == 1 and len(derivation.saved) == 2
+    assert outline(derivation.backward) == [(0, "dx")] and len(derivation.saved) == 2
 
 
 def test_what_depends_on_a_tile_size_is_not_saved():
@@ -160,6 +160,16 @@ REFUSED = {
         return out
         """,
         "tc.atomic_max",
+    ),
+    "in a run-time loop": (
+        """
+        out = tc.zeros([M])
+        for _ in range(M):
+            for m in tc.grid(M):
+                out[m] += x[m]
+        return out
+        """,
+        "for _ in range",
     ),
     "depends on a tile size": (
         """

@@ -12,6 +12,7 @@ from tilec.analysis.dataflow import closure
 from tilec.autodiff.activity import Activity
 from tilec.autodiff.distribute import distribute
 from tilec.autodiff.draft import Draft, NotDifferentiable
+from tilec.autodiff.fusion import fuse_loops
 from tilec.autodiff.invariance import free_tensors, separate_tilings
 from tilec.autodiff.rescaling import settle_rescaled_sums
 from tilec.autodiff.reverse import REPLAY, Reversal, reverse, without_steering
@@ -35,7 +36,7 @@ from tilec.ir import (
     Value,
 )
 from tilec.ir.builder import Builder
-from tilec.ir.walk import accessed, expand, free_values, results, uses, walk, written
+from tilec.ir.walk import accessed, blocks, expand, free_values, ranges, results, uses, walk, written
 
 __all__ = ["Derivation", "NotDifferentiable", "derive"]
 
@@ -108,6 +109,7 @@ def _notes(backward: Program, found: Reversal) -> Iterator[tuple[Location, str]]
 def _improve(draft: Draft, narrow: Mapping[str, DType]) -> None:
     steps: tuple[Callable[[Draft], None], ...] = (
         distribute,
+        fuse_loops,
         accumulate,
         lambda draft: store_plainly(draft, narrow),
         sum_in_blocks,
@@ -115,8 +117,15 @@ def _improve(draft: Draft, narrow: Mapping[str, DType]) -> None:
         separate_tilings,
     )
     for step in steps:
+        before = _census(draft)
         step(draft)
-        draft.tidy()
+        if _census(draft) != before:
+            draft.tidy()
+
+
+def _census(draft: Draft) -> list[object]:
+    """Changes whenever a step does anything. Tidying takes most of the derivation's time, so it is often skipped."""
+    return [ranges(op) if blocks(op) else op for op in walk(draft.grids)]
 
 
 def _named(draft: Draft, names: Collection[str]) -> list[Tensor]:

@@ -18,24 +18,18 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 
-from tilec.autodiff.draft import Draft
-from tilec.autodiff.interchange import Piece, interchanged, roles_of
+from tilec.autodiff.draft import Draft, only_sums
+from tilec.autodiff.interchange import Piece, Roles, interchanged, roles_of
 from tilec.autodiff.symbolic import Facts
 from tilec.autodiff.tapes import Tape, Tapes, operand_dtype
-from tilec.ir import F32, Arrange, Block, Dot, Fold, For, Grid, If, Load, Map, Op, Range, Reduce, Scan, Store, Value
+from tilec.ir import Arrange, Block, Dot, Fold, For, Grid, If, Load, Map, Op, Range, Reduce, Scan, Store, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import blocks, defines, expand, free_values, map_blocks, results, uses, walk, written
 
 
 def distribute(draft: Draft) -> None:
-    draft.grids = [
-        new for grid in draft.grids for new in (_Distributor(draft, grid).grids() if _only_sums(grid) else [grid])
-    ]
-
-
-def _only_sums(grid: Grid) -> bool:
-    stores = [op for op in walk(grid.body) if isinstance(op, Store)]
-    return all(op.atomic == "add" and op.value.dtype == F32 for op in stores)
+    parts = [_Distributor(draft, grid).grids() if only_sums(grid) else [grid] for grid in draft.grids]
+    draft.grids = [grid for part in parts for grid in part]
 
 
 def _hoisted(op: Op) -> Iterable[Op]:
@@ -136,13 +130,7 @@ class _Distributor:
         pieces: dict[Hashable, Piece] = {}
         for store in stores:
             roles = roles_of(facts, store, self._without_cuts(store))
-            if (
-                roles
-                and roles.widened
-                and (roles.widened[0] is not loops[-1].range or carried & self.slices[store].cuts)
-            ):
-                continue  # it reads a tape that is laid out by that loop's own iterations
-            if roles and self._leads(store, roles.shares, roles.is_parallel, recurrent):
+            if roles and self._leads(store, roles, recurrent):
                 pieces.setdefault(roles, Piece(roles, [])).stores.append(store)
         led = {store for piece in pieces.values() for store in piece.stores}
         for store in stores if recurrent else multiplying if pieces else ():
@@ -160,14 +148,14 @@ class _Distributor:
         """The store's operations. Values from tapes are left out, as they come from further out than its loop."""
         return (*(op for op in self.facts.paths if op in self.slices[store].ops), store)
 
-    def _leads(self, store: Store, shares: bool, is_parallel: bool, recurrent: bool) -> bool:
+    def _leads(self, store: Store, roles: Roles, recurrent: bool) -> bool:
         """Whether the store's own elements should shape a grid."""
-        if self.slices[store].has_dot:
-            return len(store.value.shape) > 1 and is_parallel and (shares or recurrent)
-        # Loops that each add to all of one tensor become one pass over it.
-        others = [op for op in self.slices if op.tensor is store.tensor and self._loops(op) != self._loops(store)]
-        plain = not any(self.slices[op].has_dot for op in self.slices)
-        return plain and bool(others and self._loops(store)) and is_parallel and not shares
+        needed, loops = self.slices[store], self._loops(store)
+        if roles.widened:  # a tape that has an axis for that loop's iterations could not be read
+            has_tapes = any(roles.widened[0] in self._nest_of(value) for value in needed.cuts)
+            if has_tapes or roles.widened[0] != loops[-1].range:
+                return False
+        return needed.has_dot and len(store.value.shape) > 1 and roles.is_parallel and (roles.shares or recurrent)
 
     def _added_work(self, store: Store, piece: Piece) -> tuple[int, int]:
         added = self.slices[store].ops.difference(*(self.slices[other].ops for other in piece.stores))

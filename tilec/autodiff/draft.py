@@ -14,6 +14,7 @@ from typing import Any
 from tilec.analysis.dataflow import Dataflow, closure
 from tilec.errors import CompileError, Location
 from tilec.ir import (
+    F32,
     I64,
     Assert,
     Axis,
@@ -60,6 +61,11 @@ def fresh_name(stem: str, taken: set[str]) -> str:
 
 def ceil_div(build: Builder, value: Value, divisor: Value | int) -> Value:
     return build.map("floordiv", build.map("add", value, build.map("sub", divisor, 1)), divisor)
+
+
+def only_sums(grid: Grid) -> bool:
+    """Whether all its stores are atomic sums. It then loads nothing that it writes, and they may run in any order."""
+    return all(op.atomic == "add" and op.value.dtype == F32 for op in walk(grid.body) if isinstance(op, Store))
 
 
 class Draft:

@@ -320,12 +320,12 @@ class _GridReverser:
     def _is_private(self, load: Load) -> bool:
         """Whether no other iteration of the grid loads its elements, so that their gradients need no atomics."""
         facts, others = self.facts, [op for op in self.accesses if op.tensor is load.tensor]
-        if gathers(load):
-            return False
         for store in (op for op in others if isinstance(op, Store) and op.indices == load.indices):
             if facts.paths[store] == facts.paths[load][: len(facts.paths[store])]:
                 return True
-        return all(facts.own <= shared_iterations(facts, load, op) for op in others if isinstance(op, Load))
+        return not gathers(load) and all(
+            facts.own <= shared_iterations(facts, load, op) for op in others if isinstance(op, Load)
+        )
 
     def _matters(self, op: For | If, scope: Transposer) -> bool:
         return any(result in scope.pending for result in op.results) or bool(self.active.intersection(written((op,))))
