@@ -55,7 +55,10 @@ class Survey(GridAnalysis):
             if isinstance(each.op, Dot) or (isinstance(each.op, (Map, Mask)) and self._products & set(uses(each.op))):
                 self._products.add(each.op.result)
         # Whether one product is an operand of another, for which Triton divides only the rows among its warps.
-        self.chained = any(dot.result in self._feeding for dot in self.dots)
+        self.chained = any(map(self.feeds_dot, self.dots))
+
+    def feeds_dot(self, dot: Dot) -> bool:
+        return dot.result in self._feeding
 
     def is_loaded(self, value: Value) -> bool:
         """Whether a tile comes from a load through nothing but selects and changes of shape, which Triton may fold."""
@@ -87,7 +90,7 @@ class Survey(GridAnalysis):
             if isinstance(op, (Load, Store)) and (value := op.value if isinstance(op, Store) else op.result):
                 scratch[region] = max(scratch[region], min(byte_size(value, size), _MOST_SCRATCH))
             for value in (*results(op), *(op.carried if isinstance(op, For) else ())):
-                if value in self.operands and not self._stays_in_registers(value):
+                if value in self.operands and not self.stays_in_registers(value):
                     operands[region].append(byte_size(value, size))
         outside = sum(operands.pop((), ()))  # may live through the loops
         after = scratch.pop((), 0) if persistent else 0  # the next iteration's loads are already in flight
@@ -101,7 +104,7 @@ class Survey(GridAnalysis):
         dots = [dot for dot in self.dots if value in (self.source(dot.a), self.source(dot.b))]
         return any(size(dot.result.shape[0]) >= WARP_GROUP_ROWS for dot in dots)
 
-    def _stays_in_registers(self, value: Value) -> bool:
+    def stays_in_registers(self, value: Value) -> bool:
         """A rounded product that is only ever a dot's first operand."""
         op, readers = self.definitions.get(value), self.users.get(value, ())
         first_only = all(isinstance(each, Dot) and each.a is value and each.b is not value for each in readers)

@@ -1,0 +1,27 @@
+"""The cost model, on the timings that its rates for waiting loops were set by. They are medians of graph replays."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tilec.backends.triton.schedule import predictions
+from tilec.harness.problems import example_call
+from tilec.kernels.benchmarks.sources import HERE
+from tilec.language import load_file
+from tilec.runtime.devices import target_named
+from tilec.runtime.launchers import read_schedule
+from tilec.variant import describe
+
+TIMINGS = json.loads((Path(__file__).parent / "timings.json").read_text())["microseconds"]
+KERNELS = load_file(HERE / "attention.tile") | load_file(HERE / "edits.tile") | load_file(HERE / "everyday.tile")
+
+
+@pytest.mark.parametrize("case", TIMINGS)
+def test_the_schedule_that_it_ranks_first_was_within_a_tenth_of_the_fastest(case):
+    name, *settings = case.split()
+    sizes = {dimension: int(size) for dimension, size in (each.split("=") for each in settings)}
+    call, _ = example_call(KERNELS[name], KERNELS[name].examples[0], sizes)
+    variant, timed = describe(call.program, call.arguments, target_named("sm_90a")), TIMINGS[case]
+    first = min(timed, key=lambda text: predictions(variant, call.sizes, read_schedule(call.program, text))[0].cycles)
+    assert timed[first] <= 1.1 * min(timed.values())
