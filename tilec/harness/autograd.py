@@ -26,17 +26,21 @@ def reference_gradients(
         each.name: value.detach().double() if isinstance(each, Tensor) and each.dtype.kind == "float" else value
         for each, value in zip(program.parameters, arguments, strict=True)
     }
-    leaves = [named[name].requires_grad_() for name in wanted]
     machine = _Recording(program, list(named.values()), tile_sizes_of(program, tiles), True, torch.zeros, None)
+    machine.wanted = set(wanted)
+    found = {name: torch.zeros(named[name].shape, dtype=torch.float64) for name in wanted}
     with torch.enable_grad():
         for grid in machine.launches():
             machine.prepare(grid)()
-        pairs = [(machine.tensors[each], incoming[each.name]) for each in program.new_results if each.name in incoming]
-        pairs = [(result, gradient.double()) for result, gradient in pairs if result.requires_grad]
-        if not pairs:
-            return {name: torch.zeros_like(leaf) for name, leaf in zip(wanted, leaves)}
-        found = torch.autograd.grad([r for r, _ in pairs], leaves, [g for _, g in pairs], materialize_grads=True)
-    return dict(zip(wanted, found))
+        results = [
+            each for each in program.new_results if each.name in incoming and machine.tensors[each].requires_grad
+        ]
+        if results:
+            torch.autograd.backward([machine.tensors[r] for r in results], [incoming[r.name].double() for r in results])
+    for name, at, tile in machine.leaves:
+        if tile.grad is not None:
+            found[name].put_(at[at > 0] - 1, tile.grad[at > 0], accumulate=True)
+    return found
 
 
 class _Recording(Machine):
@@ -44,6 +48,9 @@ class _Recording(Machine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.wanted: set[str] = set()
+        # Each tile of an argument is a leaf, as autograd would make a whole tensor of zeros for each load.
+        self.leaves: list[tuple[str, torch.Tensor, torch.Tensor]] = []
         self.numbered: dict[Tensor, Tensor] = {}
         self.ties: dict[Tensor, torch.Tensor] = {}
 
@@ -114,7 +121,10 @@ class _Recording(Machine):
 
         def compute() -> torch.Tensor:
             at, tensor = places(), self.tensors[op.tensor]
-            return torch.where(at > 0, tensor.take(at - 1), 0.0) if tensor.numel() else tensor.new_zeros(at.shape)
+            tile = torch.where(at > 0, tensor.take(at - 1), 0.0) if tensor.numel() else tensor.new_zeros(at.shape)
+            if op.tensor.name in self.wanted:
+                self.leaves.append((op.tensor.name, at, tile.requires_grad_()))
+            return tile
 
         return compute
 

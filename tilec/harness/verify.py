@@ -17,7 +17,7 @@ from tilec.harness.gradients import backward_problem, check_derivation, derive_a
 from tilec.harness.judge import Verdict, judge
 from tilec.harness.problems import LARGE, OTHER_TILE, Problem, example_call, examples_of, long_problem, small_problems
 from tilec.harness.races import find_race, traceable
-from tilec.harness.workers import Failure, Workers
+from tilec.harness.workers import Failure, Workers, computing_reference
 from tilec.interpreter import interpret
 from tilec.ir import Tensor
 from tilec.ir.walk import written
@@ -182,7 +182,8 @@ def _run_gradient_trial(trial: Trial) -> Outcome:
         return Outcome(trial.kernel, trial.case, trial.backend, verdict)
     if trial.part == "derivation":
         other = {tiling.name: OTHER_TILE for tiling in tilings(derivation.backward)}
-        verdict = check_derivation(problem, interpreter_tiles(problem.program, {}), other)
+        with computing_reference():
+            verdict = check_derivation(problem, interpreter_tiles(problem.program, {}), other)
         return Outcome(trial.kernel, trial.case, trial.backend, verdict)
     if trial.part == "backward":
         return run_trial(replace(trial, problem=backward_problem(problem), part="kernel"))
