@@ -18,6 +18,7 @@ from tilec.backends.cutedsl.passes.complete_options import complete_options
 from tilec.backends.cutedsl.passes.copy_operands import copy_operands
 from tilec.backends.cutedsl.passes.delay_dots import delay_dots
 from tilec.backends.cutedsl.passes.dependent_launch import dependent_launch
+from tilec.backends.cutedsl.passes.dequantise import dequantise
 from tilec.backends.cutedsl.passes.elect_warp import elect_warp
 from tilec.backends.cutedsl.passes.epilogue import epilogue
 from tilec.backends.cutedsl.passes.epilogue_subtiles import epilogue_subtiles
@@ -57,6 +58,7 @@ from tilec.variant import Variant
 PASSES: tuple[Callable[[Plan], Plan], ...] = (
     # The dots and the sizes of tiles
     complete_options,
+    dequantise,
     select_atoms,
     swap_operands,
     pad,

@@ -19,6 +19,7 @@ INSTRUCTIONS = {
     ("kernels/scaled_gemm.tile", "scaled_matmul"): ("QGMMA", "UTMALDG", "UTMASTG"),
     ("kernels/scaled_gemm.tile", "scaled_dual_gemm"): ("QGMMA", "UTMALDG"),
     ("examples/flash_attention.tile", "flash_attention"): DOTS,
+    ("examples/quantised.tile", "w4a16"): ("HGMMA", "UTMALDG", "HMUL2.BF16"),
     ("examples/rms_norm.tile", "rms_norm"): ("LDG.E.128", "STG.E.128"),
 }
 

@@ -81,10 +81,13 @@ def test_packed_values_and_their_group_scales(packed, words, tiles, device):
     assert torch.equal(out.cpu(), values * scales.repeat_interleave(32, 1) + values[0, 5])
 
 
-@pytest.mark.parametrize("group", [32, 128])
-def test_a_product_with_packed_weights(group, device):
+@pytest.mark.parametrize(
+    ("group", "depth", "dtype"), [(32, 416, torch.bfloat16), (128, 384, torch.bfloat16), (128, 384, torch.float16)]
+)
+def test_a_product_with_packed_weights(group, depth, dtype, device):
     body = """
         out, values = tc.empty([M, N]), w.view(tc.i4)
+        tc.require(K % group == 0)
         for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
             acc = tc.zeros([m, n])
             for k in tc.tiles(K):
@@ -93,10 +96,11 @@ def test_a_product_with_packed_weights(group, device):
         return out
     """
     signature = "a: tc.Tensor[M, K], w: tc.Tensor[N, K // 2], scales: tc.Tensor[N, Groups], group: tc.Const"
-    a, w = torch.randint(-2, 3, (5, 416)).bfloat16(), torch.randint(0, 256, (72, 208), dtype=torch.uint8)
-    scales = torch.randint(1, 4, (72, -(-416 // group))).bfloat16()
+    a, w = torch.randint(-2, 3, (5, depth)).to(dtype), torch.randint(0, 256, (72, depth // 2), dtype=torch.uint8)
+    scales = (1 + torch.rand(72, depth // group)).to(dtype)
     out = kernel(body, signature, 'Groups = tc.dims("Groups")')(a.to(device), w.to(device), scales.to(device), group)
-    assert torch.equal(out.cpu(), a.float() @ (unpacked(w, tilec.i4) * scales.repeat_interleave(group, 1)[:, :416]).T)
+    weights = (unpacked(w, tilec.i4) * scales.repeat_interleave(group, 1)).to(dtype)
+    assert torch.equal(out.cpu(), a.float() @ weights.float().T)
 
 
 def philox(key, low, high):

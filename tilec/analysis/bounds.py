@@ -154,6 +154,12 @@ class Bounds:
         op = self._definitions.get(value)
         return int(op.value) if isinstance(op, Const) and value.dtype.kind == "int" else None
 
+    def number(self, value: Value) -> float:
+        """Of a value that is known to be a constant."""
+        op = self._definitions[value]
+        assert isinstance(op, Const)
+        return op.value
+
     def is_zero(self, value: Value) -> bool:
         op = self._definitions.get(value)
         return isinstance(op, Const) and op.value == 0

@@ -17,7 +17,7 @@ from functools import cached_property
 import torch
 from torch.nn import functional
 
-from tilec.ir.types import BOOL, F32, DType
+from tilec.ir.types import BF16, BOOL, F16, F32, DType
 
 Number = bool | int | float
 
@@ -37,6 +37,7 @@ class Function:
     compares: bool = False  # the result is a bool
     commutes: bool = False
     keeps_zero: bool = False  # zeros in, zero out
+    gives: DType | None = None  # if that is neither a bool nor the operands' dtype
 
     @cached_property
     def scalar(self) -> Callable[..., Number]:
@@ -50,7 +51,7 @@ class Function:
         well_typed = len(dtypes) == self.arity and len(set(values)) == 1 and values[0].kind in self.kinds
         if not well_typed or any(dtype != BOOL for dtype in conditions):
             raise TypeError(f"{self.name} does not take {tuple(dtypes)}")
-        return BOOL if self.compares else values[0]
+        return BOOL if self.compares else self.gives or values[0]
 
 
 def fit(value: Number, dtype: DType) -> Number:
@@ -95,6 +96,15 @@ def _comparison(name: str, symbol: str, device: str) -> Function:
 def _rounding(name: str, python: str, triton: str, cutedsl: str) -> Function:
     scalar = f"float({python}({{0}})) if math.isfinite({{0}}) else {{0}}"
     return Function(name, 1, FLOAT, getattr(torch, name), scalar, triton + "({0})", cutedsl + "({0})", keeps_zero=True)
+
+
+def _field(dtype: DType) -> Function:
+    """`and_xor`, as the bits of a 16-bit float. Only the CuTe DSL backend makes it, and only of tiles."""
+
+    def tensor(word: torch.Tensor, mask: torch.Tensor, bits: torch.Tensor) -> torch.Tensor:
+        return (word & mask ^ bits).to(torch.int16).view(torch_dtype(dtype))
+
+    return Function(f"{dtype}_field", 3, INT, tensor, "", "", f"{dtype}_field({{0}}, {{1}}, {{2}})", gives=dtype)
 
 
 _DEFINITIONS = (
@@ -154,6 +164,8 @@ _DEFINITIONS = (
         triton="({0} & {1}) ^ {2}",
         cutedsl="and_xor({0}, {1}, {2})",
     ),
+    _field(BF16),
+    _field(F16),
     # C's exact remainder, which has the sign of the dividend. torch's gives NaN if the quotient overflows its dtype.
     Function(
         "fmod", 2, FLOAT, lambda a, b: torch.fmod(a.double(), b.double()).to(a.dtype),

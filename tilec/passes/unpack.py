@@ -16,8 +16,8 @@ from tilec.ir import F32, I32, I64, Const, Map, Op, Program, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand
 
-_FIELD_LIMIT = 2**23  # from where an f32's fraction counts in ones
-_FIELD_LIMIT_BITS = 0x4B000000
+FIELD_LIMIT = 2**23  # from where an f32's fraction counts in ones
+FIELD_LIMIT_BITS = 0x4B000000
 
 
 def convert_fields(program: Program) -> Program:
@@ -26,7 +26,7 @@ def convert_fields(program: Program) -> Program:
     def with_constant(value: Value, function: str) -> tuple[Value, int] | None:
         op = defined.get(value)
         if isinstance(op, Map) and op.function == function and isinstance(last := defined.get(op.operands[1]), Const):
-            return (op.operands[0], int(last.value)) if 0 <= last.value < _FIELD_LIMIT else None
+            return (op.operands[0], int(last.value)) if 0 <= last.value < FIELD_LIMIT else None
         return None
 
     def convert(op: Op) -> Iterable[Op]:
@@ -36,9 +36,9 @@ def convert_fields(program: Program) -> Program:
                 masked, flipped = with_constant(field, "xor") or (field, 0)
                 if len(field.shape) > 1 and (found := with_constant(masked, "and")):
                     builder, (word, mask) = Builder(op.location), found
-                    bits = builder.map("and_xor", builder.cast(word, I32), mask, _FIELD_LIMIT_BITS | flipped)
+                    bits = builder.map("and_xor", builder.cast(word, I32), mask, FIELD_LIMIT_BITS | flipped)
                     biased = builder.define(Map(Value(F32, field.shape), "bitcast", (bits,), location=op.location))
-                    bias = builder.const(_FIELD_LIMIT + offset, F32)
+                    bias = builder.const(FIELD_LIMIT + offset, F32)
                     return [*builder.finish(), replace(op, function="sub", operands=(biased, bias))]
         return [op]
 

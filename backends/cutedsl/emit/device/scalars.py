@@ -29,6 +29,13 @@ class Half:
     upper: bool = False
     loaded: Scalar = None
     place: int = 0
+    pending: tuple[Any, ...] = ()  # an instruction on pairs, and this half's operands
+
+    def __sub__(self, other: "Half") -> "Half":
+        return Half(self.dtype, pending=("sub", self, other))
+
+    def __mul__(self, other: "Half") -> "Half":
+        return Half(self.dtype, pending=("mul", self, other))
 
 
 def typed(x: Scalar) -> Scalar:
@@ -77,6 +84,13 @@ def pack(low: Half, high: Half) -> Scalar:
     if low.word is not None and low.word is high.word and (low.upper, high.upper) == (False, True):
         return low.word
     name = "bf16x2" if low.dtype is BFloat16 else "f16x2"
+    if low.pending[:1] == high.pending[:1] == ("field",) and low.pending[2:] == high.pending[2:]:
+        (_, first, mask, bits), second = low.pending, high.pending[1]
+        words = ptx("prmt.b32 $0, $1, $2, 0x5410;", [Int32], first, second, pure=True)[0]
+        return ptx("lop3.b32 $0, $1, $2, $3, 0x6a;", [Int32], words, mask * 0x10001, bits * 0x10001, pure=True)[0]
+    if low.pending[:1] == high.pending[:1] in (("sub",), ("mul",)):
+        operands = map(pack, low.pending[1:], high.pending[1:])
+        return ptx(f"{low.pending[0]}.rn.{name} $0, $1, $2;", [Int32], *operands, pure=True)[0]
     wide = [widen(x) if x.unrounded is None else x.unrounded for x in (high, low)]
     return ptx(f"cvt.rn.{name}.f32 $0, $1, $2;", [Int32], *wide, pure=True)[0]
 
@@ -154,7 +168,7 @@ def differs(a: Scalar, b: Scalar) -> Scalar:
 
 
 def is_literal(x: Half) -> bool:
-    return x.word is None and isinstance(x.unrounded.value, float)
+    return x.word is None and not x.pending and isinstance(x.unrounded.value, float)
 
 
 def choose(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
