@@ -45,7 +45,8 @@ def test_the_instructions(file, name, arch):
     ("file", "name"), [(file, name) for file in FILES for name in kernels_of(file) if (file, name) not in INSTRUCTIONS]
 )
 def test_no_other_kernel_spills(file, name, arch):
-    assert set(re.findall(r"STACK:(\d+)", disassemble(*scheduled(file, name, arch)))) == {"0"}
+    """With the schedule that a call on that GPU gets, which gives way to another if it spills."""
+    assert set(re.findall(r"STACK:(\d+)", disassemble(*scheduled(file, name, arch, assembles=True)))) == {"0"}
 
 
 @pytest.mark.parametrize("file", FILES)

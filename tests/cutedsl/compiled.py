@@ -16,11 +16,13 @@ from tilec.variant import describe
 
 
 @cache
-def scheduled(file, name, arch="sm_90a", pinned="", **sizes):
+def scheduled(file, name, arch="sm_90a", pinned="", assembles=False, **sizes):
     definition = kernels_of(file)[name]
     call = example_call(definition, definition.examples[0], sizes)[0]
     variant = describe(call.program, call.arguments, target_named(arch))
-    return variant, cutedsl.choose_schedule(variant, call.sizes, read_schedule(call.program, pinned))
+    given = read_schedule(call.program, pinned)
+    schedule = cutedsl.choose_schedule(variant, call.sizes, given)
+    return variant, cutedsl.avoid_spills(variant, call.sizes, given, schedule) if assembles else schedule
 
 
 def disassemble(variant, schedule):
