@@ -21,11 +21,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def no_summaries_of_stored_schedules(request, monkeypatch):
-    """One released test reads only the schedule from 87 runs of `explain`, each of whose summaries would compile."""
-    if request.node.originalname == "test_each_entry_is_served":
-        for backend in ("cutedsl", "triton"):
+def no_cubins_for_released_text(request, monkeypatch):
+    """Two released tests read only a schedule or a module's names, and would spend minutes looking for spills."""
+    for backend in ("cutedsl", "triton"):
+        if request.node.originalname == "test_each_entry_is_served":
             monkeypatch.setattr(f"tilec.backends.{backend}.summarise", lambda *_: [])
+        if request.node.originalname == "test_a_file_compiles_to_source":
+            monkeypatch.setattr(f"tilec.backends.{backend}.avoid_spills", lambda *arguments: arguments[-1])
 
 
 @pytest.fixture(

@@ -61,12 +61,16 @@ def _case(
     """`channels` counts those of the inputs and of the result, and `state` the elements of a sequence's."""
     name = f"decode b={sequences} {heads}" if length is None else f"prefill b={sequences} L={length} {heads}"
     moved = sequences * (2 * (length or 1) * channels + 8 * state)
-    return Case(name, make, partial(_mixer, kernels), tuple(peers), _expected, moved=moved)
+    return Case(name, make, _ours, tuple(peers), _expected, moved=moved)
 
 
 def _mixer(library: Any, inputs: Inputs) -> Callable[[], Any]:
     mixer = library.mamba2_mixer if "xBC" in inputs else library.delta_mixer
     return lambda: (mixer(**inputs), inputs["states"], inputs["conv_states"])
+
+
+def _ours(inputs: Inputs) -> Callable[[], Any]:
+    return _mixer(kernels, inputs)
 
 
 def _expected(inputs: Inputs) -> Any:

@@ -1,5 +1,6 @@
 """Default schedules do not spill or idle, pinned options get sensible tiles, and lengths share few variants."""
 
+import re
 from functools import partial
 
 import pytest
@@ -13,7 +14,7 @@ from tilec.backends.cutedsl.tuning.search import predicted_cycles
 from tilec.backends.cutedsl.tuning.workload import workloads
 from tilec.backends.resources import resources_of
 from tilec.backends.spills import Alternative, least_spilling
-from tilec.runtime import stored
+from tilec.runtime import compile_cache, stored
 from tilec.runtime.arguments import bind
 from tilec.runtime.launchers import plan, read_schedule
 from tilec.schedule import Schedule
@@ -82,9 +83,10 @@ def test_tiles_shrink_only_as_far_as_they_must(kernel, pinned, least):
     assert tiles["m"] * tiles["n"] >= least
 
 
-def test_a_result_too_large_to_stage_is_stored_directly():
-    (planned,) = cutedsl.plan_program(*scheduled(EVERYDAY, "mla_decode", pinned="h=64 warps=8"))[1]
-    assert any("no room for its staging" in loss.text for loss in planned.losses)
+def test_a_result_with_no_room_of_its_own_is_staged_over_the_finished_operands():
+    text = cutedsl.explain(*scheduled(EVERYDAY, "mla_decode", pinned="h=64 warps=8"))
+    offsets = dict(map(reversed, re.findall(r"at (\d+): (\w+),", text)))
+    assert "store out by TMA" in text and offsets["out"] == offsets["latent"]
 
 
 def test_no_overlap_is_called_lost_where_there_was_none_to_have():
@@ -121,3 +123,12 @@ def test_every_length_shares_sixteen_variants_and_stored_shapes_keep_theirs():
         variant, sizes = plan(product(m, 8192, 5376), "cutedsl", Target())[0], {"M": m, "N": 8192, "K": 5376}
         own, works = cutedsl.choose_schedule(variant, sizes, Schedule()), workloads(variant, sizes)
         assert predicted_cycles(works, schedules[m]) < 1.15 * predicted_cycles(works, own)
+
+
+def test_a_new_process_does_not_plan_a_band_of_lengths_again(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compile_cache, "_WORTH_KEEPING", -1)
+    first = plan(product(20, 1024, 512), "cutedsl", Target())[1]
+    monkeypatch.setattr(compile_cache, "_chosen", {})
+    monkeypatch.setattr("tilec.backends.cutedsl.tuning.lengths._kept", pytest.fail)
+    assert plan(product(21, 1024, 512), "cutedsl", Target())[1] == first

@@ -82,7 +82,7 @@ def issued(monkeypatch):
     recorder.recast_tensor = same
     recorder.gemm = lambda _, result, a, b, accumulator: instructions.append((a, b, accumulator))
     stand_ins = {"cute": recorder, "warpgroup": mock.Mock(), "mma_operand": in_shared_memory, "typed": same}
-    for name, stand_in in {**stand_ins, "pack": lambda low, high: [low, high]}.items():
+    for name, stand_in in {**stand_ins, "to_words": lambda pair: [pair]}.items():
         monkeypatch.setattr(hopper, name, stand_in)
     monkeypatch.setattr(hopper, "source_location", mock.MagicMock())
     return instructions

@@ -70,7 +70,16 @@ def small(family, **changes):
         pytest.skip(f"this release of transformers has no {family}")
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **FAMILIES[family][0] | changes)
-    return transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+    if family == "falcon_h1":
+        for layer in model.model.layers:
+            layer.mamba.norm.register_forward_hook(token_by_token)
+    return model
+
+
+def token_by_token(norm, inputs, _):
+    """In transformers 5.17 this norm drops the axis of a single token, and a decode step then mixes a batch's rows."""
+    return norm.forward(*(each.flatten(0, -2) for each in inputs)).view(inputs[0].shape)
 
 
 def tokens(rows=2, length=21):

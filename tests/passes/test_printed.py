@@ -13,7 +13,7 @@ from tilec.passes.split import split
 from tilec.schedule import parse_schedule
 
 
-def test_specialise_sizes_tiles_and_drops_print():
+def test_specialise_sizes_tiles():
     expected = """
         grid %m: i64 in tiles(0, %M, 8) as m:
           %0: i64 = add %m, 8
@@ -22,7 +22,7 @@ def test_specialise_sizes_tiles_and_drops_print():
           %3: i32[m] = arrange %2, dims=()
           store at[%m:+m], %3
     """
-    assert_prints(simplified("for m in tc.grid(tc.tiles(M)):\n    print(m)\n    at[m] = m.stop"), expected)
+    assert_prints(simplified("for m in tc.grid(tc.tiles(M)):\n    at[m] = m.stop"), expected)
 
 
 @pytest.mark.parametrize("tiles", [{}, {"m": 0}, {"m": 8, "other": 8}, {"m": 8, "k": 8}])

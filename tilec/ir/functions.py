@@ -13,6 +13,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -81,7 +82,7 @@ def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor
 
 
 def _operator(
-    name: str, symbol: str, kinds: tuple[str, ...], tensor: Callable[..., torch.Tensor], **traits: bool
+    name: str, symbol: str, kinds: tuple[str, ...], tensor: Callable[..., torch.Tensor], **traits: Any
 ) -> Function:
     spelling = f"{{0}} {symbol} {{1}}"
     return Function(name, 2, kinds, tensor, spelling, spelling, spelling, **traits)

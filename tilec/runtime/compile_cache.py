@@ -60,11 +60,14 @@ def serving_sizes(
     module = backend_module(backend)
     if not hasattr(module, "serving_sizes"):
         return sizes
-    bounding = _bounding(variant, sizes)
-    key = ("sizes", backend, fingerprint(variant), tuple(bounding.items()), json.dumps(stored, sort_keys=True))
+    bounding, code = _bounding(variant, sizes), (backend, fingerprint(variant))
+    key = ("sizes", *code, tuple(bounding.items()), json.dumps(stored, sort_keys=True))
+
+    def remembered(band: tuple[object, ...], choose: Callable[[], str]) -> str:
+        return _remembered(("band", *code, band), ".band", choose)
 
     def choose() -> str:
-        serving = module.serving_sizes(variant, {**sizes, **bounding}, stored)
+        serving = module.serving_sizes(variant, {**sizes, **bounding}, stored, remembered)
         return json.dumps({name: serving[name] for name in bounding})
 
     return {**sizes, **json.loads(_remembered(key, ".sizes", choose))}

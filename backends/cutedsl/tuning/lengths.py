@@ -7,9 +7,10 @@ takes the fastest of those. The choice depends on the call alone, and not on tho
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -17,9 +18,9 @@ from tilec.analysis.grid import free_tiling
 from tilec.backends.cutedsl.tuning.search import choose_schedule, predicted_cycles
 from tilec.backends.cutedsl.tuning.workload import DotWorkload, workloads
 from tilec.errors import ScheduleError
-from tilec.ir import Grid, Program
-from tilec.schedule import Schedule, parse_schedule
-from tilec.variant import Storage, Target, Variant
+from tilec.ir import Grid
+from tilec.schedule import Schedule, format_schedule, parse_schedule
+from tilec.variant import Variant
 
 
 class Band(NamedTuple):
@@ -38,42 +39,43 @@ POWER_OF_TWO_WEIGHT = 4  # such lengths are the commonest
 
 
 def serving_sizes(
-    variant: Variant, sizes: Mapping[str, int], stored: Mapping[str, Mapping[int, str]]
+    variant: Variant,
+    sizes: Mapping[str, int],
+    stored: Mapping[str, Mapping[int, str]],
+    remembered: Callable[[tuple[object, ...], Callable[[], str]], str],
 ) -> Mapping[str, int]:
-    """The sizes whose schedule this call is to use. `stored` has, by dimension, the schedules of its other values."""
+    """The sizes whose schedule this call is to use. `stored` has, by dimension, the schedules of its other values.
+
+    `remembered(key, choose)` keeps a band's schedules for later calls and processes.
+    """
     works = workloads(variant, sizes)
     name = _rows(works, sizes)
     band = next((band for band in BANDS if name and band.shortest <= sizes[name] <= band.lengths[-1]), None)
     if not name or not band:
         return sizes
-    tuned = frozenset(each for each in stored.get(name, {}).items() if band.shortest <= each[0] <= band.lengths[-1])
-    others = frozenset((other, size) for other, size in sizes.items() if other != name)
-    kept = _kept(
-        variant.program, frozenset(variant.storage.items()), variant.target, variant.wide, others, name, band, tuned
-    )
-    return {**sizes, name: min(kept, key=lambda length: predicted_cycles(works, kept[length]))}
+    tuned = sorted(each for each in stored.get(name, {}).items() if band.shortest <= each[0] <= band.lengths[-1])
+    others = {other: size for other, size in sorted(sizes.items()) if other != name}
+
+    def choose() -> str:
+        kept = _kept(variant, others, name, band, tuned)
+        return json.dumps([(length, format_schedule(schedule)) for length, schedule in kept.items()])
+
+    kept = dict(json.loads(remembered((*others.items(), band.shortest, *tuned), choose)))
+    best = min(kept, key=lambda length: predicted_cycles(works, parse_schedule(kept[length], len(works))))
+    return {**sizes, name: best}
 
 
-@lru_cache(maxsize=256)
 def _kept(
-    program: Program,
-    storage: frozenset[tuple[str, Storage]],
-    target: Target,
-    wide: bool,
-    others: frozenset[tuple[str, int]],
-    name: str,
-    band: Band,
-    tuned: frozenset[tuple[int, str]],
+    variant: Variant, others: Mapping[str, int], name: str, band: Band, tuned: Sequence[tuple[int, str]]
 ) -> dict[int, Schedule]:
     """A band's schedules, by the length that each was made for. The stored ones are always among them."""
-    variant = Variant(program, dict(storage), target, wide)
-    grids = sum(isinstance(op, Grid) for op in program.body)
+    grids = sum(isinstance(op, Grid) for op in variant.program.body)
 
     def at(length: int) -> dict[str, int]:
-        return {**dict(others), name: length}
+        return {**others, name: length}
 
     stored = {}
-    for length, text in sorted(tuned):
+    for length, text in tuned:
         with suppress(ScheduleError):  # the call that it was stored for gives the warning
             stored[length] = choose_schedule(variant, at(length), parse_schedule(text, grids))
     offered = {
