@@ -23,6 +23,7 @@ from tilec.backends.cutedsl.passes.elect_warp import elect_warp
 from tilec.backends.cutedsl.passes.epilogue import epilogue
 from tilec.backends.cutedsl.passes.epilogue_subtiles import epilogue_subtiles
 from tilec.backends.cutedsl.passes.fast_divide import fast_divide
+from tilec.backends.cutedsl.passes.feed_mma import feed_mma
 from tilec.backends.cutedsl.passes.hoist_loads import hoist_loads
 from tilec.backends.cutedsl.passes.launch_control import launch_control
 from tilec.backends.cutedsl.passes.mma_warp import mma_warp
@@ -70,6 +71,7 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     vector_warps,
     assign_layouts,
     mma_warp,
+    feed_mma,
     epilogue,
     epilogue_subtiles,
     # The order of work, and the waits

@@ -125,7 +125,10 @@ def _load(group: WarpGroup, op: p.LoadTmem) -> None:
 
 @executes(p.StoreTmem)
 def _store(group: WarpGroup, op: p.StoreTmem) -> None:
-    _touch(group, group.touch(op, writes=True), op.view, group.block).copy_(group.get(op.value))
+    target, tile = _touch(group, group.touch(op, writes=True), op.view, group.block), group.get(op.value)
+    part = target[shifted(tile.shape, target.shape, op.shift)[1]]
+    require(part.shape == tile.shape, OUT_OF_BOUNDS, f"a store reaches beyond {op.view.buffer.name}")
+    part.copy_(tile)
 
 
 @executes(p.Umma)

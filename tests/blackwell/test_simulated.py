@@ -74,7 +74,7 @@ def test_few_tokens_are_the_columns(tokens):
 @pytest.mark.parametrize("options", ["", "m=128 warps=4 persistent=true", "m=64 n=48 d=24 warps=8 stages=1"])
 def test_attention(options):
     plans = planned("flash_attention", options, ARCH, "examples/flash_attention.tile", 1, L=200, G=1)
-    assert plans.ops(Reduce) and plans.ops(p.Umma, "mma") and plans.ops(p.Umma, "compute")
+    assert plans.ops(Reduce) and plans.ops(p.Umma, "mma")
     plans.check()
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import CopyAsync, Plan, Umma
+from tilec.backends.cutedsl.plan import CopyAsync, Plan, StoreTmem, Umma
 from tilec.backends.cutedsl.plan.registers import (
     ADDRESS_REGISTERS,
     LEAST_REALLOCATED,
@@ -22,6 +22,7 @@ from tilec.errors import ScheduleError
 from tilec.ir.walk import walk
 
 LEAST_AT_LAUNCH = 32
+FOR_CORRECTION = 96  # ptxas overlaps the subtiles that it rescales, and with fewer registers spills
 
 
 def allocate_registers(plan: Plan) -> Plan:
@@ -42,11 +43,12 @@ def allocate_registers(plan: Plan) -> Plan:
     gained = reallocated_registers(architecture, compute.all_warps, plan.resident, kept, givers)
     if pressure + len(producers) * ADDRESS_REGISTERS > gained:
         kept = LEAST_REALLOCATED if len(producers) == 1 else 32  # a loader works mostly in uniform registers
-        gained = reallocated_registers(architecture, compute.all_warps, plan.resident, kept, givers)
     for role in producers:
         if any(isinstance(op, CopyAsync) for op in walk(role.body)):
             kept = max(kept, -(-(register_pressure(role.body) + ADDRESS_REGISTERS) // 8) * 8)
-            gained = reallocated_registers(architecture, compute.all_warps, plan.resident, kept, givers)
+        if any(isinstance(op, StoreTmem) for op in walk(role.body)):
+            kept = max(kept, FOR_CORRECTION)
+    gained = reallocated_registers(architecture, compute.all_warps, plan.resident, kept, givers)
     if gained <= equal_share:
         return plan
     if givers > 1:  # the compute role may be unable to use all that two warpgroups could give

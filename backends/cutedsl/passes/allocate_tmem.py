@@ -38,6 +38,7 @@ from tilec.backends.cutedsl.plan import (
 )
 from tilec.backends.cutedsl.plan.dots import (
     accumulation_chains,
+    columns_taken,
     instruction_operands,
     tmem_accumulator,
     tmem_operand,
@@ -53,9 +54,7 @@ from tilec.ir.walk import map_blocks, walk
 def allocate_tmem(plan: Plan) -> Plan:
     if not plan.uses_tmem:
         return plan
-    mma_warps = [op.accumulator.tmem for op in plan.ops if isinstance(op, Umma)]
-    ends = [each.offset + each.columns * each.pipeline.least_stages for each in mma_warps if each.pipeline]
-    lowering = _Lowering(plan.compute, first_column=max(ends, default=0))
+    lowering = _Lowering(plan.compute, first_column=columns_taken(plan.ops))
     plan = plan.with_compute(lowering.block(plan.compute.body))
     if lowering.end > plan.tmem_budget:
         message = f"the schedule needs {lowering.end} columns of TMEM and a block has {plan.tmem_budget}"
@@ -82,8 +81,8 @@ def _with_allocation(plan: Plan, columns: int) -> Plan:
             allocate = (AllocateTmem(view, columns), TmemFence("before"), ProducerCommit(pipeline, first.stage))
             all_finished = (ConsumerRelease(pipeline, first.stage), second, ProducerAcquire(pipeline, *second.results))
             return (first, *allocate, *retrieve(), *role.body, *all_finished, TmemFence("after"), FreeTmem(columns))
-        issues = any(isinstance(op, Umma) for op in walk(role.body))
-        return (first, *retrieve(), *role.body) if issues else role.body
+        uses_tmem = any(isinstance(op, (Umma, LoadTmem)) for op in walk(role.body))
+        return (first, *retrieve(), *role.body) if uses_tmem else role.body
 
     return plan.map_roles(body_of).with_pipelines(pipeline)
 

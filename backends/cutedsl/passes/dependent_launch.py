@@ -41,15 +41,15 @@ def dependent_launch(plan: Plan) -> Plan:
         plan = plan.with_compute((*head, GridDependencyWait(), *compute.body[len(head) :]))
         return replace(plan, prologue=(*plan.prologue, LaunchDependents()))
 
-    loader, builder = producers[0], Builder()
+    loader, builder = next((role for role in producers if role.name == "loader"), producers[0]), Builder()
     if not plan.uses_tmem and (prefetch := _first_tiles(loader.body, plan.resident)):
         warp = builder.define(Identity(Value(I32, name="warp"), "warp"))
         builder.emit(If((), builder.map("eq", warp, plan.first_warp(loader.name), name="is_loader"), prefetch))
     loading = [n for n, op in enumerate(loader.body) if any(isinstance(each, TmaLoad) for each in walk([op]))]
     done = loading[-1] + 1 if loading else len(loader.body)
-    loader = replace(loader, body=(*loader.body[:done], LaunchDependents(), *loader.body[done:]))
+    signalling = (*loader.body[:done], LaunchDependents(), *loader.body[done:])
     prologue = (*plan.prologue, *builder.finish(), GridDependencyWait())
-    return replace(plan, roles=(compute, loader, *producers[1:]), prologue=prologue)
+    return replace(plan.map_roles(lambda role: signalling if role is loader else role.body), prologue=prologue)
 
 
 def _first_tiles(loader: Block, resident: int) -> Block:

@@ -14,7 +14,6 @@ from math import lcm, prod
 from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.plan import (
     Advance,
-    Fragment,
     LoadTmem,
     Plan,
     Slice,
@@ -23,8 +22,8 @@ from tilec.backends.cutedsl.plan import (
     Subtile,
     layout_of,
 )
-from tilec.backends.cutedsl.plan.memory import transfer
-from tilec.ir import Axis, Block, Map, Op, Value
+from tilec.backends.cutedsl.plan.memory import narrowed, transfer
+from tilec.ir import Block, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
 
@@ -91,7 +90,7 @@ class _Cutter:
         if not value.shape:
             return value
         if (value, first) not in self.made:
-            op, result = self.defined.get(value), _narrowed(value, dim, width)
+            op, result = self.defined.get(value), narrowed(value, dim, width)
             if isinstance(op, Map) and value in self.divisible:
                 operands = tuple(self.subtile(operand, dim, first, width) for operand in op.operands)
                 self.builder.emit(replace(op, result=result, operands=operands))
@@ -101,8 +100,3 @@ class _Cutter:
                 self.builder.emit(Subtile(result, value, dim, first, location=self.builder.location))
             self.made[value, first] = result
         return self.made[value, first]
-
-
-def _narrowed(value: Value, dim: int, width: int) -> Fragment:
-    shape = (*value.shape[:dim], Axis(value.shape[dim].name, width), *value.shape[dim + 1 :])
-    return Fragment(value.dtype, shape, value.name, layout_of(value).resized(dim, width))

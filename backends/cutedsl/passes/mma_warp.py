@@ -10,23 +10,19 @@ A starting value that the compute role gave is added afterwards. `schedule` plac
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from tilec.analysis.dataflow import Dataflow, read_after_write
 from tilec.backends.cutedsl.plan import (
     Advance,
     Buffer,
-    ClearShared,
-    ConsumerWait,
-    LoadShared,
     LoadTmem,
     Mma,
     Pipeline,
     Plan,
     ProducerAcquire,
-    Role,
     StoreTmem,
-    TmaLoad,
+    TmemBuffer,
     TmemFence,
     Umma,
     UmmaCommit,
@@ -35,18 +31,19 @@ from tilec.backends.cutedsl.plan import (
     buffers_of,
 )
 from tilec.backends.cutedsl.plan.dots import (
+    CONCURRENT_DOTS,
     accumulation_chains,
+    columns_of_own_dots,
     instruction_operands,
     tmem_accumulator,
     tmem_operand,
     use_counts,
 )
-from tilec.backends.cutedsl.plan.rewriting import shared_pipelines_in, with_properties, without_carried
+from tilec.backends.cutedsl.plan.issuer import clears, contested_buffers, issuable_dots, with_issuer
+from tilec.backends.cutedsl.plan.rewriting import without_carried
 from tilec.ir import F32, Arrange, Block, For, If, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, map_blocks, walk
-
-CONCURRENT_DOTS = 3  # of those that stay with the compute role, how many are assumed to need columns at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,39 +68,13 @@ def mma_warp(plan: Plan) -> Plan:
     if not jobs:
         return plan
     splitter = _Splitter(plan, jobs)
-    issuing, reading = splitter.issuing(body), splitter.reading(body)
-    operands = shared_pipelines_in(mma for job in jobs for mma in job.dots)
-    also_read = shared_pipelines_in(reading)
-
-    def is_issuers(op: Op) -> bool:
-        return op in splitter.issued or (isinstance(op, Advance) and op.pipeline in operands)
-
-    def is_readers(op: Op) -> bool:
-        return op.pipeline not in operands - also_read if isinstance(op, Advance) else op.has_effect
-
-    role = Role("mma", 1, _with_waits_and_releases(Dataflow(issuing).slice(is_issuers), operands))
-    plan = replace(plan, roles=(*plan.roles, role)).with_compute(Dataflow(reading).slice(is_readers))
-    released_by_umma = {
-        each: replace(each, umma_consumer=True, consumer_warps=each.consumer_warps if each in also_read else 0)
-        for each in operands
-    }
-    return with_properties(plan.with_pipelines(*splitter.pipelines), released_by_umma)
+    issuing = splitter.issuing(body)
+    return with_issuer(plan.with_pipelines(*splitter.pipelines), issuing, splitter.issued, splitter.reading(body))
 
 
 def _jobs(plan: Plan) -> list[_Job]:
     body = plan.compute.body
-    dataflow, counts = Dataflow(body), use_counts(body)
-    loaded = {op.buffer for op in plan.ops if isinstance(op, TmaLoad)}
-    tiles = [value for value in dataflow.inputs if value.shape]
-    handed_over = [op.result for op in walk(body) if isinstance(op, LoadShared)]
-    tied_to_compute = dataflow.dependents([*tiles, *handed_over, *read_after_write(body)])
-
-    def can_move(mma: Mma) -> bool:
-        from_loader = all(isinstance(each, View) and each.buffer in loaded for each in (mma.a, mma.b))
-        independent = not tied_to_compute.intersection(dataflow.control[mma])
-        return mma.tiled.atom.issuer == "one thread" and from_loader and independent
-
-    movable = [op for op in walk(body) if isinstance(op, Mma) and can_move(op)]
+    counts, movable = use_counts(body), [dot for dot in issuable_dots(plan) if not tmem_operand(dot)]
     jobs = []
     for loop in (op for op in walk(body) if isinstance(op, For)):
         chains = {n: chain for n, chain in accumulation_chains(loop, counts).items() if set(chain) <= set(movable)}
@@ -113,24 +84,28 @@ def _jobs(plan: Plan) -> list[_Job]:
     return jobs + [_Job(mma, {0: [mma]}) for mma in movable if mma not in chained]
 
 
-def _columns_left_behind(body: Block, jobs: list[_Job]) -> list[int]:
-    """The columns that each of the compute role's remaining dots needs, the most first."""
-    moved = {mma for job in jobs for mma in job.dots}
-    staying = [op for op in walk(body) if isinstance(op, Mma) and op not in moved]
-    needs = [sum(each.columns for each in (tmem_accumulator(mma), tmem_operand(mma)) if each) for mma in staying]
-    return sorted(needs, reverse=True)
+def _leaders(jobs: list[_Job], body: Block) -> dict[_Job, _Job]:
+    """For each job, the one whose accumulator it uses. Innermost loops never overlap, so their like dots share one."""
+    places: dict[Op, Hashable] = {}
+    for loop in walk(body):
+        if isinstance(loop, For) and not any(isinstance(op, For) for op in walk(loop.body)):
+            dots = (op for op in loop.body if isinstance(op, Mma))
+            places |= {dot: (number, dot.tiled) for number, dot in enumerate(dots)}
+    firsts: dict[Hashable, _Job] = {}
+    return {job: firsts.setdefault(places.get(job.op, job), job) for job in jobs}
+
+
+def _spare_columns(jobs: list[_Job], body: Block, budget: int, concurrent: int = CONCURRENT_DOTS) -> int:
+    left_behind = columns_of_own_dots(body, {mma for job in jobs for mma in job.dots}, concurrent)
+    return budget - sum(job.columns for job in {*_leaders(jobs, body).values()}) - left_behind
 
 
 def _affordable(jobs: list[_Job], body: Block, budget: int) -> list[_Job]:
     """Drops jobs until TMEM suffices, and those with an operand that may need clearing and that both roles read."""
-    cleared = {op.view.buffer for op in walk(body) if isinstance(op, ClearShared)}
     while jobs:
-        moved = {mma for job in jobs for mma in job.dots}
-        readers = [op for op in walk(body) if op not in moved]
-        contested = cleared.intersection(buffer for op in readers for buffer in op.reads)
+        contested = contested_buffers(body, {mma for job in jobs for mma in job.dots})
         kept = [job for job in jobs if not any(contested.intersection(mma.reads) for mma in job.dots)]
-        needed = sum(job.columns for job in jobs) + sum(_columns_left_behind(body, jobs)[:CONCURRENT_DOTS])
-        if kept == jobs and needed <= budget:
+        if kept == jobs and _spare_columns(jobs, body, budget) >= 0:
             break
         jobs = kept if kept != jobs else jobs[:-1]
     return jobs
@@ -151,9 +126,10 @@ class _Splitter:
         self.accumulators: dict[Op, View] = {}
         self.accumulates: dict[Op, Value | bool] = {}
 
-        spare = plan.tmem_budget - sum(job.columns for job in jobs) - sum(_columns_left_behind(compute.body, jobs))
-        offset = 0
-        for job in jobs:
+        every_dot = sum(isinstance(op, Mma) for op in walk(compute.body))
+        spare, offset = _spare_columns(jobs, compute.body, plan.tmem_budget, every_dot), 0
+        leaders, buffers = _leaders(jobs, compute.body), dict[_Job, list[TmemBuffer]]()
+        for job in dict.fromkeys(leaders.values()):
             repeats = job.op not in compute.body
             stages = 2 if repeats and job.columns <= spare else 1
             spare -= job.columns * (stages - 1)
@@ -166,16 +142,15 @@ class _Splitter:
                 most_stages=stages,
             )
             self.pipelines.append(pipeline)
-            self.steps[job] = advance(pipeline)
+            buffers[job] = []
             for chain in job.chains.values():
-                buffer = replace(tmem_accumulator(chain[0]), pipeline=pipeline, offset=offset)
+                buffers[job].append(replace(tmem_accumulator(chain[0]), pipeline=pipeline, offset=offset))
+                offset += buffers[job][-1].columns * stages
+        pipelines = dict(zip(buffers, self.pipelines, strict=True))
+        for job, leader in leaders.items():
+            self.steps[job] = advance(pipelines[leader])
+            for chain, buffer in zip(job.chains.values(), buffers[leader], strict=True):
                 self.accumulators |= dict.fromkeys(chain, View(buffer, stage=self.steps[job].stage))
-                offset += buffer.columns * stages
-
-    def clears_operand(self, op: Op) -> bool:
-        """`specialise_warps` gives each clearing a branch of its own."""
-        first = op.then[0] if isinstance(op, If) and op.then else None
-        return isinstance(first, ClearShared) and first.view.buffer in self.operands
 
     def issuing(self, block: Block) -> Block:
         ops: list[Op] = []
@@ -184,7 +159,7 @@ class _Splitter:
             if job:
                 step = self.steps[job]
                 ops += self.issue(step, ProducerAcquire(step.pipeline, *step.results, location=op.location))
-            if self.clears_operand(op):
+            if clears(op, self.operands):
                 self.issued.update(walk([op]))
                 ops.append(op)
             elif job and isinstance(op, For):
@@ -225,7 +200,7 @@ class _Splitter:
                     ops += self.fetch(op.results[position], op.initial[position], chain[0])
             elif job and isinstance(op, Mma):
                 ops += [self.steps[job], *self.fetch(op.result, op.accumulator, op)]
-            elif op not in self.moved and not self.clears_operand(op):
+            elif op not in self.moved and not clears(op, self.operands):
                 ops.append(map_blocks(op, self.reading))
         return tuple(ops)
 
@@ -249,14 +224,3 @@ class _Splitter:
         inner.emit(StoreTmem(self.as_written(mma), zeros, location=loop.location))
         builder.emit(If((), builder.map("ge", each.start, each.stop, name="no_iterations"), inner.finish()))
         return builder.finish()
-
-
-def _with_waits_and_releases(block: Block, pipelines: set[Pipeline]) -> Block:
-    """Waits for each stage of operands, and releases it after its last dot."""
-    ops = [map_blocks(op, lambda inner: _with_waits_and_releases(inner, pipelines)) for op in block]
-    for step in [op for op in ops if isinstance(op, Advance) and op.pipeline in pipelines]:
-        first = ops.index(step) + 1
-        readers = [n for n in range(first, len(ops)) if step.pipeline in shared_pipelines_in([ops[n]])]
-        ops.insert(readers[-1] + 1 if readers else first, UmmaCommit(step.pipeline, step.stage))
-        ops.insert(first, ConsumerWait(step.pipeline, *step.results))
-    return tuple(ops)

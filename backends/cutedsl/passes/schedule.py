@@ -26,7 +26,10 @@ from tilec.backends.cutedsl.plan import (
     MmaWait,
     Pipeline,
     Plan,
+    ProducerAcquire,
+    ProducerCommit,
     StoreShared,
+    StoreTmem,
     ThreadSum,
     View,
     buffers_of,
@@ -218,7 +221,9 @@ def _with_waits_and_releases(ops: list[Op], released_late: Iterable[Pipeline] = 
             following = range(position + 1, len(ops))
             end = next((n for n in following if op.pipeline in advanced[n]), len(ops))
             readers = [n for n in range(position, end) if op.pipeline in touched[n]] or [position + 1]
-            before.setdefault(readers[0], []).append(ConsumerWait(op.pipeline, *op.results))
+            fills = op.pipeline.producer == "warps" and isinstance(ops[readers[0]], (StoreShared, StoreTmem))
+            wait, arrive = (ProducerAcquire, ProducerCommit) if fills else (ConsumerWait, ConsumerRelease)
+            before.setdefault(readers[0], []).append(wait(op.pipeline, *op.results))
             if op.pipeline not in released_late:
-                after.setdefault(readers[-1], []).append(ConsumerRelease(op.pipeline, op.stage))
+                after.setdefault(readers[-1], []).append(arrive(op.pipeline, op.stage))
     return tuple(new for n, op in enumerate(ops) for new in (*before.get(n, ()), op, *after.get(n, ())))

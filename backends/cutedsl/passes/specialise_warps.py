@@ -83,7 +83,7 @@ def _has_async_load(op: Op) -> bool:
 
 
 def _late_operands(body: Block) -> set[Value]:
-    """The loads that only a dot which `delay_dots` may delay reads. They are held longer, so they share no stage."""
+    """The loads that only a loop's last dot reads. That may run late or in another warp, so they share no stage."""
     defined, readers = definitions(body), users(body)
     dots = filter(None, (final_accumulation(op) for op in walk(body) if isinstance(op, For)))
     sources = {
@@ -97,7 +97,7 @@ class _Loads:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.late = set() if plan.uses_tmem else _late_operands(plan.compute.body)
+        self.late = _late_operands(plan.compute.body)
         self.handovers: dict[Op, Handover] = {}
         self.pipelines: list[Pipeline] = []
         # An innermost loop has released its stages when it ends, so the next with like loads takes over its buffers.

@@ -23,7 +23,8 @@ from tilec.ir.walk import walk
 def start_and_exit(plan: Plan) -> Plan:
     def with_tails(role: Role) -> Block:
         acquired = dict.fromkeys(op.pipeline for op in walk(role.body) if isinstance(op, ProducerAcquire))
-        late = [] if role is plan.compute else filter(_needs_tail, acquired)
+        # The compute role has already waited for the release of TMEM's address.
+        late = [each for each in acquired if (each.umma_consumer if role is plan.compute else _needs_tail(each))]
         return (*role.body, *map(ProducerTail, late))
 
     if not plan.memory.barriers:

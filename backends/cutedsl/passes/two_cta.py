@@ -51,6 +51,8 @@ def _obstacles(plan: Plan, dots: list[Umma]) -> Iterator[str]:
     compute, operands = plan.compute.body, shared_pipelines_in(dots)
     if any(isinstance(op, Umma) for op in walk(compute)):
         yield "the compute role has dots of its own"
+    if any(dot.a.in_tmem for dot in dots):
+        yield "an operand is computed"
     if operands & shared_pipelines_in(compute):
         yield "the compute role reads their operands too"
     if any(dot.tiled.height != TMEM_LANES or dot.tiled.width != dot.tiled.columns for dot in dots):

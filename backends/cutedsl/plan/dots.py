@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan.memory import TmemBuffer, View, layout_of
+from tilec.backends.cutedsl.plan.memory import TmemBuffer, View, buffers_of, layout_of
 from tilec.backends.cutedsl.plan.operations import Mma, MmaWait
-from tilec.ir import F32, Block, For, Value
-from tilec.ir.walk import uses, walk
+from tilec.ir import F32, Block, For, Op, Value
+from tilec.ir.walk import blocks, uses, walk
+
+CONCURRENT_DOTS = 3  # of those that stay with the compute role, how many are assumed to need columns at once
 
 
 def use_counts(body: Block) -> Counter[Value]:
@@ -17,16 +20,18 @@ def use_counts(body: Block) -> Counter[Value]:
 
 def accumulation_chains(loop: For, counts: Counter[Value]) -> dict[int, list[Mma]]:
     """For each carried value that nothing but dots reads or changes, by its position: the dots that add to it."""
+    chains = {n: accumulation_chain(loop, n, carried, counts) for n, carried in enumerate(loop.carried)}
+    return {position: chain for position, chain in chains.items() if chain}
+
+
+def accumulation_chain(loop: For, position: int, value: Value, counts: Counter[Value]) -> list[Mma]:
+    """The dots that lead from `value` to what the loop yields at `position`, if nothing else reads those sums."""
     adders = {op.accumulator: op for op in loop.body if isinstance(op, Mma)}
-    found = {}
-    for position, value in enumerate(loop.carried):
-        chain: list[Mma] = []
-        while counts[value] == 1 and value in adders and all(adders[value].tiled == mma.tiled for mma in chain):
-            chain.append(adders[value])
-            value = chain[-1].result
-        if chain and counts[value] == 1 and value is loop.yields[position]:
-            found[position] = chain
-    return found
+    chain: list[Mma] = []
+    while counts[value] == 1 and value in adders and all(adders[value].tiled == mma.tiled for mma in chain):
+        chain.append(adders[value])
+        value = chain[-1].result
+    return chain if counts[value] == 1 and value is loop.yields[position] else []
 
 
 def instruction_operands(mma: Mma) -> tuple[Value | View, View]:
@@ -52,3 +57,19 @@ def tmem_operand(mma: Mma) -> TmemBuffer | None:
     if isinstance(a, View):
         return None
     return TmemBuffer(a.name, a.dtype, layout_of(a).select(mma.tiled.dims).extents, height=mma.tiled.height)
+
+
+def columns_taken(ops: Iterable[Op]) -> int:
+    """The columns of TMEM that pipelines have so far."""
+    buffers = (buffer for op in ops for buffer in buffers_of(op) if isinstance(buffer, TmemBuffer))
+    return max(
+        (each.offset + each.columns * each.pipeline.least_stages for each in buffers if each.pipeline), default=0
+    )
+
+
+def columns_of_own_dots(block: Block, moved: Collection[Mma], concurrent: int = CONCURRENT_DOTS) -> int:
+    """The columns to leave for the dots that the compute role issues itself, if so many of a block's run at once."""
+    staying = (op for op in block if isinstance(op, Mma) and op not in moved)
+    needs = [sum(each.columns for each in (tmem_accumulator(dot), tmem_operand(dot)) if each) for dot in staying]
+    nested = (columns_of_own_dots(inner, moved, concurrent) for op in block for inner in blocks(op))
+    return sum(sorted(needs, reverse=True)[:concurrent]) + max(nested, default=0)

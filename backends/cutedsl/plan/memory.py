@@ -27,6 +27,12 @@ def layout_of(value: Value) -> Layout:
     return value.layout if isinstance(value, Fragment) else Layout()
 
 
+def narrowed(value: Value, dim: int, width: int) -> Fragment:
+    """A subtile that the same threads hold."""
+    shape = (*value.shape[:dim], Axis(value.shape[dim].name, width), *value.shape[dim + 1 :])
+    return Fragment(value.dtype, shape, value.name, layout_of(value).resized(dim, width))
+
+
 # Global memory
 
 

@@ -62,10 +62,11 @@ class LoadTmem(Op):
 
 @dataclass(frozen=True, eq=False)
 class StoreTmem(Op):
-    """`view[i] = value[i]`, and waits for it."""
+    """`view[i + shift] = value[i]`, and waits for it."""
 
     view: View
     value: Value
+    shift: tuple[int, ...] = ()
 
     @property
     def writes(self) -> tuple[Buffer]:

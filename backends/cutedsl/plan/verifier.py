@@ -34,7 +34,7 @@ def hardware_problems(plan: p.Plan) -> Iterator[Problem]:
         for op in walk(role.body):
             for text in (*_layout_problems(op, role), *_instruction_problems(op, role)):
                 yield text, op.location
-    for text in (*_alignment_problems(plan), *_register_problems(plan), *_pair_problems(plan)):
+    for text in (*_alignment_problems(plan), *_lane_problems(plan), *_register_problems(plan), *_pair_problems(plan)):
         yield text, plan.grid.location
 
 
@@ -73,6 +73,12 @@ def _alignment_problems(plan: p.Plan) -> Iterator[str]:
         starts = [offset, plan.packing.shared_bytes, *([plan.memory.strides[buffer]] if buffer.pipeline else [])]
         if any(start % period for start in starts):
             yield f"{buffer.name} does not start at a multiple of {period} bytes"
+
+
+def _lane_problems(plan: p.Plan) -> Iterator[str]:
+    for role in plan.roles:
+        if plan.first_warp(role.name) % 4 and any(isinstance(op, (p.LoadTmem, p.StoreTmem)) for op in walk(role.body)):
+            yield f"{role.name} does not start a warpgroup, so its warps reach other lanes of TMEM than it is given"
 
 
 def _register_problems(plan: p.Plan) -> Iterator[str]:

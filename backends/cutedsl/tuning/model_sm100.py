@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from math import prod
 
+from tilec.backends.cutedsl.plan.layout import WARP
 from tilec.backends.cutedsl.plan.memory import TMEM_LANES
 from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, reallocated_registers
 from tilec.backends.cutedsl.plan.structure import shared_budget, tmem_budget
@@ -102,7 +103,11 @@ def _cycles(work: DotWorkload, one: Footprint, dots: _Dots, options: GridSchedul
     streaming = loaded * max(1 / SM_BYTES_PER_CYCLE, RATES.load_latency / ((stages - 1) * stage) if one.stage else 0)
     tensor = (dots.paired if paired else dots.alone) / split
     arithmetic = one.arithmetic * (2 if warps == 4 or work.accumulates_only else 1.5)
-    if not work.accumulates_only:
+    # `feed_mma` keeps the sums of these loops in TMEM, and their dots run under the arithmetic.
+    is_fed = not work.accumulates_only and (work.sums_products or work.delays_a_dot)
+    if is_fed:
+        alone = max(tensor, arithmetic + RATES.wait_cycles * one.waits, streaming)
+    elif not work.accumulates_only:
         alone = max(tensor + arithmetic + 2 * RATES.wait_cycles * one.waits, streaming)
     elif options.persistent and 2 * dots.columns <= tmem_budget(work.architecture, blocks):
         alone = max(tensor, streaming, arithmetic)
@@ -119,7 +124,11 @@ def _cycles(work: DotWorkload, one: Footprint, dots: _Dots, options: GridSchedul
     whole, rest = divmod(items, target.multiprocessors)
     total = whole * round_of(target.multiprocessors) + round_of(rest) + RATES.load_latency + arithmetic
     total += (RATES.launch_cycles + items * partial / L2_BYTES_PER_CYCLE) * (split > 1)
-    registers = 0 if dots.in_subtiles else one.registers * (1 if work.accumulates_only else ACCUMULATOR_COPIES)
+    registers = one.registers * (1 if work.accumulates_only else ACCUMULATOR_COPIES)
+    if is_fed:
+        registers = one.registers - one.accumulators / (warps * WARP * 4)
+    elif dots.in_subtiles:
+        registers = 0
     return total * (
         SPILL_FACTOR
         if registers + ADDRESS_REGISTERS > reallocated_registers(work.architecture, warps, blocks, 40)

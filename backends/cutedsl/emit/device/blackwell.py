@@ -124,8 +124,8 @@ def load_tmem(tile: TmemTile, layout: Layout, warp_group: WarpGroup, shift: Sequ
     return from_array(result)
 
 
-def store_tmem(tile: TmemTile, x: Tile, layout: Layout, warp_group: WarpGroup) -> None:
-    for address, words in tmem_accesses(tile, layout, warp_group.thread, ()):
+def store_tmem(tile: TmemTile, x: Tile, layout: Layout, warp_group: WarpGroup, shift: Sequence[int] = ()) -> None:
+    for address, words in tmem_accesses(tile, layout, warp_group.thread, shift):
         tiled_copy, region = tmem_copy(tmem_operation(False, itemsize(tile.dtype), len(words)), address, len(words))
         mine = tiled_copy.get_slice(warp_group.thread & 127)
         registers = cute.make_rmem_tensor(mine.partition_S(cute.make_identity_tensor(region.shape)).shape, Int32)

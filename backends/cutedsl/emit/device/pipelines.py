@@ -85,11 +85,13 @@ def make_pipeline(
     paired: bool = False,
     commit: str = "block",
     release: str = "block",
+    producers: int = 1,
 ) -> Any:
     """A pipeline of CuTe's class `kind`, whose mbarriers the first warp sets up.
 
-    In each block, one thread of each of `warps` warps releases a stage. `commit` and `release` say which blocks those
-    signals reach. CuTe works out the full and the empty barriers' `arrivals` for itself, and must agree with the plan.
+    In each block, one thread of each of `warps` warps releases a stage, and of `producers` warps commits it.
+    `commit` and `release` say which blocks those signals reach. CuTe works out the full and the empty barriers'
+    `arrivals` for itself, and must agree with the plan.
     """
 
     def threads(count: int) -> Any:
@@ -100,12 +102,15 @@ def make_pipeline(
 
     if commit == release == "block":
         cluster = 1
-    options = {"num_stages": stages, "barrier_storage": shared_pointer(Int64, address, 8), "producer_group": threads(1)}
+    options = {"num_stages": stages, "barrier_storage": shared_pointer(Int64, address, 8)}
+    options["producer_group"] = threads(producers)
     if kind is not pipelines.PipelineAsync:
         options["cta_layout_vmnk"] = cluster_layout(cluster, paired)
 
     if kind is pipelines.PipelineAsync:
         options["consumer_group"] = threads(warps)
+    elif kind is pipelines.PipelineAsyncUmma:
+        options["consumer_group"] = threads(1)
     elif kind is pipelines.PipelineUmmaAsync:  # a role that waits for its own dots releases nothing
         options["consumer_group"] = threads(warps * (1 + paired) or 1)
     elif kind is pipelines.PipelineClcFetchAsync:  # the one scheduler reads its responses too

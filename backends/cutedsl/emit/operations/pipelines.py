@@ -15,6 +15,8 @@ def cute_class(pipeline: p.Pipeline, plan: p.Plan) -> str | None:
         return None
     if pipeline.producer == "tma" and pipeline.umma_consumer:
         return "PipelineTmaMultiConsumersAsync" if pipeline.consumer_warps else "PipelineTmaUmma"
+    if pipeline.umma_consumer:
+        return "PipelineAsyncUmma"
     return _CLASSES_BY_PRODUCER.get(pipeline.producer, "PipelineAsync")
 
 
@@ -42,6 +44,7 @@ def _constructor(pipeline: p.Pipeline, plan: p.Plan) -> str:
             *storage,
             arrivals=arrivals,
             warps=pipeline.consumer_warps,
+            producers=pipeline.producer == "warps" and unless_one(pipeline.producer_warps),
             cluster=unless_one(pipeline.cluster),
             paired=pipeline.paired,
             commit=commit != "block" and repr(commit),

@@ -31,7 +31,8 @@ def load_tmem(op: p.LoadTmem, printer: Printer) -> str:
 
 @spell.register
 def store_tmem(op: p.StoreTmem, printer: Printer) -> str:
-    return call("store_tmem", printer.text(op.view), printer.text(op.value), printer.layout(op.value), "warp_group")
+    operands = (printer.text(op.view), printer.text(op.value), printer.layout(op.value))
+    return call("store_tmem", *operands, "warp_group", shift=any(op.shift) and op.shift)
 
 
 @spell.register
