@@ -152,9 +152,10 @@ def test_damage_shows_in_the_simulator_and_in_the_module(name):
 def test_roles_in_two_warpgroups_keep_only_what_the_pool_leaves(tmp_path):
     """Idle warps fill up the last warpgroup, so every thread starts with fewer registers than nine warps would."""
     (file := tmp_path / "biased.tile").write_text(BIASED)
-    plans = planned("biased", "blocks=2 m=64 n=64 warps=4", "sm_100a", str(file))
+    planned("biased", "blocks=2 m=64 n=64 warps=4", "sm_100a", str(file)).check()
+    plans = planned("biased", "blocks=2 m=128 n=64 warps=4", "sm_100a", str(file))
     (plan,) = plans.plans
     assert launch_registers(plan.architecture, plan.warps, plan.resident) == 80
-    assert [role.registers for role in plan.roles] == [160, 40, 40, 40]
+    assert [role.registers for role in plan.roles] == [176, 32, 32, 32, 32]
     plans.check()
-    assert "pool never has" in with_registers(plans, 160, 64, 64, 64).fault().message
+    assert "pool never has" in with_registers(plans, 176, 64, 64, 64, 64).fault().message
