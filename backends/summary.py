@@ -112,7 +112,7 @@ def format_summaries(summaries: Sequence[Summary]) -> str:
     lines = []
     for number, summary in enumerate(summaries):
         grid = summary.work.grid
-        origin = "sums the parts of the launch before" if grid.position is None else f"line {grid.location.line}"
+        origin = "merges the parts of the launch before" if grid.position is None else f"line {grid.location.line}"
         if not summary.work.runs:
             lines.append(f"launch {number} ({origin}): not launched at these sizes")
             continue

@@ -20,7 +20,7 @@ def explain(variant: Variant, schedule: Schedule) -> str:
     lines = [f"{program.name} through Triton, for {variant.target.arch}"]
     for number, plan in enumerate(plans):
         is_added = plan.grid.position is None
-        role = "sums the parts of the launch before" if is_added else f"line {plan.grid.location.line}"
+        role = "merges the parts of the launch before" if is_added else f"line {plan.grid.location.line}"
         lines += ["", f"launch {number} ({role})", *(f"  {line}" for line in _describe(plan))]
     return "\n".join(lines) + "\n"
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilec.analysis.grid import Workload, free_tiling, lengths_at
+from tilec.analysis.loops import reduction_loop
 from tilec.backends.plain import BYTES_IN_FLIGHT, LIVE_TILES, LONG_LOOP, VARIATIONS, plain_schedule
 from tilec.backends.spills import Alternative
 from tilec.backends.summary import Prediction
@@ -20,7 +21,6 @@ from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import Number
 from tilec.passes import canonical
 from tilec.passes.specialise import tile_sizes, tilings
-from tilec.passes.split import reduction_loop
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import WORD, Variant
 

@@ -194,8 +194,8 @@ def test_split_sums_the_parts_in_order_before_the_epilogue():
 @pytest.mark.parametrize(
     ("update", "before", "reason"),
     [
-        ("total = total * 0.5 + tc.sum(x[m, k], axis=1)", "pass", "other than f32 sums"),
-        ("total += tc.sum(x[m, k], axis=1) * total", "pass", "other than f32 sums"),
+        ("total = total * 0.5 + tc.sum(x[m, k], axis=1)", "pass", "other than sums"),
+        ("total += tc.sum(x[m, k], axis=1) * total", "pass", "other than sums"),
         ("total += tc.sum(x[m, k], axis=1)", "x[m, 0] = 1.0", "stores before"),
     ],
 )

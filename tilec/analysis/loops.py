@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from tilec.ir import F32, Dot, For, Grid, Map, Span, Store, Tensor
-from tilec.ir.walk import read, users, walk, written
+from tilec.analysis.reductions import Sum, reductions
+from tilec.ir import Block, Dot, For, Grid, Span, Store, Tensor
+from tilec.ir.walk import read, walk, written
 
 
 def reduction_loop(grid: Grid) -> For | str:
-    """The first loop that only adds to f32 sums, so that its iterations may run in any grouping.
+    """The first loop that carries only reductions, so that its iterations may run in any grouping.
 
     If there is none, the reason why.
     """
@@ -18,10 +19,18 @@ def reduction_loop(grid: Grid) -> For | str:
         if isinstance(op, For):
             if written(grid.body[: position + 1]):
                 return "it stores before its loop has ended"
-            if op.carried and _only_sums(op):
+            kinds = reductions(op)
+            if not kinds:
+                reason = "its loop carries something other than sums, maxima, minima and an online softmax"
+            elif all(isinstance(kind, Sum) for kind in kinds) or not _is_heavy(grid.body[position + 1 :]):
                 return op
-            reason = "its loop carries something other than f32 sums that it does not read"
+            else:  # that would all fall to the launch which merges the parts, and which has no more blocks
+                return "a loop or a dot follows its running maximum"
     return reason
+
+
+def _is_heavy(block: Block) -> bool:
+    return any(isinstance(op, (For, Dot)) for op in walk(block))
 
 
 def independent_loop(grid: Grid) -> For | None:
@@ -38,22 +47,3 @@ def independent_loop(grid: Grid) -> For | None:
         if dims.setdefault(op.tensor, op.indices.index(own_part)) != op.indices.index(own_part):
             return None
     return loop if dims.keys().isdisjoint(read(grid.body)) else None
-
-
-def _only_sums(loop: For) -> bool:
-    readers, own = users(loop.body), set(loop.body)
-    for value, last in zip(loop.carried, loop.yields, strict=True):
-        while value is not last:
-            match readers.get(value, []):
-                case [Map(function="add") as op] if op in own and op.result.shape == value.shape:
-                    following = op.result
-                case [Dot() as op] if op in own and op.accumulator is value:
-                    following = op.result
-                case _:
-                    return False
-            if value in loop.yields:
-                return False
-            value = following
-        if last.dtype != F32 or last in readers or loop.yields.count(last) > 1:
-            return False
-    return True

@@ -14,8 +14,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, TypeGuard
 
+from tilec.analysis.rescaling import as_rescaled
 from tilec.autodiff.draft import Draft, fresh_name
-from tilec.autodiff.rescaling import as_rescaled
 from tilec.ir import (
     Arrange,
     Block,

@@ -1,4 +1,4 @@
-"""Splits a grid's reduction loop into parts that run side by side, and sums them in a fixed order.
+"""Splits a grid's reduction loop into parts that run side by side, and merges them in a fixed order.
 
     grid %m in tiles(0, %M):                  empty partial: f32[2, %M]
       %s = for %k in tiles(0, %K) ...         grid %part in range(0, 2), %m in tiles(0, %M):
@@ -9,7 +9,8 @@
                                                 %y = exp %s
                                                 store out[%m:+m], %y
 
-The loop must lie directly in the grid, carry only f32 sums, and have no store in it or before it.
+The loop must lie directly in the grid, carry only reductions, and have no store in it or before it. Those are sums,
+extremes, what is selected with an extreme, and the sums of an online softmax, for which this is Flash-Decoding.
 The second launch takes smaller tiles where nothing in it can tell, so that it too fills the GPU.
 
 A loop whose iterations are independent is cut into parts in the same way, and needs no second launch.
@@ -17,12 +18,14 @@ A loop whose iterations are independent is cut into parts in the same way, and n
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from functools import cache
 
 from tilec.analysis.loops import independent_loop, reduction_loop
+from tilec.analysis.reductions import RescaledSum, Sum, reductions
 from tilec.errors import ScheduleError
 from tilec.ir import (
-    F32,
     I64,
     Arrange,
     Axis,
@@ -46,19 +49,20 @@ from tilec.ir import (
     Span,
     Store,
     Tensor,
+    Tiling,
     Value,
     Window,
 )
 from tilec.ir.builder import Builder
-from tilec.ir.walk import results, uses, walk
+from tilec.ir.walk import expand, results, substitute, uses, walk
 from tilec.passes.dead_code import remove_dead_code
+from tilec.passes.merge import Merge
 from tilec.passes.rebuild import copied
 from tilec.passes.simplify import simplify
 from tilec.schedule import Schedule
 from tilec.variant import ALIGNMENT
 
 MOST_PARTS = 64
-_ROW = ALIGNMENT // F32.itemsize
 _SUM_TILE, _SUM_ROW = 1024, 128  # elements in a tile of the second launch, and along its last axis
 
 
@@ -115,14 +119,15 @@ class _Splitter:
     def __init__(self, grid: Grid, loop: For, parts: int, names: set[str]) -> None:
         self.grid, self.loop, self.parts, self.names = grid, loop, parts, names
         self.host = Builder(loop.location)
+        self.kinds = reductions(loop)
         position = grid.body.index(loop)
         self.before, self.after = grid.body[:position], grid.body[position + 1 :]
 
     def launches(self) -> Block:
         workspaces = [self.workspace(value) for value in self.loop.results]
         part = Range(Value(I64, name="part"), self.host.const(0, I64), self.host.const(self.parts, I64))
-        first = replace(self.grid, ranges=(part, *self.grid.ranges), body=self.partial_sums(part.index, workspaces))
-        second = replace(self.grid, body=self.total(workspaces), position=None)
+        first = replace(self.grid, ranges=(part, *self.grid.ranges), body=self.one_part(part.index, workspaces))
+        second = replace(self.grid, body=self.merged(workspaces), position=None)
         return (
             *self.host.finish(),
             first,
@@ -144,12 +149,13 @@ class _Splitter:
                 continue
             length = build.map("maximum", build.map("sub", each.stop, each.start), 0)
             sizes.append(length if axis else _ceil_div(build, length, each.step))
-        sizes[-1] = build.map("mul", _ceil_div(build, sizes[-1], _ROW), _ROW)
+        row = ALIGNMENT // value.dtype.itemsize
+        sizes[-1] = build.map("mul", _ceil_div(build, sizes[-1], row), row)
         name = f"{value.name or 'sum'}_parts"
         while name in self.names:
             name += "_"
         self.names.add(name)
-        tensor = Tensor(name, F32, tuple(sizes))
+        tensor = Tensor(name, value.dtype, tuple(sizes))
         build.emit(Empty(tensor, location=build.location))
         return tensor
 
@@ -160,24 +166,48 @@ class _Splitter:
             indices.append(Span(offset, axis) if axis else build.map("floordiv", offset, each.step if each else 1))
         return tuple(indices)
 
-    def partial_sums(self, part: Value, workspaces: list[Tensor]) -> Block:
-        build = Builder(self.loop.location)
-        share = _share(build, self.loop.range, part, self.parts)
-        zeros = tuple(build.arrange(build.const(0, F32), value.shape) for value in self.loop.results)
-        build.emit(replace(self.loop, range=share, initial=zeros))
-        for tensor, value in zip(workspaces, self.loop.results, strict=True):
+    def one_part(self, part: Value, workspaces: list[Tensor]) -> Block:
+        """Sums start from zero. The rest start as the whole loop would, since counting that again changes nothing."""
+        build, loop = Builder(self.loop.location), self.loop
+        share = _share(build, loop.range, part, self.parts)
+        initial = tuple(
+            _zeros(build, value) if isinstance(kind, (Sum, RescaledSum)) else value
+            for kind, value in zip(self.kinds, loop.initial, strict=True)
+        )
+        body = loop.body
+        for top in {kind.top for kind in self.kinds if isinstance(kind, RescaledSum)}:
+            body = _guarded(body, loop.yields[top])
+        build.emit(replace(loop, range=share, initial=initial, body=body))
+        for tensor, value in zip(workspaces, loop.results, strict=True):
             build.emit(Store(tensor, self.indices(build, value, part), value, location=build.location))
         return (*self.before, *build.finish())
 
-    def total(self, workspaces: list[Tensor]) -> Block:
-        build = Builder(self.loop.location)
-        for tensor, total, result in zip(workspaces, self.loop.initial, self.loop.results, strict=True):
-            for part in range(self.parts):
-                indices = self.indices(build, result, build.const(part, I64))
-                loaded = build.define(Load(replace(result), tensor, indices, location=build.location))
-                added = result if part == self.parts - 1 else replace(result)
-                total = build.define(Map(added, "add", (total, loaded), location=build.location))
+    def merged(self, workspaces: list[Tensor]) -> Block:
+        build, loop = Builder(self.loop.location), self.loop
+
+        @cache
+        def of_part(position: int, part: int) -> Value:
+            result = loop.results[position]
+            indices = self.indices(build, result, build.const(part, I64))
+            return build.define(Load(replace(result), workspaces[position], indices, location=build.location))
+
+        merge = Merge(build, self.kinds, loop.initial, of_part, self.parts)
+        for position, result in enumerate(loop.results):
+            build.emit(Map(result, "cast", (merge.total(position),), location=build.location))
         return (*self.before, *build.finish(), *self.after)
+
+
+def _zeros(build: Builder, like: Value) -> Value:
+    zero = build.const(0, like.dtype)
+    return build.arrange(zero, like.shape) if like.shape else zero
+
+
+def _guarded(body: Block, top: Value) -> Block:
+    """A mask may hide a whole part, whose maximum then stays -inf. Its exponents are taken from 0, and not NaN."""
+    after = next(at for at, op in enumerate(body) if top in results(op)) + 1
+    build = Builder(body[after - 1].location)
+    finite = build.map("where", build.map("eq", top, -math.inf), 0.0, top, name=top.name)
+    return (*body[:after], *build.finish(), *expand(body[after:], lambda op: (substitute(op, {top: finite}),)))
 
 
 def _ceil_div(build: Builder, value: Value, divisor: int) -> Value:
@@ -196,11 +226,15 @@ def _copy(grid: Grid, axes: dict[Axis, Axis]) -> Grid:
 
 def _with_small_tiles(grid: Grid) -> Grid:
     axes: dict[Axis, Axis] = {}
-    room = _SUM_TILE
+    shapes = (value.shape for op in walk(grid.body) for value in results(op))
+    own = {each.axis for each in grid.ranges}
+    whole = max((math.prod(axis.capacity for axis in shape if axis not in own) for shape in shapes), default=1)
+    room = max(_SUM_TILE >> (whole - 1).bit_length(), 1)
     for each in reversed(grid.ranges):
         if each.axis and _is_elementwise(grid, each):
             size = min(each.axis.capacity & -each.axis.capacity, _SUM_ROW, room)
-            axes[each.axis], room = replace(each.axis, size=size), max(room // size, 1)
+            tiling = Tiling(f"{each.axis.name}{size}", fixed=size)  # which no schedule sizes
+            axes[each.axis], room = replace(each.axis, size=size, tiling=tiling), max(room // size, 1)
     return _copy(grid, axes)
 
 

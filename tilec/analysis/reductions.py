@@ -1,0 +1,162 @@
+"""Says what each value that a loop carries is a reduction of, if its iterations can be taken in parts and merged."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import permutations, product
+
+from tilec.analysis.dataflow import Dataflow
+from tilec.analysis.rescaling import RescaledLoop, Rescaling, as_rescaled
+from tilec.ir import Arrange, Dot, For, Map, Op, Reduce, Value
+from tilec.ir.walk import definitions, users
+
+
+@dataclass(frozen=True)
+class Sum:
+    """`total + term`."""
+
+
+@dataclass(frozen=True)
+class Extreme:
+    """`function(best, offer)`, which is "maximum" or "minimum"."""
+
+    function: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`where(comparison(offer, best), x, carried)`: what came with the first best offer, as an argmax keeps.
+
+    `best` is the position of a carried extreme, or this value's own if it is the offer that it selects.
+    """
+
+    comparison: str
+    best: int
+
+
+@dataclass(frozen=True)
+class RescaledSum:
+    """A sum that is relative to the maximum at the position `top`."""
+
+    top: int
+    rescaling: Rescaling
+
+
+Reduction = Sum | Extreme | Selection | RescaledSum
+
+_BETTER = {"maximum": "gt", "minimum": "lt"}
+_MIRRORED = {"gt": "lt", "lt": "gt"}
+
+
+def reductions(loop: For) -> list[Reduction]:
+    """One for each carried value, or none at all if any of them is something else."""
+    if len(set(loop.yields)) < len(loop.yields):
+        return []
+    readers = users(loop.body)
+    sums = {at for at in range(len(loop.carried)) if _is_sum(loop, at, readers)}
+    others = [at for at in range(len(loop.carried)) if at not in sums]
+    recurrent = Dataflow(loop.body).dependents(loop.carried[at] for at in others)
+    if any(loop.yields[at] in recurrent for at in sums):
+        return []
+    found = _rescaled(loop, others) or _Extremes(loop, recurrent).of(others)
+    found |= dict.fromkeys(sums, Sum())
+    return [found[at] for at in sorted(found)] if len(found) == len(loop.carried) else []
+
+
+def _is_sum(loop: For, position: int, readers: Mapping[Value, list[Op]]) -> bool:
+    """Whether the loop only adds to a value, and reads it for nothing else."""
+    value, last = loop.carried[position], loop.yields[position]
+    while value is not last:
+        match readers.get(value, []):
+            case [Map(function="add") as op] if op in loop.body and op.result.shape == value.shape:
+                following = op.result
+            case [Dot() as op] if op in loop.body and op.accumulator is value:
+                following = op.result
+            case _:
+                return False
+        if value in loop.yields:
+            return False
+        value = following
+    return last not in readers and last.dtype.itemsize >= 4
+
+
+def _rescaled(loop: For, positions: list[int]) -> dict[int, Reduction]:
+    carried, yields = (tuple(values[at] for at in positions) for values in (loop.carried, loop.yields))
+    found = as_rescaled(replace(loop, carried=carried, yields=yields))
+    if not found or not _subtracts_from_less(found):
+        return {}
+    top = positions[found.top]
+    return {top: Extreme("maximum"), **{positions[at]: RescaledSum(top, each) for at, each in found.sums.items()}}
+
+
+def _subtracts_from_less(found: RescaledLoop) -> bool:
+    """Whether the maximum is subtracted only from what it was taken over. A part's own then prevents overflow too."""
+    loop = found.loop
+    defined, readers, old = definitions(loop.body), users(loop.body), loop.carried[found.top]
+
+    def covers(bound: Value, value: Value) -> bool:
+        match defined.get(bound), defined.get(value):
+            case _ if bound is value:
+                return True
+            case Reduce(kind="max", operand=operand), _:
+                return covers(operand, value)
+            case Map(function="maximum", operands=operands), _:
+                return any(covers(operand, value) for operand in operands)
+            case Map(function="mul", operands=first), Map(function="mul", operands=second):
+                pairs = product(permutations(first), permutations(second))
+                return any(c is d and not c.shape and covers(a, b) for (a, c), (b, d) in pairs)
+        return False
+
+    def is_harmless(top: Value, op: Op) -> bool:
+        match op:
+            case Arrange():
+                return all(is_harmless(op.result, reader) for reader in readers.get(op.result, ()))
+            case Map(function="sub", operands=(value, subtracted)) if subtracted is top:
+                return value is old or covers(found.offer, value)
+        return False
+
+    new = loop.yields[found.top]
+    return all(is_harmless(new, op) for op in readers[new])
+
+
+class _Extremes:
+    """Running maxima and minima of offers that depend on nothing carried, and what is selected along with them."""
+
+    def __init__(self, loop: For, recurrent: set[Value]) -> None:
+        self.loop, self.recurrent, self.defined = loop, recurrent, definitions(loop.body)
+
+    def of(self, positions: list[int]) -> dict[int, Reduction]:
+        found = {at: self.extreme(at) or self.selection(at) for at in positions}
+        return {at: kind for at, kind in found.items() if kind}
+
+    def extreme(self, position: int) -> Extreme | None:
+        op, best = self.defined.get(self.loop.yields[position]), self.loop.carried[position]
+        if not isinstance(op, Map) or op.function not in _BETTER:
+            return None
+        return Extreme(op.function) if [each for each in op.operands if each in self.recurrent] == [best] else None
+
+    def selection(self, position: int) -> Selection | None:
+        match self.defined.get(self.loop.yields[position]):
+            case Map(function="where", operands=(condition, taken, kept)) if kept is self.loop.carried[position]:
+                test = self.defined.get(condition)
+            case _:
+                return None
+        if taken in self.recurrent or not isinstance(test, Map) or test.function not in _MIRRORED:
+            return None
+        (offer, best), comparison = test.operands, test.function
+        if offer in self.recurrent:
+            offer, best, comparison = best, offer, _MIRRORED[comparison]
+        if offer in self.recurrent or best not in self.loop.carried:
+            return None
+        at = self.loop.carried.index(best)
+        return Selection(comparison, at) if self.keeps_best(at, offer, comparison, condition) else None
+
+    def keeps_best(self, position: int, offer: Value, comparison: str, condition: Value) -> bool:
+        best = self.loop.carried[position]
+        match self.defined.get(self.loop.yields[position]):
+            case Map(function="where", operands=operands):
+                return operands == (condition, offer, best)
+            case Map(function=function, operands=operands):
+                return _BETTER.get(function) == comparison and set(operands) == {offer, best}
+        return False
