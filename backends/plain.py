@@ -96,11 +96,14 @@ class _Sizer:
             wanted = BYTES_IN_FLIGHT * work.variant.target.multiprocessors * self.scale
             return wanted / (work.items(self.sizes) * self.elements(self.sizes) * self.itemsize)
 
-        iterations = min(work.longest(name) // self.sizes[name] for name in self.streamed)
-        parts = min(round(shortfall()), iterations // LEAST_ITERATIONS, MOST_PARTS) if work.can_split else 1
-        parts = 1 << parts.bit_length() - 1 if parts > 2 else 1
+        parts = self.parts(round(shortfall()), LEAST_ITERATIONS)
         self.grow(self.streamed, min(self.elements(self.sizes) * shortfall() / parts * 1.5, MOST_ELEMENTS))
         return GridSchedule(warps=_warps(self.elements(self.sizes)), split=parts if parts > 1 else None)
+
+    def parts(self, wanted: int, least_iterations: int) -> int:
+        """Into how many parts to split the grid's loop. Fewer than three are not worth a launch to merge them."""
+        parts = min(wanted, self.work.split_iterations(self.sizes) // least_iterations, MOST_PARTS)
+        return 1 << parts.bit_length() - 1 if parts > 2 else 1
 
     def at_once(self) -> GridSchedule:
         """Tiles double while threads have room and the grid has many blocks for each multiprocessor."""
@@ -128,10 +131,12 @@ class _Sizer:
 
         self.double_while(self.grown, grows)
         elements = self.elements(self.sizes)
+        parts = self.parts(plenty // work.items(self.sizes), LONG_LOOP // 2)
+        split = parts if parts > 1 else None
         if elements > (min(one_warp, 2048) if sums else 128):
-            return GridSchedule(warps=max(4, _warps(elements)))
+            return GridSchedule(warps=max(4, _warps(elements)), split=split)
         small = work.items(self.sizes) < 2 * plenty  # so that its time is one block's
-        return GridSchedule(warps=2 if elements > 512 and small else 1)
+        return GridSchedule(warps=2 if elements > 512 and small else 1, split=split)
 
 
 def _warps(elements: int) -> int:

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilec.analysis.grid import Workload, free_tiling, lengths_at
-from tilec.analysis.loops import reduction_loop
+from tilec.analysis.grid import GridAnalysis, Workload, free_tiling, lengths_at
 from tilec.backends.plain import BYTES_IN_FLIGHT, LIVE_TILES, LONG_LOOP, VARIATIONS, plain_schedule
 from tilec.backends.spills import Alternative
 from tilec.backends.summary import Prediction
@@ -16,7 +15,7 @@ from tilec.backends.triton.cost_model import Tiled
 from tilec.backends.triton.sparse import without_skipped_branches
 from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, byte_size, elements, next_power_of_two
 from tilec.backends.triton.targets import capability_of, lanes_of
-from tilec.ir import For, Grid, If, Load, Program, Range, Value
+from tilec.ir import Grid, If, Load, Program, Range, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import Number
 from tilec.passes import canonical
@@ -126,14 +125,13 @@ def _extents(grid: Grid, host: Mapping[Value, Number]) -> dict[Range, int]:
 
 class _GridChooser:
     def __init__(self, variant: Variant, program: Program, grid: Grid, host: Mapping[Value, Number]) -> None:
-        can_split = isinstance(reduction_loop(grid), For)
+        can_split = GridAnalysis(grid).split_loop is not None
         grid = replace(grid, body=without_skipped_branches(grid.body, program.body))
         self.workload, extents = Workload(grid, host, variant), _extents(grid, host)
         self.variant, self.target, self.survey = variant, variant.target, Survey(grid)
         self.runs = all(extents[each] for each in grid.ranges)
         self.extents = {each: max(extent, 1) for each, extent in extents.items()}
-        loop = reduction_loop(grid)
-        self.loop = loop if can_split and isinstance(loop, For) else None
+        self.loop = self.workload.split_loop if can_split else None
         self.longest: dict[str, int] = {}  # for each tiling that a schedule sizes, the largest size that is of use
         for each in self.survey.ranges:
             if name := free_tiling(each.axis):

@@ -201,7 +201,7 @@ def test_split_sums_the_parts_in_order_before_the_epilogue():
 )
 def test_split_refuses_a_loop_whose_order_matters(update, before, reason):
     program = simplified(summing(update, before))
-    assert not GridAnalysis(grids(program)[0]).can_split
+    assert GridAnalysis(grids(program)[0]).split_loop is None
     with pytest.raises(ScheduleError, match=reason):
         split(program, parse_schedule("split=2", 1))
 

@@ -96,6 +96,66 @@ def test_every_backend_merges_them(name, device):
     torch.testing.assert_close(results, in_parts(body, x, 1)[1], check_device=False)
 
 
+def test_a_reversed_loop_keeps_the_last_of_equals():
+    body = rows(*REDUCTIONS["argmax"]).replace("tc.tiles(N)", "reversed(tc.tiles(N))")
+    torch.testing.assert_close(*in_parts(body, ties(45), 3))
+
+
+def test_a_sum_is_followed_through_an_inner_loop():
+    inner = "for i in range(n.start, n.stop):\n                a, b = a + x[m, i], b + x[m, i] * i"
+    torch.testing.assert_close(*in_parts(rows(inner, 1, 2), ties(45), 3))
+
+
+def storing(statement, first="pass"):
+    return f"""
+    out, totals, columns = tc.zeros([M, N]), tc.empty([M]), tc.zeros([N])
+    for m in tc.grid(tc.tiles(M)):
+        total = tc.zeros([m])
+        {first}
+        for n in tc.tiles(N):
+            total += tc.sum(x[m, n], axis=1)
+            {statement}
+        totals[m] = total
+    return out, totals, columns
+    """
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["out[m, n] = 2 * x[m, n]", "out[m, n] += x[m, n]", "tc.atomic_add(columns[n], tc.sum(x[m, n], axis=0))"],
+)
+def test_a_split_loop_may_store_its_own_slice_or_add_atomically(statement, device):
+    x = ties(150)
+    with tilec.use_schedule("m=4 n=32 split=3"):
+        results = kernel(storing(statement), "x: tc.Tensor[M, N]")(x.to(device))
+    torch.testing.assert_close(results, in_parts(storing(statement), x, 1)[1], check_device=False)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        storing("out[m, 0] = tc.sum(x[m, n], axis=1)"),
+        storing("out[m, n] = out[m, n - 1] + x[m, n]"),
+        storing("out[m, n] = x[m, n] * edge[:, None]", first="edge = out[m, 0]"),
+    ],
+    ids=["one place", "a neighbour", "read before the loop"],
+)
+def test_a_loop_whose_iterations_meet_in_memory_is_refused(body):
+    with pytest.raises(ScheduleError, match="may read or write what another stores"):
+        in_parts(body, ties(24), 2)
+
+
+@pytest.mark.parametrize("backend", [cutedsl, triton], ids=["cutedsl", "triton"])
+@pytest.mark.parametrize("loop", ["tc.tiles(M)", "range(M)"])
+def test_a_long_loop_of_independent_iterations_fills_the_gpu(backend, loop):
+    body = f"for n in tc.grid(tc.tiles(N)):\n    for m in {loop}:\n        x[m, n] = tc.exp(x[m, n])"
+    x = torch.empty(2**18, 128, device="meta")
+    variant = describe(program_for(from_tile(module(body, "x: tc.Tensor[M, N]")), x=x), [x], Target())
+    schedule = backend.choose_schedule(variant, {"M": len(x), "N": 128}, Schedule())
+    (launch,) = launch_workloads(variant, lower(variant, schedule), {"M": len(x), "N": 128})
+    assert launch.items(schedule.tiles) >= variant.target.multiprocessors
+
+
 def test_a_part_may_be_masked_entirely():
     x = ties(24)
     x[1, 8:16] = x[2, 5:] = -math.inf

@@ -12,7 +12,7 @@ from functools import cached_property
 from math import prod
 
 from tilec.analysis.dataflow import Dataflow, untransposed
-from tilec.analysis.loops import independent_loop, reduction_loop
+from tilec.analysis.loops import independent_loop, splittable_loop
 from tilec.ir import I64, Axis, Block, Dot, Fold, For, Grid, Load, Map, Op, Range, Reduce, Scan, Shape, Store, Value
 from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import blocks, defines, definitions, expand, ranges, users, walk
@@ -89,8 +89,11 @@ class GridAnalysis:
         return all(map(self.only_accumulates, self.dots))
 
     @cached_property
-    def can_split(self) -> bool:
-        return isinstance(reduction_loop(self.grid), For)
+    def split_loop(self) -> For | None:
+        """The loop that a default schedule may split. It is the only one at its level, so all work is divided."""
+        loop = splittable_loop(self.grid)
+        is_alone = isinstance(loop, For) and sum(isinstance(op, For) for op in walk([loop])) == len(self.loops)
+        return loop if isinstance(loop, For) and is_alone else None
 
     @cached_property
     def ragged_range(self) -> Range | None:
@@ -119,7 +122,7 @@ class Workload(GridAnalysis):
         if self.is_ragged:
             grid, host = _as_dense(grid, host)
         super().__init__(grid)
-        self.can_split = self.can_split and not self.is_ragged
+        self.split_loop = None if self.is_ragged else self.split_loop
         self.host, self.variant = host, variant
         self.lengths = lengths_at(grid, host, progress=0.5)
         first, last = (sum(lengths_at(grid, host, progress).values()) for progress in (0, 1))
@@ -138,6 +141,10 @@ class Workload(GridAnalysis):
     def items(self, tiles: Mapping[str, int]) -> int:
         """How many iterations the grid has."""
         return prod(self.count(each, tiles) for each in self.grid.ranges)
+
+    def split_iterations(self, tiles: Mapping[str, int]) -> int:
+        """How many iterations there are to share among the parts of a split."""
+        return self.count(self.split_loop.range, tiles) if self.split_loop else 1
 
     def open_tilings(self, tiles: Mapping[str, int]) -> list[str]:
         """The tilings that `tiles` has yet to size."""

@@ -51,8 +51,6 @@ _MIRRORED = {"gt": "lt", "lt": "gt"}
 
 def reductions(loop: For) -> list[Reduction]:
     """One for each carried value, or none at all if any of them is something else."""
-    if len(set(loop.yields)) < len(loop.yields):
-        return []
     readers = users(loop.body)
     sums = {at for at in range(len(loop.carried)) if _is_sum(loop, at, readers)}
     others = [at for at in range(len(loop.carried)) if at not in sums]
@@ -73,12 +71,16 @@ def _is_sum(loop: For, position: int, readers: Mapping[Value, list[Op]]) -> bool
                 following = op.result
             case [Dot() as op] if op in loop.body and op.accumulator is value:
                 following = op.result
+            case [For() as op] if op in loop.body and value in op.initial:
+                if not _is_sum(op, op.initial.index(value), users(op.body)):
+                    return False
+                following = op.results[op.initial.index(value)]
             case _:
                 return False
         if value in loop.yields:
             return False
         value = following
-    return last not in readers and last.dtype.itemsize >= 4
+    return last not in readers and loop.yields.count(last) == 1 and last.dtype.itemsize >= 4
 
 
 def _rescaled(loop: For, positions: list[int]) -> dict[int, Reduction]:

@@ -10,7 +10,7 @@ from tilec.ir.builder import Builder
 
 
 class Merge:
-    """`of_part(position, part)` is what one part gave for the carried value at that position."""
+    """`of_part(position, part)` is what one part gave for a carried value. Parts count in the loop's order."""
 
     def __init__(
         self,

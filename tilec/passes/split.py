@@ -9,11 +9,12 @@
                                                 %y = exp %s
                                                 store out[%m:+m], %y
 
-The loop must lie directly in the grid, carry only reductions, and have no store in it or before it. Those are sums,
-extremes, what is selected with an extreme, and the sums of an online softmax, for which this is Flash-Decoding.
-The second launch takes smaller tiles where nothing in it can tell, so that it too fills the GPU.
+The loop must lie directly in the grid, with no store before it, and carry only reductions: sums, extremes, what is
+selected with an extreme, and the sums of an online softmax, for which this is Flash-Decoding. It may have atomics, and
+stores to each iteration's own slice.
 
-A loop whose iterations are independent is cut into parts in the same way, and needs no second launch.
+The second launch takes smaller tiles where nothing in it can tell, so that it too fills the GPU. There is none if
+nothing is stored after the loop.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ import math
 from dataclasses import replace
 from functools import cache
 
-from tilec.analysis.loops import independent_loop, reduction_loop
+from tilec.analysis.loops import splittable_loop
 from tilec.analysis.reductions import RescaledSum, Sum, reductions
 from tilec.errors import ScheduleError
 from tilec.ir import (
@@ -64,6 +65,7 @@ from tilec.variant import ALIGNMENT
 
 MOST_PARTS = 64
 _SUM_TILE, _SUM_ROW = 1024, 128  # elements in a tile of the second launch, and along its last axis
+_LOADED_ELEMENTS = 128 * 128  # in all its loads: 128 registers of each of 128 threads
 
 
 def split(program: Program, schedule: Schedule) -> Program:
@@ -92,18 +94,10 @@ def split(program: Program, schedule: Schedule) -> Program:
 def _in_parts(grid: Grid, parts: int, names: set[str]) -> Block:
     if not 1 <= parts <= MOST_PARTS:
         raise ScheduleError(f"split must be from 1 to {MOST_PARTS}, not {parts}", grid.location)
-    reduction = reduction_loop(grid)
-    if isinstance(reduction, For):
-        return _Splitter(grid, reduction, parts, names).launches()
-    loop = independent_loop(grid)
-    if loop is None:
-        raise ScheduleError(f"this grid cannot be split: {reduction}", grid.location)
-    host, build, at = Builder(loop.location), Builder(loop.location), grid.body.index(loop)
-    part = Range(Value(I64, name="part"), host.const(0, I64), host.const(parts, I64))
-    build.emit(replace(loop, range=_share(build, loop.range, part.index, parts)))
-    # The grid's last axis stays the fastest, so that the blocks that run together still share their other operand.
-    ranges = (*grid.ranges[:-1], part, *grid.ranges[-1:])
-    return (*host.finish(), replace(grid, ranges=ranges, body=(*grid.body[:at], *build.finish())))
+    loop = splittable_loop(grid)
+    if isinstance(loop, str):
+        raise ScheduleError(f"this grid cannot be split: {loop}", grid.location)
+    return _Splitter(grid, loop, parts, names).launches()
 
 
 def _share(build: Builder, each: Range, part: Value, parts: int) -> Range:
@@ -124,15 +118,16 @@ class _Splitter:
         self.before, self.after = grid.body[:position], grid.body[position + 1 :]
 
     def launches(self) -> Block:
-        workspaces = [self.workspace(value) for value in self.loop.results]
+        grid, merges = self.grid, any(op.has_effect for op in walk(self.after))
+        workspaces = [self.workspace(value) for value in self.loop.results if merges]
         part = Range(Value(I64, name="part"), self.host.const(0, I64), self.host.const(self.parts, I64))
-        first = replace(self.grid, ranges=(part, *self.grid.ranges), body=self.one_part(part.index, workspaces))
-        second = replace(self.grid, body=self.merged(workspaces), position=None)
-        return (
-            *self.host.finish(),
-            first,
-            _copy(second, {each.axis: _renamed(each.axis) for each in second.ranges if each.axis}),
-        )
+        # Blocks that run together should share an operand, which the parts of a reduction do not.
+        ranges = (part, *grid.ranges) if self.loop.carried else (*grid.ranges[:-1], part, *grid.ranges[-1:])
+        launches = [replace(grid, ranges=ranges, body=self.one_part(part.index, workspaces))]
+        if merges:
+            second = replace(grid, body=self.merged(workspaces), position=None)
+            launches.append(_copy(second, {each.axis: _renamed(each.axis) for each in second.ranges if each.axis}))
+        return (*self.host.finish(), *launches)
 
     def layout(self, value: Value) -> list[tuple[Range | None, Axis | None]]:
         """The axes of a workspace after the first: the grid's iterations, then the value's own axes."""
@@ -178,7 +173,7 @@ class _Splitter:
         for top in {kind.top for kind in self.kinds if isinstance(kind, RescaledSum)}:
             body = _guarded(body, loop.yields[top])
         build.emit(replace(loop, range=share, initial=initial, body=body))
-        for tensor, value in zip(workspaces, loop.results, strict=True):
+        for tensor, value in zip(workspaces, loop.results):
             build.emit(Store(tensor, self.indices(build, value, part), value, location=build.location))
         return (*self.before, *build.finish())
 
@@ -186,8 +181,8 @@ class _Splitter:
         build, loop = Builder(self.loop.location), self.loop
 
         @cache
-        def of_part(position: int, part: int) -> Value:
-            result = loop.results[position]
+        def of_part(position: int, turn: int) -> Value:
+            result, part = loop.results[position], self.parts - 1 - turn if loop.range.reverse else turn
             indices = self.indices(build, result, build.const(part, I64))
             return build.define(Load(replace(result), workspaces[position], indices, location=build.location))
 
@@ -226,16 +221,23 @@ def _copy(grid: Grid, axes: dict[Axis, Axis]) -> Grid:
 
 def _with_small_tiles(grid: Grid) -> Grid:
     axes: dict[Axis, Axis] = {}
-    shapes = (value.shape for op in walk(grid.body) for value in results(op))
-    own = {each.axis for each in grid.ranges}
-    whole = max((math.prod(axis.capacity for axis in shape if axis not in own) for shape in shapes), default=1)
-    room = max(_SUM_TILE >> (whole - 1).bit_length(), 1)
+    room = _merged_elements(grid)
     for each in reversed(grid.ranges):
         if each.axis and _is_elementwise(grid, each):
             size = min(each.axis.capacity & -each.axis.capacity, _SUM_ROW, room)
             tiling = Tiling(f"{each.axis.name}{size}", fixed=size)  # which no schedule sizes
             axes[each.axis], room = replace(each.axis, size=size, tiling=tiling), max(room // size, 1)
     return _copy(grid, axes)
+
+
+def _merged_elements(grid: Grid) -> int:
+    """How many elements a tile may have along the grid's own axes. ptxas starts all the parts' loads at once."""
+    own = {each.axis for each in grid.ranges}
+    shapes = [op.result.shape for op in walk(grid.body) if isinstance(op, Load)]
+    rank = max(map(len, shapes), default=0)
+    widest = [math.prod(axis.capacity for axis in shape if axis not in own) for shape in shapes if len(shape) == rank]
+    most = min(_SUM_TILE // max(widest, default=1), _LOADED_ELEMENTS // max(sum(widest), 1))
+    return 1 << max(most, 1).bit_length() - 1
 
 
 def _is_elementwise(grid: Grid, each: Range) -> bool:

@@ -273,7 +273,7 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
         total *= 1 + rates.drift * from_l2 / tensor
     if stages * blocks == 2 and work.sums_products and one.iterations > 2 * split:
         total *= 1 + rates.two_stages
-    if split > 1 and not work.ragged_range:
+    if split > 1 and work.split_loop and work.split_loop.carried:
         total += total * rates.split_cost + rates.launch_cycles + items * partial / rates.partial_bytes_per_cycle
     return total * (SPILL_FACTOR if spare_registers(work, one, options) < SPARE_REGISTERS else 1)
 

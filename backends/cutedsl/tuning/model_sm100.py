@@ -43,11 +43,7 @@ def timed_options(
         one, dots = footprint(work, tiles, warps), _Dots(work, tiles, warps)
         if dots.columns > tmem_budget(work.architecture, blocks):
             continue
-        few = [
-            n
-            for n in SPLITS
-            if n == 1 or (work.can_split and one.items * n <= 2 * multiprocessors and n < one.iterations)
-        ]
+        few = work.useful_splits(tiles, SPLITS)
         for cluster, split in itertools.product(
             [pinned.cluster] if pinned.cluster else (1, 2), [pinned.split] if pinned.split else few
         ):

@@ -329,7 +329,7 @@ def _timed(
             # Two shallow pipelines lose to ping-pong's one deep one, by more than the estimate sees.
             if is_long and (shape.blocks or 1) > fewest_blocks:
                 continue
-            clusters, splits = _open(shape.cluster, [1, 2]), _open(shape.split, _splits(work, items, one.iterations))
+            clusters, splits = _open(shape.cluster, [1, 2]), _open(shape.split, _splits(work, sizes))
             for cluster, split in itertools.product(clusters, splits):
                 several_waves = items * split > multiprocessors * (shape.blocks or 1)
                 persistent = shape.persistent
@@ -349,11 +349,11 @@ def _pairs_up(work: DotWorkload, tiles: Mapping[str, int], one: Footprint) -> bo
     return count % 2 == 0 and _group(work, tiles) == 1 and waves >= PAIRED_WAVES and one.iterations <= PAIRED_ITERATIONS
 
 
-def _splits(work: DotWorkload, items: int, iterations: float) -> list[int]:
-    multiprocessors = work.variant.target.multiprocessors
+def _splits(work: DotWorkload, tiles: Mapping[str, int]) -> list[int]:
+    multiprocessors, items = work.variant.target.multiprocessors, work.items(tiles)
     if work.ragged_range:  # many small blocks, which the hardware deals out as others finish
         return [min(max(RAGGED_WAVES * multiprocessors // items, FEWEST_RAGGED_PARTS), MOST_RAGGED_PARTS)]
-    return [n for n in SPLITS if n == 1 or (work.can_split and items * n <= 2 * multiprocessors and n < iterations)]
+    return work.useful_splits(tiles, SPLITS)
 
 
 def _open(pinned: int | None, choices: list[int]) -> list[int]:

@@ -48,6 +48,11 @@ class DotWorkload(Workload):
         dataflow = Dataflow(self.grid.body)
         return {loop.range: dataflow.dependents([loop.range.index, *loop.carried]) for loop in self.loops}
 
+    def useful_splits(self, tiles: Mapping[str, int], offered: Iterable[int]) -> list[int]:
+        """The numbers of parts that give each multiprocessor at most two blocks, and leave them something to do."""
+        most = min(2 * self.variant.target.multiprocessors // self.items(tiles), self.split_iterations(tiles) - 1)
+        return [parts for parts in offered if parts <= max(most, 1)]
+
     def bytes_of(self, tensor: Tensor) -> float:
         return prod(self.host.get(size, inf) for size in tensor.sizes) * tensor.dtype.itemsize
 
