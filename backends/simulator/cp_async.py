@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 
 from tilec.backends.cutedsl import plan as p
@@ -27,12 +29,15 @@ def _copy_async(group: WarpGroup, op: p.CopyAsync) -> None:
     touch.done.clear()
     touch.copied = True
     tile.permute(op.view.dims).view(torch.uint8).fill_(POISON)
-    group.copies.append((touch, lambda: memory.read(region, tile)))
+    group.copies.append((touch, cache(lambda: memory.read(region, tile))))  # it lands once
 
 
 def arrive_when_copied(group: WarpGroup, op: p.ProducerCommit, barrier: Barrier) -> None:
-    """`cp.async.mbarrier.arrive.noinc`, by every thread."""
-    copies, group.copies, clock = group.copies, [], Clock(group.clock)
+    """`cp.async.mbarrier.arrive.noinc`, by every thread. It follows all their copies, another pipeline's too."""
+    copies, clock = group.copies, Clock(group.clock)
+    group.copies = [
+        (touch, copy) for touch, copy in copies if touch.buffer and touch.buffer.pipeline is not op.pipeline
+    ]
 
     def land() -> Steps:
         yield Pause()

@@ -138,7 +138,7 @@ class WarpGroup:
         self.location = block.cluster.plan.grid.location
         self.advances: Counter[p.Pipeline] = Counter()
         self.unfenced: list[Touch] = []
-        self.copies: list[tuple[Touch, Callable[[], object]]] = []  # by `cp.async`, since the last commit
+        self.copies: list[tuple[Touch, Callable[[], object]]] = []  # by `cp.async`, whose stage is not yet committed
         self.dots: list[Running] = []
         self.turn = "closed"  # its warpgroups' order barrier, which may also be "free" or "held"
         self.stores: dict[Touch, bool] = {}  # the TMA stores that are not yet waited for, and whether each is over

@@ -1,4 +1,4 @@
-"""The faults that generated programs have found in the CuTe DSL backend, each cut down to its cause."""
+"""The faults that generated programs have found in the CuTe DSL backend and its simulator, each cut down."""
 
 import pytest
 import torch
@@ -29,6 +29,18 @@ FOUND = {
             c[m, n] = acc
         """,
         "m=64 n=64 k=64 warps=4",
+    ),
+    "a commit between two copies into one stage": (
+        """
+        for m in tc.grid(tc.tiles(M)):
+            acc = tc.zeros([m])
+            for n in tc.tiles(N):
+                acc += tc.sum(c[m.index // 3, n], axis=1)
+                product = a[m, :] @ b[tc.arange(K) // 3, n]
+                acc += tc.sum(product * b[m.index % 3, n], axis=1)
+            s[m] = acc
+        """,
+        "m=64 n=32 warps=4 split=1",
     ),
     "ping-pong with a role for vectors": (
         """
