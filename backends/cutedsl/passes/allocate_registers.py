@@ -35,7 +35,8 @@ def allocate_registers(plan: Plan) -> Plan:
     pressure = register_pressure(compute.body)
     # A store to TMEM takes its tile in consecutive registers, which often means a copy.
     stores_operands = any(isinstance(op, Umma) for op in walk(compute.body))
-    if not producers or pressure + ADDRESS_REGISTERS * (2 if stores_operands else 1) <= equal_share:
+    needed = max(pressure + ADDRESS_REGISTERS * stores_operands, register_pressure(compute.body, at_loads=True))
+    if not producers or needed + ADDRESS_REGISTERS <= equal_share:
         return plan
 
     takers, givers = compute.all_warps // 4, -(-sum(role.all_warps for role in producers) // 4)  # warpgroups

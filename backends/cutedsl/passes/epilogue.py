@@ -36,8 +36,9 @@ from tilec.backends.cutedsl.plan import (
     advance,
     layout_of,
 )
+from tilec.backends.cutedsl.plan.crowding import LOADED_ELEMENTS, crowding_loads
 from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES
-from tilec.backends.cutedsl.plan.layout import Layout
+from tilec.backends.cutedsl.plan.layout import WARP, Layout
 from tilec.backends.cutedsl.plan.memory import transfer
 from tilec.backends.cutedsl.plan.pipelines import counter
 from tilec.backends.cutedsl.plan.rewriting import shared_pipelines_in
@@ -67,9 +68,11 @@ def epilogue(plan: Plan) -> Plan:
     if not staged:
         return plan
     # Larger subtiles take fewer barriers, but are not worth a stage of a shallow main loop.
-    best = max((_staged(plan, staged, size) for size in SUBTILE_BYTES), key=_mainloop_depth)
+    most = LOADED_ELEMENTS * ELEMENT_BYTES * WARP * plan.compute.warps if crowding_loads(plan) else SUBTILE_BYTES[0]
+    sizes = [size for size in SUBTILE_BYTES if size <= most]
+    best = max((_staged(plan, staged, size) for size in sizes), key=_mainloop_depth)
     if _mainloop_depth(best) < 0 and _come_last(staged, plan):
-        best = _staged(plan, staged, SUBTILE_BYTES[0], overlays=True)
+        best = _staged(plan, staged, sizes[0], overlays=True)
     if _mainloop_depth(best) < 0 <= _mainloop_depth(plan):
         return plan.with_losses(*(_direct(op, "shared memory has no room for its staging") for op in staged))
     return best

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from tilec.backends.cutedsl.plan.memory import layout_of
-from tilec.backends.cutedsl.plan.operations import Mma
+from tilec.backends.cutedsl.plan.operations import LoadGlobal, Mma
 from tilec.backends.cutedsl.plan.structure import Plan, Role
 from tilec.backends.cutedsl.targets import Architecture
 from tilec.ir import Arrange, Block, For, If, Op, Value
@@ -21,10 +21,11 @@ def registers_of(value: Value) -> int:
     return -(-prod(layout_of(value).fragment) * max(value.dtype.itemsize, 2) // 4)
 
 
-def register_pressure(body: Block) -> int:
+def register_pressure(body: Block, at_loads: bool = False) -> int:
     """An estimate of the most registers that a thread's tiles hold from one dot, loop or store to the next.
 
     Between those, ptxas interleaves the arithmetic element by element, so intermediate tiles never exist whole.
+    With `at_loads` it also counts what is held while a load is in flight.
     """
     broadcasts = {op.result for op in walk(body) if isinstance(op, Arrange) and len(op.dims) < len(op.result.shape)}
 
@@ -39,7 +40,7 @@ def register_pressure(body: Block) -> int:
             if isinstance(op, If):  # only one side runs, so neither keeps the other's inputs
                 sides = ((op.then, op.then_yields), (op.otherwise, op.otherwise_yields))
                 most = max(most, size((*live, *inputs)), *(peak(side, live | set(ends)) for side, ends in sides))
-            elif blocks(op) or isinstance(op, Mma) or not results(op):
+            elif blocks(op) or isinstance(op, Mma) or (at_loads and isinstance(op, LoadGlobal)) or not results(op):
                 across = live | (inputs - _overwritten(op))
                 yields = {*getattr(op, "yields", ()), *_carried_operands(op)}
                 most = max(most, size((*across, *results(op))), *(peak(inner, across | yields) for inner in blocks(op)))
@@ -77,6 +78,13 @@ def reallocated_registers(architecture: Architecture, warps: int, resident: int,
     takers = warps // 4
     pool = launch_registers(architecture, warps + 4 * givers, resident) * (takers + givers)
     return min(MOST_REALLOCATED, (pool - kept * givers) // takers // 8 * 8)
+
+
+def most_registers(architecture: Architecture, options: GridSchedule) -> int:
+    """What a computing thread can have under these options, if a loader hands over its own."""
+    warps, blocks = (options.warps or 4) * (2 if options.pingpong else 1), options.blocks or 1
+    reallocated = reallocated_registers(architecture, warps, blocks, 32 if warps > 8 else 40)
+    return min(max(launch_registers(architecture, warps + 1, blocks), reallocated), MOST_REALLOCATED)
 
 
 def widest_instruction(architecture: Architecture, options: GridSchedule) -> int:

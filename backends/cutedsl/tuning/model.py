@@ -13,11 +13,10 @@ from math import prod
 
 from tilec.analysis.grid import Step, free_tiling, size_of
 from tilec.backends.cutedsl.plan import TiledMma
+from tilec.backends.cutedsl.plan.crowding import LOADED_ELEMENTS
 from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES
 from tilec.backends.cutedsl.plan.registers import (
-    MOST_REALLOCATED,
-    launch_registers,
-    reallocated_registers,
+    most_registers,
     widest_instruction,
 )
 from tilec.backends.cutedsl.plan.structure import shared_budget
@@ -169,9 +168,9 @@ class _Counter:
         one.unique += real * read_once
         one.runs += distinct * read_once / (size_of(along, self.tiles) * itemsize)
         one.loaded += times * moved
+        columns = {dot.result.shape[self.geometry.mmas[dot.result].dims[1]] for dot in self.work.dots}
         if isinstance(op, Load) and not step.loops and self.work.accumulates_only:
             # An epilogue holds a vector beside the accumulators, and each thread a quarter of one along the columns.
-            columns = {dot.result.shape[self.geometry.mmas[dot.result].dims[1]] for dot in self.work.dots}
             if len(step.shape) == 1 and along in columns:
                 self.passing += self.size(op.result) // 4 * self.warps * 32
         if len(step.shape) != 2:
@@ -184,8 +183,10 @@ class _Counter:
             one.stalls += times * (bool(step.loops) and self.is_cut_short(step))
             return False
         if op.result not in self.work.loaded_operands and step.loops not in self.dot_loops:
-            if self.work.accumulates_only:  # an epilogue holds it beside the accumulators
-                self.passing = max(self.passing, size)
+            if self.work.accumulates_only:  # an epilogue holds two subtiles of it beside the accumulators
+                elements = min(size // itemsize, 2 * LOADED_ELEMENTS * self.warps * 32)
+                # Along an accumulator's rows, each element takes a load of its own, with a register and an address.
+                self.passing = max(self.passing, elements * (itemsize if along in columns else 2 * WORD))
             return False
         storage = self.work.variant.storage_of(op.tensor)
         gathers = any(isinstance(index, Value) and index.shape for index in op.indices)
@@ -290,12 +291,7 @@ def _unhidden_share(work: DotWorkload, one: Footprint, options: GridSchedule, ra
 
 def spare_registers(work: DotWorkload, one: Footprint, options: GridSchedule) -> int:
     """How many of a computing thread's registers its tiles leave free."""
-    warps, blocks = (options.warps or 4) * (2 if options.pingpong else 1), options.blocks or 1
-    registers = max(
-        launch_registers(work.architecture, warps + 1, blocks),
-        reallocated_registers(work.architecture, warps, blocks, 32 if warps > 8 else 40),
-    )
-    return min(registers, MOST_REALLOCATED) - one.registers
+    return most_registers(work.architecture, options) - one.registers
 
 
 def _soft_maximum(limits: Iterable[float], norm: float) -> float:

@@ -1,0 +1,60 @@
+"""What an epilogue loads comes a subtile at a time, if it would not fit beside the accumulator."""
+
+import re
+
+import pytest
+
+from tests.cutedsl.compiled import disassemble, scheduled
+from tests.simulator.plans import planned
+from tilec.backends.cutedsl import plan as p
+
+FILE = "tests/cutedsl/epilogues.tile"
+LARGE = "m=128 n=256 k=64 warps=8 cluster=1 split=1"
+
+
+def loads_of(plans, tensor="c"):
+    return [op for op in plans.ops(p.LoadGlobal, "compute") if op.access.tensor.name == tensor]
+
+
+@pytest.mark.parametrize("name", ["biased", "wide", "gathered", "in_place"])
+@pytest.mark.parametrize("schedule", [LARGE, "m=128 n=176 k=64 warps=4 pingpong=true cluster=1 split=1"])
+def test_a_residual_is_loaded_in_subtiles(name, schedule):
+    plans = planned(name, schedule, file=FILE)
+    assert len(loads_of(plans)) > 2
+    plans.check()
+
+
+@pytest.mark.parametrize("sizes", [{"N": 131}, {"M": 1, "N": 8}])
+def test_subtiles_beyond_a_short_tile_load_nothing(sizes):
+    planned("biased", LARGE, file=FILE, **sizes).check()
+
+
+def test_the_loads_run_one_subtile_ahead():
+    plans = planned("biased", LARGE, file=FILE)
+    loads = loads_of(plans)
+    order = [op for op in plans.ops((p.LoadGlobal, p.StoreShared), "compute") if op in loads or op.writes]
+    assert "".join("l" if op in loads else "s" for op in order) == "llslslss"
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule"),
+    [("kept", LARGE), ("normalised", LARGE), ("biased", "m=128 n=64 k=64 warps=8 cluster=1 split=1")],
+    ids=["overwritten", "reduced", "small"],
+)
+def test_otherwise_it_is_loaded_whole(name, schedule):
+    plans = planned(name, schedule, file=FILE)
+    assert len(loads_of(plans)) == 1
+    plans.check()
+
+
+@pytest.mark.parametrize("name", ["biased", "in_place"])
+def test_blackwell_cuts_it_with_the_accumulator(name):
+    plans = planned(name, "m=128 n=256 k=64 warps=4 cluster=1 split=1", "sm_100a", FILE)
+    assert len(loads_of(plans)) > 2
+    plans.check()
+
+
+def test_a_bias_an_activation_and_a_residual_leave_the_largest_tile_without_spills():
+    variant, schedule = scheduled(FILE, "biased", M=4096, N=4096, K=4096)
+    assert schedule.tiles["m"] * schedule.tiles["n"] == 128 * 256
+    assert set(re.findall(r"STACK:(\d+)", disassemble(variant, schedule))) == {"0"}
