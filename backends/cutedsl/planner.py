@@ -24,6 +24,7 @@ from tilec.backends.cutedsl.passes.epilogue import epilogue
 from tilec.backends.cutedsl.passes.epilogue_subtiles import epilogue_subtiles
 from tilec.backends.cutedsl.passes.fast_divide import fast_divide
 from tilec.backends.cutedsl.passes.feed_mma import feed_mma
+from tilec.backends.cutedsl.passes.flatten_masks import flatten_masks
 from tilec.backends.cutedsl.passes.hoist_loads import hoist_loads
 from tilec.backends.cutedsl.passes.launch_control import launch_control
 from tilec.backends.cutedsl.passes.mma_warp import mma_warp
@@ -91,6 +92,7 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     # Local improvements
     vectorise,
     peel,
+    flatten_masks,
     fast_divide,
     unroll,
     hoist_loads,

@@ -1,4 +1,4 @@
-"""What an epilogue loads comes a subtile at a time, if it would not fit beside the accumulator."""
+"""An epilogue keeps within the registers that a large accumulator leaves."""
 
 import re
 
@@ -58,3 +58,12 @@ def test_a_bias_an_activation_and_a_residual_leave_the_largest_tile_without_spil
     variant, schedule = scheduled(FILE, "biased", M=4096, N=4096, K=4096)
     assert schedule.tiles["m"] * schedule.tiles["n"] == 128 * 256
     assert set(re.findall(r"STACK:(\d+)", disassemble(variant, schedule))) == {"0"}
+
+
+@pytest.mark.parametrize(("columns", "branches"), [(256, False), (64, True)])
+def test_masks_do_not_branch_beside_a_large_accumulator(columns, branches):
+    schedule = f"m=128 columns={columns} k=64 warps=8 blocks=1 cluster=1 split=1"
+    plans = planned("reduced", schedule, file=FILE)
+    assert {op.branches for op in plans.ops(p.MaskTail, "compute")} == {branches}
+    plans.check()
+    assert set(re.findall(r"STACK:(\d+)", disassemble(plans.plans[0].variant, plans.schedule))) == {"0"}

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import CopyAsync, Plan, StoreTmem, Umma
+from tilec.backends.cutedsl.plan import CopyAsync, LoadGlobal, Plan, StoreTmem, Umma
 from tilec.backends.cutedsl.plan.registers import (
     ADDRESS_REGISTERS,
     LEAST_REALLOCATED,
@@ -35,7 +35,7 @@ def allocate_registers(plan: Plan) -> Plan:
     pressure = register_pressure(compute.body)
     # A store to TMEM takes its tile in consecutive registers, which often means a copy.
     stores_operands = any(isinstance(op, Umma) for op in walk(compute.body))
-    needed = max(pressure + ADDRESS_REGISTERS * stores_operands, register_pressure(compute.body, at_loads=True))
+    needed = max(pressure + ADDRESS_REGISTERS * stores_operands, register_pressure(compute.body, (LoadGlobal,)))
     if not producers or needed + ADDRESS_REGISTERS <= equal_share:
         return plan
 

@@ -66,6 +66,6 @@ def peeled(loop: For) -> Block:
     rounded_down = builder.map("mul", builder.map("udiv", length, size), size)
     whole = builder.map("add", each.start, rounded_down, name="full_tiles_stop")
     full = copy_of(replace(loop, range=replace(each, stop=whole), body=expand(loop.body, unmasked)))
-    masked = expand(loop.body, lambda op: (replace(op, is_short=True) if op in needless else op,))  # type: ignore[call-arg]
+    masked = expand(loop.body, lambda op: (replace(op, branches=False) if op in needless else op,))  # type: ignore[call-arg]
     last = replace(loop, range=replace(each, start=whole), initial=full.results, body=masked)
     return (*builder.finish(), full, last)

@@ -234,7 +234,7 @@ class MaskTail(Op):
     dim: int
     count: Value
     fill: int | float
-    is_short: bool = False  # the tile is known not to be full, so nothing branches round the mask
+    branches: bool = True  # round the mask, if the tile is full
 
 
 @dataclass(frozen=True, eq=False)

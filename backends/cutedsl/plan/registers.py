@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from tilec.backends.cutedsl.plan.memory import layout_of
-from tilec.backends.cutedsl.plan.operations import LoadGlobal, Mma
+from tilec.backends.cutedsl.plan.operations import MaskTail, Mma
 from tilec.backends.cutedsl.plan.structure import Plan, Role
 from tilec.backends.cutedsl.targets import Architecture
 from tilec.ir import Arrange, Block, For, If, Op, Value
@@ -21,11 +21,11 @@ def registers_of(value: Value) -> int:
     return -(-prod(layout_of(value).fragment) * max(value.dtype.itemsize, 2) // 4)
 
 
-def register_pressure(body: Block, at_loads: bool = False) -> int:
+def register_pressure(body: Block, also_at: tuple[type[Op], ...] = ()) -> int:
     """An estimate of the most registers that a thread's tiles hold from one dot, loop or store to the next.
 
     Between those, ptxas interleaves the arithmetic element by element, so intermediate tiles never exist whole.
-    With `at_loads` it also counts what is held while a load is in flight.
+    `also_at` names other kinds of operation whose results do.
     """
     broadcasts = {op.result for op in walk(body) if isinstance(op, Arrange) and len(op.dims) < len(op.result.shape)}
 
@@ -40,7 +40,7 @@ def register_pressure(body: Block, at_loads: bool = False) -> int:
             if isinstance(op, If):  # only one side runs, so neither keeps the other's inputs
                 sides = ((op.then, op.then_yields), (op.otherwise, op.otherwise_yields))
                 most = max(most, size((*live, *inputs)), *(peak(side, live | set(ends)) for side, ends in sides))
-            elif blocks(op) or isinstance(op, Mma) or (at_loads and isinstance(op, LoadGlobal)) or not results(op):
+            elif blocks(op) or isinstance(op, (Mma, *also_at)) or not results(op):
                 across = live | (inputs - _overwritten(op))
                 yields = {*getattr(op, "yields", ()), *_carried_operands(op)}
                 most = max(most, size((*across, *results(op))), *(peak(inner, across | yields) for inner in blocks(op)))
@@ -60,6 +60,8 @@ def _carried_operands(op: Op) -> set[Value]:
 
 def _overwritten(op: Op) -> set[Value | None]:
     """The inputs whose registers the results take over."""
+    if isinstance(op, MaskTail):
+        return {op.operand}
     return {*getattr(op, "initial", ()), getattr(op, "accumulator", None)}
 
 

@@ -78,7 +78,7 @@ def arrange(op: Arrange, printer: Printer) -> str:
 @spell.register
 def mask_tail(op: p.MaskTail, printer: Printer) -> str:
     operand, count, fill = printer.text(op.operand), printer.text(op.count), constant(op.fill, op.result.dtype)
-    function = "mask_short" if op.is_short else "mask_tail"
+    function = "mask_tail" if op.branches else "mask_short"
     return call(function, operand, op.dim, count, fill, printer.layout(op.result), "warp_group.thread")
 
 
