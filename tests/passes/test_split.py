@@ -44,6 +44,7 @@ IN_ORDER = {
     "a selection against the extreme": (f"a, b = tc.maximum(a, {TOP}), tc.where({TOP} < a, {BOTTOM}, b)", 2, 0),
     "a selection by another offer": (f"a, b = tc.maximum(a, {TOP}), tc.where({BOTTOM} > a, {TOP}, b)", 2, 0),
     "a sum of running maxima": (f"a = tc.maximum(a, {TOP}); b += a", 0, 0),
+    "a stored running maximum": (f"a = tc.maximum(a, {TOP}); x[m, n] = s - a[:, None]", 0, 0),
     "a decaying maximum": (f"a = tc.maximum(a * 0.5, {TOP}); b += {TOP}", 0, 0),
     "a sum that is not rescaled": (SOFTMAX[0].replace("b * tc.exp(a - new)", "b"), 0, 0),
     "a maximum of other scores": (SOFTMAX[0].replace(TOP, "tc.max(-s, axis=1)"), 0, 0),
@@ -75,9 +76,9 @@ def ties(length):
     return x
 
 
-def in_parts(body, x, parts):
+def in_parts(body, x, parts, tiles="m=4 n=4"):
     program = program_for(from_tile(module(body, "x: tc.Tensor[M, N]")), x=x)
-    schedule = parse_schedule(f"m=4 n=4 split={parts}", 1)
+    schedule = parse_schedule(f"{tiles} split={parts}", 1)
     lowered = lower(describe(program, [x], Target()), schedule)
     return interpret(lowered, [x], {}), interpret(program, [x], schedule.tiles)
 
@@ -99,6 +100,20 @@ def test_every_backend_merges_them(name, device):
 def test_a_reversed_loop_keeps_the_last_of_equals():
     body = rows(*REDUCTIONS["argmax"]).replace("tc.tiles(N)", "reversed(tc.tiles(N))")
     torch.testing.assert_close(*in_parts(body, ties(45), 3))
+
+
+def test_a_branch_may_keep_the_best():
+    body = """
+        top, place = tc.empty([M]), tc.empty([M], tc.i64)
+        for i in tc.grid(M):
+            best, at = 2.0, -1
+            for n in tc.tiles(N):
+                if tc.max(x[i, n]) > best:
+                    best, at = tc.max(x[i, n]), n.start + tc.argmax(x[i, n], axis=0)
+            top[i], place[i] = best, at
+        return top, place
+    """
+    torch.testing.assert_close(*in_parts(body, ties(45), 3, "n=4"))
 
 
 def test_a_sum_is_followed_through_an_inner_loop():

@@ -8,8 +8,8 @@ from itertools import permutations, product
 
 from tilec.analysis.dataflow import Dataflow
 from tilec.analysis.rescaling import RescaledLoop, Rescaling, as_rescaled
-from tilec.ir import Arrange, Dot, For, Map, Op, Reduce, Value
-from tilec.ir.walk import definitions, users
+from tilec.ir import Arrange, Dot, For, If, Map, Op, Reduce, Value
+from tilec.ir.walk import definitions, free_values, users, walk
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,10 @@ def reductions(loop: For) -> list[Reduction]:
     readers = users(loop.body)
     sums = {at for at in range(len(loop.carried)) if _is_sum(loop, at, readers)}
     others = [at for at in range(len(loop.carried)) if at not in sums]
-    recurrent = Dataflow(loop.body).dependents(loop.carried[at] for at in others)
-    if any(loop.yields[at] in recurrent for at in sums):
+    dataflow = Dataflow(loop.body)
+    recurrent = dataflow.dependents(loop.carried[at] for at in others)
+    stored = [value for op in walk(loop.body) if op.has_effect for value in dataflow.needs(op)]
+    if recurrent.intersection((*stored, *(loop.yields[at] for at in sums))):
         return []
     found = _rescaled(loop, others) or _Extremes(loop, recurrent).of(others)
     found |= dict.fromkeys(sums, Sum())
@@ -139,12 +141,9 @@ class _Extremes:
         return Extreme(op.function) if [each for each in op.operands if each in self.recurrent] == [best] else None
 
     def selection(self, position: int) -> Selection | None:
-        match self.defined.get(self.loop.yields[position]):
-            case Map(function="where", operands=(condition, taken, kept)) if kept is self.loop.carried[position]:
-                test = self.defined.get(condition)
-            case _:
-                return None
-        if taken in self.recurrent or not isinstance(test, Map) or test.function not in _MIRRORED:
+        found = self.selected(position)
+        test = self.defined.get(found[0]) if found else None
+        if not isinstance(test, Map) or test.function not in _MIRRORED:
             return None
         (offer, best), comparison = test.operands, test.function
         if offer in self.recurrent:
@@ -152,13 +151,23 @@ class _Extremes:
         if offer in self.recurrent or best not in self.loop.carried:
             return None
         at = self.loop.carried.index(best)
-        return Selection(comparison, at) if self.keeps_best(at, offer, comparison, condition) else None
+        match self.defined.get(self.loop.yields[at]):
+            case Map(function="maximum" | "minimum" as function, operands=operands):
+                keeps_best = _BETTER[function] == comparison and set(operands) == {offer, best}
+            case _:
+                keeps_best = self.selected(at) == (test.result, offer)
+        return Selection(comparison, at) if keeps_best else None
 
-    def keeps_best(self, position: int, offer: Value, comparison: str, condition: Value) -> bool:
-        best = self.loop.carried[position]
-        match self.defined.get(self.loop.yields[position]):
-            case Map(function="where", operands=operands):
-                return operands == (condition, offer, best)
-            case Map(function=function, operands=operands):
-                return _BETTER.get(function) == comparison and set(operands) == {offer, best}
-        return False
+    def selected(self, position: int) -> tuple[Value, Value] | None:
+        """The condition under which a `where` or a branch replaces a carried value, and what with."""
+        carried, last = self.loop.carried[position], self.loop.yields[position]
+        match self.defined.get(last):
+            case Map(function="where", operands=(condition, taken, kept)):
+                inputs = [taken]
+            case If() as op:
+                at, condition = op.results.index(last), op.condition
+                taken, kept = op.then_yields[at], op.otherwise_yields[at]
+                inputs = free_values(op.then) + ([] if taken in definitions(op.then) else [taken])
+            case _:
+                return None
+        return (condition, taken) if kept is carried and self.recurrent.isdisjoint(inputs) else None
