@@ -127,7 +127,9 @@ class _GridChooser:
     def __init__(self, variant: Variant, program: Program, grid: Grid, host: Mapping[Value, Number]) -> None:
         can_split = GridAnalysis(grid).split_loop is not None
         grid = replace(grid, body=without_skipped_branches(grid.body, program.body))
-        self.workload, extents = Workload(grid, host, variant), _extents(grid, host)
+        self.workload = Workload(grid, host, variant)
+        grid = self.workload.grid  # in which a ragged axis is one of plain tiles
+        extents = _extents(grid, self.workload.host)
         self.variant, self.target, self.survey = variant, variant.target, Survey(grid)
         self.runs = all(extents[each] for each in grid.ranges)
         self.extents = {each: max(extent, 1) for each, extent in extents.items()}
