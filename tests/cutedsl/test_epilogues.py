@@ -16,7 +16,7 @@ def loads_of(plans, tensor="c"):
     return [op for op in plans.ops(p.LoadGlobal, "compute") if op.access.tensor.name == tensor]
 
 
-@pytest.mark.parametrize("name", ["biased", "wide", "gathered", "in_place"])
+@pytest.mark.parametrize("name", ["biased", "wide", "gathered", "in_place", "two_results"])
 @pytest.mark.parametrize("schedule", [LARGE, "m=128 n=176 k=64 warps=4 pingpong=true cluster=1 split=1"])
 def test_a_residual_is_loaded_in_subtiles(name, schedule):
     plans = planned(name, schedule, file=FILE)
@@ -62,8 +62,19 @@ def test_a_bias_an_activation_and_a_residual_leave_the_largest_tile_without_spil
 
 @pytest.mark.parametrize(("columns", "branches"), [(256, False), (64, True)])
 def test_masks_do_not_branch_beside_a_large_accumulator(columns, branches):
-    schedule = f"m=128 columns={columns} k=64 warps=8 blocks=1 cluster=1 split=1"
+    schedule = f"m=128 columns={columns} k=64 warps=8 blocks=1 pingpong=false cluster=1 split=1"
     plans = planned("reduced", schedule, file=FILE)
     assert {op.branches for op in plans.ops(p.MaskTail, "compute")} == {branches}
     plans.check()
     assert set(re.findall(r"STACK:(\d+)", disassemble(plans.plans[0].variant, plans.schedule))) == {"0"}
+
+
+def test_a_long_chain_of_arithmetic_goes_by_subtiles():
+    plans = planned("dropped", LARGE, file=FILE)
+    assert {p.layout_of(op.value).extents for op in plans.ops(p.StoreShared, "compute")} == {(128, 64)}
+    plans.check()
+
+
+def test_bytes_that_are_stored_singly_take_no_registers_round_the_loop():
+    variant, schedule = scheduled(FILE, "in_bytes", pinned="m=128 k=64 warps=8 blocks=1 persistent=true", M=4096)
+    assert set(re.findall(r"STACK:(\d+)", disassemble(variant, schedule))) == {"0"}

@@ -36,7 +36,7 @@ from tilec.backends.cutedsl.plan import (
     advance,
     layout_of,
 )
-from tilec.backends.cutedsl.plan.crowding import LOADED_ELEMENTS, crowding_loads
+from tilec.backends.cutedsl.plan.crowding import CROWDED_ELEMENTS, crowded_values
 from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES
 from tilec.backends.cutedsl.plan.layout import WARP, Layout
 from tilec.backends.cutedsl.plan.memory import transfer
@@ -68,7 +68,7 @@ def epilogue(plan: Plan) -> Plan:
     if not staged:
         return plan
     # Larger subtiles take fewer barriers, but are not worth a stage of a shallow main loop.
-    most = LOADED_ELEMENTS * ELEMENT_BYTES * WARP * plan.compute.warps if crowding_loads(plan) else SUBTILE_BYTES[0]
+    most = CROWDED_ELEMENTS * ELEMENT_BYTES * WARP * plan.compute.warps if crowded_values(plan) else SUBTILE_BYTES[0]
     sizes = [size for size in SUBTILE_BYTES if size <= most]
     best = max((_staged(plan, staged, size) for size in sizes), key=_mainloop_depth)
     if _mainloop_depth(best) < 0 and _come_last(staged, plan):

@@ -4,8 +4,8 @@
     store y[:, :64];  store y[:, 64:128] ->     store acc[:, :64] + r0;  r2 = load_global x[:, 128:]
     store y[:, 128:]                            store acc[:, 64:128] + r1;  store acc[:, 128:] + r2
 
-An accumulator in TMEM is always loaded in this way. So is a bias or a residual that would not fit beside the
-accumulator, and its loads run one subtile ahead. Only elementwise arithmetic is cut: a reduction needs its tile whole.
+An accumulator in TMEM is always loaded in this way. So is an epilogue that would not fit beside the accumulator, and
+its loads run one subtile ahead. Only elementwise arithmetic is cut: a reduction needs its tile whole.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ from tilec.backends.cutedsl.plan import (
     Subtile,
     layout_of,
 )
-from tilec.backends.cutedsl.plan.crowding import LOADED_ELEMENTS, crowding_loads
+from tilec.backends.cutedsl.plan.crowding import CROWDED_ELEMENTS, crowded_values
 from tilec.backends.cutedsl.plan.memory import narrowed, transfer
 from tilec.ir import Arrange, Block, Map, Op, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import definitions, map_blocks, results, uses, walk
+from tilec.ir.walk import definitions, map_blocks, walk
 
 SUBTILE_ELEMENTS = 64  # that a thread holds of a result that is stored directly
 
@@ -41,21 +41,20 @@ Box = tuple[range, ...]  # the indices of a subtile along each axis
 
 def epilogue_subtiles(plan: Plan) -> Plan:
     body = plan.compute.body
-    loads = crowding_loads(plan)
-    divisible: set[Value] = set()  # those and the accumulators in TMEM, and what is made of them element by element
+    in_tmem: set[Value] = set()  # the accumulators there, and what is made of them element by element
     for op in walk(body):
-        follows = isinstance(op, (Map, Arrange)) and divisible.intersection(uses(op))
-        if isinstance(op, LoadTmem) or op in loads or follows:
-            divisible.update(results(op))
-    if not divisible:
+        if isinstance(op, LoadTmem) or (isinstance(op, Map) and in_tmem.intersection(op.operands)):
+            in_tmem.add(op.result)
+    crowded = crowded_values(plan)
+    if not (in_tmem or crowded):
         return plan
-    divided = _Cutter(definitions(body), divisible).block(body)
+    divided = _Cutter(definitions(body), in_tmem | crowded, crowded).block(body)
     return plan.with_compute(Dataflow(divided).slice(lambda op: op.has_effect or isinstance(op, Advance)))
 
 
 class _Cutter:
-    def __init__(self, defined: dict[Value, Op], divisible: set[Value]) -> None:
-        self.defined, self.divisible = defined, divisible
+    def __init__(self, defined: dict[Value, Op], divisible: set[Value], crowded: set[Value]) -> None:
+        self.defined, self.divisible, self.crowded = defined, divisible, crowded
         self.builder = Builder()
         self.made: dict[tuple[Value, Box], Value] = {}
 
@@ -89,7 +88,7 @@ class _Cutter:
         layout, access = layout_of(op.value), op.access
         sliced = [dim for dim, at in enumerate(access.tiled) if isinstance(access.indices[at], Slice)]
         dims = [dim for dim in sliced if not layout.axes[dim][-1].stride]
-        most = LOADED_ELEMENTS if self.loads_in(op.value) else SUBTILE_ELEMENTS
+        most = CROWDED_ELEMENTS if op.value in self.crowded else SUBTILE_ELEMENTS
         if not dims or prod(layout.fragment) <= most:
             return
         dim = max(dims, key=lambda dim: layout.axes[dim][-1].size)
@@ -108,12 +107,6 @@ class _Cutter:
         for each in (box, *following):
             self.start_loads(value, each)
         return self.subtile(value, box)
-
-    def loads_in(self, value: Value) -> bool:
-        if value not in self.divisible:
-            return False
-        op = self.defined[value]
-        return isinstance(op, LoadGlobal) or any(map(self.loads_in, uses(op)))
 
     def start_loads(self, value: Value, box: Box) -> None:
         match self.defined.get(value) if value in self.divisible else None:

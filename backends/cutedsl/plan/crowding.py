@@ -1,63 +1,72 @@
-"""Finds what an epilogue loads that would not fit beside its accumulator, and can be loaded a subtile at a time."""
+"""Finds the epilogues that would not fit in the registers beside their accumulator, unless they go by subtiles."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from tilec.analysis.dataflow import closure
 from tilec.backends.cutedsl.plan.memory import Access, Slice
 from tilec.backends.cutedsl.plan.operations import LoadGlobal, StoreGlobal, StoreShared
 from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, most_registers, registers_of
 from tilec.backends.cutedsl.plan.structure import Plan
-from tilec.ir import Arrange, Block, Map, Op
-from tilec.ir.walk import blocks, definitions, results, users, uses, walk, written
+from tilec.ir import Arrange, Block, Map, Op, Value
+from tilec.ir.walk import blocks, users, uses, walk, written
 
-LOADED_ELEMENTS = 32  # that a thread holds of one subtile of such a load. Two subtiles are in flight.
+CROWDED_ELEMENTS = 32  # that a thread holds of one subtile. The loads of two subtiles are in flight.
 SMALL_LOAD = 16  # registers, of which cutting would free too few to be worth its latency
+LONG_CHAIN = 24  # operations on matrices, from which ptxas no longer finishes a few elements at a time
+
+Store = StoreGlobal | StoreShared
 
 
-def crowding_loads(plan: Plan) -> set[LoadGlobal]:
-    """Each goes into one stored matrix, by elementwise arithmetic, and into nothing else."""
+def crowded_values(plan: Plan) -> set[Value]:
+    """The loads and elementwise results to make a subtile at a time. They go into stored matrices and nothing else."""
     if not plan.atoms:  # a grid with no dots wants all its loads in flight, and its tiles are sized for that
         return set()
     body, room = plan.compute.body, most_registers(plan.architecture, plan.options)
-    defined, readers = definitions(body), users(body)
-    operands = {value: uses(op) for value, op in defined.items() if isinstance(op, (Map, Arrange))}
-    stores = [op for op in walk(body) if isinstance(op, (StoreGlobal, StoreShared)) and len(op.value.shape) == 2]
-    found = set()
-    for stored in {op.value for op in stores}:
-        needed = closure([stored], operands)
-        inputs = [value for value in needed if value.shape and value not in operands]
-        if sum(map(registers_of, inputs)) + _working_registers(defined.get(value) for value in needed) <= room:
-            continue
-        own = [op for op in stores if op.value is stored]
-        epilogue = {*own, *(defined[value] for value in needed if value in operands)}
-        made_from = {value: [result for op in readers[value] for result in results(op)] for value in needed}
-        for value in inputs:
-            if isinstance(load := defined[value], LoadGlobal) and registers_of(value) > SMALL_LOAD:
-                is_private = all(epilogue.issuperset(readers.get(each, ())) for each in closure([value], made_from))
-                if is_private and _may_wait(load, own, body):
-                    found.add(load)
+    readers, found = users(body), set()
+    for block in (body, *(inner for op in walk(body) for inner in blocks(op))):
+        stores = [op for op in block if isinstance(op, Store) and len(op.value.shape) == 2]
+        makers = _only_stored(block, stores, readers)
+        operands = {value: uses(op) for value, op in makers.items() if not isinstance(op, LoadGlobal)}
+        for stored in dict.fromkeys(op.value for op in stores):
+            own = [op for op in stores if op.value is stored]
+            needed = {value for value in closure([stored], operands) if value.shape}
+            ops = [makers[value] for value in needed if value in makers]
+            loads = [op for op in ops if isinstance(op, LoadGlobal) and registers_of(op.result) > SMALL_LOAD]
+            held = sum(registers_of(value) for value in needed if value not in operands)
+            overflows = loads and held + _working_registers(ops) > room
+            is_long = sum(isinstance(op, Map) and len(op.result.shape) == 2 for op in ops) >= LONG_CHAIN
+            if (overflows or is_long) and all(_may_wait(load, own, block) for load in loads):
+                found |= {value for value in needed if value in operands} | {load.result for load in loads}
     return found
 
 
-def _working_registers(epilogue: Iterable[Op | None]) -> int:
+def _only_stored(block: Block, stores: Sequence[Store], readers: Mapping[Value, list[Op]]) -> dict[Value, Op]:
+    """The tiles that reach only these stores, and those by elementwise operations alone. Each with what makes it."""
+    makers: dict[Value, Op] = {}
+    epilogue: set[Op] = set(stores)
+    for op in reversed(block):
+        if isinstance(op, (Map, Arrange, LoadGlobal)) and epilogue.issuperset(readers.get(op.result, ())):
+            if op.result.shape:
+                makers[op.result] = op
+                epilogue.update([] if isinstance(op, LoadGlobal) else [op])
+    return makers
+
+
+def _working_registers(epilogue: Sequence[Op]) -> int:
     """Beside the inputs. A matrix's addresses, or a function with temporaries such as an activation, take more."""
 
-    def is_heavy(op: Op | None) -> bool:
+    def is_heavy(op: Op) -> bool:
         if isinstance(op, Map):
-            return bool(op.result.shape) and op.function not in ("add", "sub", "mul", "cast")
+            return op.function not in ("add", "sub", "mul", "cast")
         return isinstance(op, LoadGlobal) and len(op.result.shape) > 1
 
     return ADDRESS_REGISTERS * (2 if any(map(is_heavy, epilogue)) else 1)
 
 
-def _may_wait(load: LoadGlobal, stores: Sequence[Op], body: Block) -> bool:
+def _may_wait(load: LoadGlobal, stores: Sequence[Store], block: Block) -> bool:
     """Whether a load gives the same if its subtiles are made among the stores', which may update it in place."""
-    every_block = (body, *(inner for op in walk(body) for inner in blocks(op)))
-    block = next(each for each in every_block if load in each)
-    if not all(store in block for store in stores):
-        return False
     between = block[block.index(load) : block.index(stores[-1]) + 1]
     in_place = [op for op in stores if isinstance(op, StoreGlobal) and _same_elements(op.access, load.access)]
     return load.access.tensor not in written(tuple(op for op in between if op not in in_place))

@@ -13,7 +13,7 @@ from math import prod
 
 from tilec.analysis.grid import Step, free_tiling, size_of
 from tilec.backends.cutedsl.plan import TiledMma
-from tilec.backends.cutedsl.plan.crowding import LOADED_ELEMENTS
+from tilec.backends.cutedsl.plan.crowding import CROWDED_ELEMENTS
 from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES
 from tilec.backends.cutedsl.plan.registers import (
     most_registers,
@@ -184,7 +184,7 @@ class _Counter:
             return False
         if op.result not in self.work.loaded_operands and step.loops not in self.dot_loops:
             if self.work.accumulates_only:  # an epilogue holds two subtiles of it beside the accumulators
-                elements = min(size // itemsize, 2 * LOADED_ELEMENTS * self.warps * 32)
+                elements = min(size // itemsize, 2 * CROWDED_ELEMENTS * self.warps * 32)
                 # Along an accumulator's rows, each element takes a load of its own, with a register and an address.
                 self.passing = max(self.passing, elements * (itemsize if along in columns else 2 * WORD))
             return False

@@ -106,8 +106,9 @@ def pack_bytes(elements: list[Half]) -> Scalar:
         if all(x.loaded is first.loaded and x.place == first.place + i for i, x in enumerate(elements)):
             return first.loaded >> 8 * first.place
         return sum((pack_bytes([x]) & 255) << 8 * i for i, x in enumerate(elements))
-    wide = [x.unrounded for x in elements] * (4 // len(elements))
-    cvt = f"cvt.rn.satfinite.{byte_pairs(first.dtype)}.f32"
+    wide, cvt = [x.unrounded for x in elements], f"cvt.rn.satfinite.{byte_pairs(first.dtype)}.f32"
+    if len(wide) <= 2:  # If half of a word went unused, ptxas would keep a register for it round the whole loop.
+        return ptx(f"{{.reg .b16 h; {cvt} h, $2, $1; cvt.u32.u16 $0, h;}}", [Int32], wide[0], wide[-1], pure=True)[0]
     text = f"{{.reg .b16 h0, h1; {cvt} h0, $2, $1; {cvt} h1, $4, $3; mov.b32 $0, {{h0, h1}};}}"
     return ptx(text, [Int32], *wide, pure=True)[0]
 

@@ -206,13 +206,12 @@ def mask_tail(x: Tile, dim: int, count: Scalar, fill: Scalar, layout: Layout, th
         return cast(mask_tail(wide, dim, count, fill, layout, thread), dtype)  # type: ignore[no-any-return]
     result = Variable(dtype, layout, x)
     with when(typed(count) < math.prod(size for size, _ in layout[dim])):
-        real = less(iota((layout[dim],), thread), count)
-        assign(result, where(arrange(real, (dim,), layout), x, convert(fill, dtype)))
+        assign(result, mask_short(x, dim, count, fill, layout, thread))
     return value(result)  # type: ignore[no-any-return]
 
 
 def mask_short(x: Tile, dim: int, count: Scalar, fill: Scalar, layout: Layout, thread: Scalar) -> Tile:
-    """`mask_tail` with no branch, where the two sides' copies of the tile would double its registers."""
+    """`mask_tail` with no branch. It compares with constants, since positions would be hoisted into registers."""
     sample = typed(x.registers.flat[0])
     left = typed(count) - thread_index(layout[dim], thread)
     real = Tile((left > index for index in register_indices(layout[dim])), fragment_shape((layout[dim],)))
