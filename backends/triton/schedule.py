@@ -192,13 +192,19 @@ class _GridChooser:
     def search(self, given: Mapping[str, int], pinned: GridSchedule, room: float) -> Iterator[_Choice]:
         in_dots = {axis.tiling.name for axis in self.survey.dot_axes if axis.tiling}
         free = sorted((name for name in self.longest if name not in given), key=lambda name: name not in in_dots)
+        # The copies of a loop that was unrolled many times all take the first one's size.
+        places = {free_tiling(loop.range.axis): loop.location for loop in self.workload.loops}
+        firsts = {places[name]: name for name in reversed(free[:_SEARCHED_TILINGS]) if name in places}
+        copies = {name: firsts[places[name]] for name in free[_SEARCHED_TILINGS:] if places.get(name) in firsts}
         menus = []
         for position, name in enumerate(free):
             menu: tuple[int, ...] = _DOT_TILES if name in in_dots else _OTHER_TILES
             menu = menu if position < _SEARCHED_TILINGS else menu[1:2]
             menus.append([size for size in menu if size <= max(self.longest[name], SMALLEST_DOT_AXIS, menu[0])])
         for sizes in itertools.product(*menus):
-            yield from self.options(self.tiled({**given, **dict(zip(free, sizes, strict=True))}), pinned, room)
+            tiles = {**given, **dict(zip(free, sizes, strict=True))}
+            tiles |= {name: tiles[first] for name, first in copies.items()}
+            yield from self.options(self.tiled(tiles), pinned, room)
 
     def options(self, tiled: Tiled, pinned: GridSchedule, room: float) -> Iterator[_Choice]:
         depths = self.depths(tiled) if pinned.stages is None else [pinned.stages]
