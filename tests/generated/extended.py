@@ -26,9 +26,9 @@ class ExtendedWriter(Writer):
             self.output()
 
     def output(self):
-        if self.chance(0.8):
+        if self.chance(0.8) or not (axes := self.stored_axes()):
             return super().output()
-        value, kind = self.tame(self.value(self.stored_axes(), 4)), self.weighted(add=3, max=1, min=1)
+        value, kind = self.tame(self.value(axes, 4)), self.weighted(add=3, max=1, min=1)
         indices = [axis.index for axis in value.axes]
         if self.chance(0.5):
             indices[0] = self.indices(value.axes[0])
