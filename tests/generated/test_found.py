@@ -42,6 +42,28 @@ FOUND = {
         """,
         "m=64 n=32 warps=4 split=1",
     ),
+    "a scan of pairs among the vectors that run ahead": (
+        """
+        for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
+            acc = tc.zeros([m, n])
+            for k in tc.tiles(K, size=64):
+                steps = (0.5 * tc.sigmoid(s[k]), s[k].to(tc.f32))
+                _, h = tc.scan(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), steps, 0, (1.0, 0.0))
+                acc += (a[m, k] * h * s[k]).to(a.dtype) @ b[k, n]
+            c[m, n] = acc
+        """,
+        "m=64 n=64 warps=4",
+    ),
+    "ping-pong whose idle copy repeats a scalar that the busy one shares": (
+        """
+        for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
+            acc = tc.zeros([m, n]) + (max(K, m.start) - m.start)
+            for k in reversed(tc.tiles(m.start, K)):
+                acc += a[m, k] @ b[k, n]
+            c[m, n] = acc
+        """,
+        "m=64 n=64 k=32 warps=4 pingpong=1",
+    ),
     "ping-pong with a role for vectors": (
         """
         for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):

@@ -54,10 +54,15 @@ class _ScalarSimplifier(Simplifier):
         self.names: dict[Value, str] = {}  # for values that now stand for one with a better name
 
     def kernel_part(self, block: Block) -> Block:
-        """Roles define some of the same values, so each starts from what is known on the host."""
-        on_host = dict(self.replaced)
-        simplified, _ = self.nested(block, (), ())
-        self.replaced = on_host
+        return self.nested(block, (), ())[0]
+
+    def nested(
+        self, block: Block, bound: tuple[Value, ...], yields: tuple[Value, ...]
+    ) -> tuple[Block, tuple[Value, ...]]:
+        """Roles, and the two sides of a branch, may define the same values. So a replacement ends with its block."""
+        outside = dict(self.replaced)
+        simplified = super().nested(block, bound, yields)
+        self.replaced = outside
         return simplified
 
     def visit(self, block: Block) -> None:

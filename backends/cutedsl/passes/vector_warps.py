@@ -72,7 +72,7 @@ class _Vectors:
                 made = results(op)
                 loads_vector = isinstance(op, LoadGlobal) and bool(op.result.shape)
                 if made and not blocks(op) and made[0] not in tied and (loads_vector or ahead.keys() & uses(op)):
-                    ahead[made[0]] = op
+                    ahead |= dict.fromkeys(made, op)
             inside = set(ahead.values())
             handed_over = [value for value in ahead if not inside.issuperset(readers.get(value, ()))]
             if handed_over and any(isinstance(op, Dot) for op in loop.body):
@@ -102,13 +102,13 @@ class _Vectors:
         pipeline = replace(counter("vectors", stages), producer="warps", consumer_warps=self.plan.compute.warps)
         rotation = counter("rotation", self.warps)
         self.pipelines += [pipeline, rotation]
-        step, rotate, ops = advance(pipeline), advance(rotation), list(ahead.values())
+        step, rotate, ops = advance(pipeline), advance(rotation), list(dict.fromkeys(ahead.values()))
         views = {}
         for value in handed_over:
             buffer = Buffer(value.name, value.dtype, self.plan.geometry.extents(value.shape), pipeline=pipeline)
             views[value] = View(buffer, tuple(range(len(value.shape))), step.stage)
-        for value, op in ahead.items():
-            fetch = (LoadShared(value, views[value], location=op.location),) if value in views else ()
+        for op in ops:
+            fetch = tuple(LoadShared(each, views[each], location=op.location) for each in results(op) if each in views)
             self.handovers[op] = Handover((), (step, *fetch) if op is ops[0] else fetch)
 
         stores = [StoreShared(views[value], value, location=ahead[value].location) for value in handed_over]
