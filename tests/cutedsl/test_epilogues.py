@@ -38,13 +38,13 @@ def test_the_loads_run_one_subtile_ahead():
 
 @pytest.mark.parametrize(
     ("name", "schedule"),
-    [("kept", LARGE), ("normalised", LARGE), ("biased", "m=128 n=64 k=64 warps=8 cluster=1 split=1")],
-    ids=["overwritten", "reduced", "small"],
+    [("kept", LARGE), ("updated_and_copied", LARGE), ("normalised", LARGE), ("biased", LARGE.replace("256", "64"))],
+    ids=["overwritten", "needed after its update", "reduced", "small"],
 )
 def test_otherwise_it_is_loaded_whole(name, schedule):
     plans = planned(name, schedule, file=FILE)
-    assert len(loads_of(plans)) == 1
     plans.check()
+    assert len(loads_of(plans)) == 1
 
 
 @pytest.mark.parametrize("name", ["biased", "in_place"])

@@ -40,10 +40,9 @@ def _obstacle(grid: Grid, loop: For, position: int) -> str:
     if grid.loops and any(op.has_effect for op in walk(after)):  # a workspace cannot change size between launches
         return "it is inside a loop on the host"
     # The merging launch has no more blocks than the grid had, and would have to do that work.
-    beside = [op for op in walk(before) if isinstance(op, For)] + [
-        op for op in walk(after) if isinstance(op, (For, Dot))
-    ]
-    if beside and not all(isinstance(kind, Sum) for kind in kinds):
+    follows_loop = any(isinstance(op, For) for op in walk(before))
+    leaves_work = any(isinstance(op, (For, Dot)) for op in walk(after))
+    if (follows_loop or leaves_work) and not all(isinstance(kind, Sum) for kind in kinds):
         return "it has another loop, or a dot after its running maximum"
     return ""
 

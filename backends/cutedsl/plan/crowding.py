@@ -29,16 +29,15 @@ def crowded_values(plan: Plan) -> set[Value]:
         stores = [op for op in block if isinstance(op, Store) and len(op.value.shape) == 2]
         makers = _only_stored(block, stores, readers)
         operands = {value: uses(op) for value, op in makers.items() if not isinstance(op, LoadGlobal)}
-        for stored in dict.fromkeys(op.value for op in stores):
-            own = [op for op in stores if op.value is stored]
-            needed = {value for value in closure([stored], operands) if value.shape}
-            ops = [makers[value] for value in needed if value in makers]
-            loads = [op for op in ops if isinstance(op, LoadGlobal) and registers_of(op.result) > SMALL_LOAD]
+        sources = {op: {value for value in closure([op.value], operands) if value.shape} for op in stores}
+        large = [op for op in makers.values() if isinstance(op, LoadGlobal) and registers_of(op.result) > SMALL_LOAD]
+        movable = {op.result for op in large if _may_wait(op, [s for s in stores if op.result in sources[s]], block)}
+        for needed in sources.values():
+            ops, loads = [makers[value] for value in needed if value in makers], needed & movable
             held = sum(registers_of(value) for value in needed if value not in operands)
-            overflows = loads and held + _working_registers(ops) > room
             is_long = sum(isinstance(op, Map) and len(op.result.shape) == 2 for op in ops) >= LONG_CHAIN
-            if (overflows or is_long) and all(_may_wait(load, own, block) for load in loads):
-                found |= {value for value in needed if value in operands} | {load.result for load in loads}
+            if is_long or (loads and held + _working_registers(ops) > room):
+                found |= loads | (needed & operands.keys())
     return found
 
 
@@ -66,10 +65,12 @@ def _working_registers(epilogue: Sequence[Op]) -> int:
 
 
 def _may_wait(load: LoadGlobal, stores: Sequence[Store], block: Block) -> bool:
-    """Whether a load gives the same if its subtiles are made among the stores', which may update it in place."""
-    between = block[block.index(load) : block.index(stores[-1]) + 1]
-    in_place = [op for op in stores if isinstance(op, StoreGlobal) and _same_elements(op.access, load.access)]
-    return load.access.tensor not in written(tuple(op for op in between if op not in in_place))
+    """Whether a load gives the same if it is made among each store's subtiles. The last may update it in place."""
+    if not stores:
+        return False
+    last = stores[-1]
+    is_in_place = isinstance(last, StoreGlobal) and _same_elements(last.access, load.access)
+    return load.access.tensor not in written(block[block.index(load) : block.index(last) + (not is_in_place)])
 
 
 def _same_elements(first: Access, second: Access) -> bool:
