@@ -108,7 +108,7 @@ def test_persistent_blocks_get_equal_work(tiles, monkeypatch):
 
 
 def test_results_are_staged_over_finished_operands_if_shared_memory_is_full():
-    plan = attention("m=128 n=80 warps=8 stages=2 persistent=false", D=256, L=240)
+    plan = attention("m=128 n=80 warps=8 stages=2 persistent=false split=1", D=256, L=240)
     assert plan.ops(p.TmaStore) and not plan.plans[0].losses
     plan.check()
     first = next(op for op in plan.plans[0].compute.body if isinstance(op, p.Sync))

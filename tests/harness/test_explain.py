@@ -28,12 +28,12 @@ def pick_columns(x: tc.Tensor[M, N], picks: tc.Tensor[N], function: tc.Const = t
 
 @tc.kernel
 @tc.example(M=64, N=64, K=65536, dtype=tc.f32)
-def greatest_product(a: tc.Tensor[M, K], b: tc.Tensor[K, N]):
+def fading_maximum(a: tc.Tensor[M, K], b: tc.Tensor[K, N]):
     out = tc.empty([M, N], a.dtype)
     for m, n in tc.grid(tc.tiles(M, size=32), tc.tiles(N, size=32)):
         best = tc.zeros([m, n])
         for k in tc.tiles(K, size=16):
-            best = tc.maximum(best, a[m, k] @ b[k, n])
+            best = tc.maximum(best * 0.5, a[m, k] @ b[k, n])
         out[m, n] = best
     return out
 """
@@ -69,7 +69,7 @@ def test_a_gather_along_rows_is_blamed(backend, summary):
 
 @BACKENDS
 def test_an_idle_gpu_and_a_dot_without_tensor_cores(backend, summary):
-    text = summary("greatest_product", backend)
+    text = summary("fading_maximum", backend)
     assert "line 21: 128 multiprocessors are idle" in text
     assert "line 24: this f32 dot runs without tensor cores" in text
 

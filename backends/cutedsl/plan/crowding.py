@@ -38,6 +38,9 @@ def crowded_values(plan: Plan) -> set[Value]:
             is_long = sum(isinstance(op, Map) and len(op.result.shape) == 2 for op in ops) >= LONG_CHAIN
             if is_long or (loads and held + _working_registers(ops) > room):
                 found |= loads | (needed & operands.keys())
+        for needed in sources.values():  # a load that one result still took whole would free no register
+            if needed & movable & found:
+                found |= needed & operands.keys()
     return found
 
 
