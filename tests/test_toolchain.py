@@ -9,6 +9,9 @@ import pytest
 from tilec.cli import main
 
 SOURCES = sorted((Path(__file__).parents[1] / "kernels").glob("*.tile"))
+if os.environ.get("TILEC_EXPECTED_VERSIONS"):  # one file of each kind is enough to try another release of the tools
+    KINDS = ("matmul", "dual_gemm", "scaled_gemm", "mamba2", "gdn_decode", "gdn_prefill", "gated_norm")
+    SOURCES = [path for path in SOURCES if path.stem in KINDS]
 
 
 @pytest.mark.parametrize("pin", os.environ.get("TILEC_EXPECTED_VERSIONS", "").split())
