@@ -8,8 +8,8 @@ from pathlib import Path
 
 def step_aside() -> None:
     """Makes `import kernels` give the installed package of that name, if there is one."""
-    root = Path(__file__).resolve().parents[1]
-    spec = PathFinder.find_spec("kernels", [entry for entry in sys.path if Path(entry).resolve() != root])
+    outside_checkouts = [entry for entry in sys.path if not Path(entry, "kernels", Path(__file__).name).exists()]
+    spec = PathFinder.find_spec("kernels", outside_checkouts)
     if spec and spec.loader:
         module = sys.modules["kernels"] = module_from_spec(spec)
         spec.loader.exec_module(module)

@@ -42,7 +42,8 @@ class Replay:
 
     def __init__(self, thunks: Sequence[Thunk]) -> None:
         self._thunks = thunks  # the graph reads their tensors
-        thunks[0]()
+        for thunk in thunks:  # a first call may set things up, which it cannot do in a capture
+            thunk()
         self._capture(1)
         once = min(_elapsed([self.run(), self.run()]))
         repeats = math.ceil(_REPLAY_MICROSECONDS / max(once, 1.0))
