@@ -51,8 +51,9 @@ for command in ("compile --backend triton", "compile --backend cutedsl", "export
 
 def test_a_checkout_does_not_hide_another_package_called_kernels(tmp_path):
     (tmp_path / "kernels.py").write_text("owner = 'another'")
+    shutil.copytree(ROOT / "kernels", tmp_path / "second_checkout/kernels")
     use = "from kernels import owner; import tilec; print(owner, tilec.kernels.matmul.__name__)"
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    environment = {**os.environ, "PYTHONPATH": f"{tmp_path / 'second_checkout'}{os.pathsep}{tmp_path}"}
     done = subprocess.run([sys.executable, "-c", use], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.stdout.split() == ["another", "matmul"], done.stderr
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
+from math import prod
 from numbers import Integral
 from typing import Any
 
@@ -32,7 +33,8 @@ class GridSchedule:
     blocks: int | None = None  # resident on one multiprocessor, which divides its registers and memory
     persistent: bool | None = None  # launch only the resident blocks, and loop over the iterations
     group: int | None = None  # visit the last two grid axes in bands of this many rows, for the L2
-    cluster: int | None = None  # neighbouring iterations that share their common loads
+    # Neighbouring iterations that share their common loads: how many, or how many along each of the last two axes.
+    cluster: int | tuple[int, int] | None = None
     pingpong: bool | None = None  # two consumers take alternate iterations
     split: int | None = None  # parts of the reduction loop, summed in a fixed order
     overlap_launch: bool | None = None  # programmatic dependent launch
@@ -40,8 +42,14 @@ class GridSchedule:
     def __post_init__(self) -> None:
         for name, (least, most) in _LIMITS.items():
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and least <= int(value) <= most):
-                raise _not_in_range(name, value, least, most)
+            is_shape = name == "cluster" and isinstance(value, tuple) and len(value) == 2
+            for each in value if is_shape else (value,):
+                if value is not None and not (isinstance(each, Integral) and least <= int(each) <= most):
+                    raise _not_in_range(name, each, least, most)
+
+    @property
+    def cluster_size(self) -> int:
+        return prod(self.cluster) if isinstance(self.cluster, tuple) else self.cluster or 1
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,7 @@ def parse_schedule(text: str, grids: int) -> Schedule:
             raise ScheduleError(f"{name!r} is not a schedule option", hint=f"the options are {', '.join(_OPTIONS)}")
         if scope and int(scope) >= grids:
             raise ScheduleError(f"the schedule names grid {scope}, but the kernel has {grids}, numbered from 0")
-        setting = _switch(name, value) if name in _SWITCHES else _integer(name, value, *_LIMITS[name])
+        setting = _setting(name, value)
         for grid in [options[int(scope)]] if scope else options:
             grid[name] = setting
     return Schedule(tiles, tuple(GridSchedule(**grid) for grid in options))
@@ -94,8 +102,20 @@ def format_schedule(schedule: Schedule) -> str:
     entries = [f"{'tile.' * (name in _OPTIONS)}{name}={size}" for name, size in schedule.tiles.items()]
     for position, grid in enumerate(schedule.grids):
         scope = f"{position}." if len(schedule.grids) > 1 else ""
-        entries += [f"{scope}{name}={str(value).lower()}" for name, value in asdict(grid).items() if value is not None]
+        entries += [f"{scope}{name}={_text(value)}" for name, value in asdict(grid).items() if value is not None]
     return " ".join(entries)
+
+
+def _setting(name: str, value: str) -> int | tuple[int, ...]:
+    if name in _SWITCHES:
+        return _switch(name, value)
+    if name == "cluster" and re.fullmatch(r"\d+x\d+", value):
+        return tuple(_integer(name, each, *_LIMITS[name]) for each in value.split("x"))
+    return _integer(name, value, *_LIMITS[name])
+
+
+def _text(setting: int | tuple[int, ...]) -> str:
+    return "x".join(map(str, setting)) if isinstance(setting, tuple) else str(setting).lower()
 
 
 def _integer(name: str, value: str, least: int, most: int) -> int:

@@ -74,11 +74,20 @@ def require_one_warp(group: WarpGroup, op: p.TmaLoad) -> None:
     require(group.warps_at(op) == 1, ILLEGAL, "every warp of the role would start this copy")
 
 
+def _sharers(group: WarpGroup, shared: p.Multicast) -> tuple[list[ThreadBlock], int]:
+    """The blocks in a multicast's mask, and this one's place among them."""
+    first, rank = group.get(shared.first) if shared.first else 0, group.get(shared.rank)
+    blocks = neighbours(group, group.cluster.plan.cluster)[first :: shared.stride][: shared.blocks]
+    is_whole = len(blocks) == shared.blocks and blocks[rank] is group.block
+    require(is_whole, ILLEGAL, "a multicast's mask leaves the cluster, or has another block in this one's place")
+    return blocks, rank
+
+
 @executes(p.TmaLoad)
 def _tma_load(group: WarpGroup, op: p.TmaLoad) -> None:
     require_one_warp(group, op)
-    blocks = neighbours(group, group.cluster.plan.cluster if op.rank else 1)
-    height, rank = op.buffer.extents[0] - op.skipped, group.get(op.rank) if op.rank else 0
+    blocks, rank = _sharers(group, op.multicast) if op.multicast else ([group.block], 0)
+    height = op.buffer.extents[0] - op.skipped
     targets = [(block, barrier_of(group, op.buffer.pipeline, "full", group.get(op.stage), block)) for block in blocks]
     step, moved = height // len(blocks), height
     if (partial := op.partial) and group.get(partial.real) <= partial.most:

@@ -32,6 +32,11 @@ def neighbours(group: WarpGroup, size: int) -> list[ThreadBlock]:
 
 
 def reached(group: WarpGroup, pipeline: p.Pipeline, reach: Reach) -> list[ThreadBlock]:
+    if reach == "sharers":
+        blocks = neighbours(group, pipeline.cluster)
+        own = blocks.index(group.block)
+        axes = ((own - own // stride % count * stride, count, stride) for count, stride in pipeline.sharers)
+        return list(dict.fromkeys(block for first, count, stride in axes for block in blocks[first::stride][:count]))
     blocks = neighbours(group, pipeline.blocks_in(reach))
     return blocks[:1] if reach.endswith("leader") else blocks
 

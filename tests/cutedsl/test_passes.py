@@ -112,7 +112,8 @@ def test_a_division_by_an_argument_is_an_exact_multiplication(divisor, tmp_path)
     [
         ("m=256 n=256 k=128 stages=4", "bytes of shared memory"),
         ("warps=6", "whole warpgroups"),
-        ("cluster=3", "a cluster has 1, 2 or 4 blocks"),
+        ("cluster=3", "a cluster has 1, 2, 4 or 8 blocks"),
+        ("cluster=4x4", "and not 16"),
         ("pingpong=true stages=0", "needs a pipeline"),
     ],
 )

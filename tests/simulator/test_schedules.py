@@ -14,6 +14,7 @@ OPTIONS = [
     "warps=4 stages=2 pingpong=true cluster=4",
     "warps=4 stages=4 pingpong=true split=3",
     "warps=12 blocks=1 split=2 cluster=2",
+    "warps=4 stages=2 persistent=true cluster=2x4",
 ]
 
 

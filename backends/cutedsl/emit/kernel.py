@@ -61,7 +61,7 @@ def _write_shared_memory(printer: Printer) -> None:
         out.line(f"packed = packed_index()  # {packing.count} CTAs are launched as one block")
         out.line(f"shared = shared_memory() + packed * {packing.shared_bytes}")
     elif memory.bytes:
-        out.line("shared = shared_memory()")
+        out.line(f"shared = {call('shared_memory', clustered=printer.plan.cluster > 1)}")
     _write_buffers(printer, "shared", (buffer for buffer in memory.offsets if not buffer.private))
 
 

@@ -21,14 +21,14 @@ def complete_options(plan: Plan) -> Plan:
     if plan.cluster not in plan.architecture.cluster_sizes:
         *smaller, largest = plan.architecture.cluster_sizes
         sizes = f"{', '.join(map(str, smaller))} or {largest}"
-        raise ScheduleError(f"cluster={plan.cluster}, but a cluster has {sizes} blocks", location)
+        raise ScheduleError(f"a cluster has {sizes} blocks, and not {plan.cluster}", location)
     if options.pingpong and options.persistent is False:
         raise ScheduleError("ping-pong needs a persistent grid", location)
     persistent = bool(options.persistent or options.pingpong)
     completed = replace(
         options,
         warps=warps,
-        cluster=plan.cluster,
+        cluster=options.cluster or 1,
         blocks=options.blocks or (1 if has_dots or persistent else None),  # None leaves the registers to ptxas
         persistent=persistent,
         overlap_launch=options.overlap_launch is not False,

@@ -60,7 +60,7 @@ def _first_tiles(loader: Block, resident: int) -> Block:
 
     def shorten(op: Op) -> Block:
         if isinstance(op, TmaLoad):
-            prefetch = TmaPrefetch(op.buffer, op.map, op.origin, op.rank, op.skipped, location=op.location)
+            prefetch = TmaPrefetch(op.buffer, op.map, op.origin, op.multicast, op.skipped, location=op.location)
             return (prefetch,) if op in known else ()
         if not isinstance(op, For):
             return (op,)

@@ -125,15 +125,17 @@ class _Loads:
             self.spare, self.in_use = self.spare | self.in_use, {}
 
     def buffers(self, loads: list[AsyncLoad], mainloop: bool, most_stages: int, reuses: bool) -> list[Buffer]:
-        multicast, method = any(load.rank for load in loads), loads[0].method
+        method, cluster = loads[0].method, self.plan.cluster
+        sharers = tuple(sorted({(load.multicast.blocks, load.multicast.stride) for load in loads if load.multicast}))
         pipeline = Pipeline(
             "_".join(dict.fromkeys(load.access.tensor.name for load in loads)),
             producer=method,
             producer_warps=1 if method == "tma" else PRODUCER_WARPS,
             plain=method == "cp.async",
             consumer_warps=self.plan.compute.warps,
-            release_reach="cluster" if multicast else "block",
-            cluster=self.plan.cluster,
+            release_reach="cluster" if sharers == ((cluster, 1),) else "sharers" if sharers else "block",
+            cluster=cluster,
+            sharers=sharers,
             most_stages=most_stages,
             mainloop=mainloop,
         )
@@ -142,7 +144,7 @@ class _Loads:
             method,
             loads[0].result in self.late,
             mainloop,
-            multicast,
+            sharers,
             *((buffer.dtype, buffer.extents, buffer.panel) for buffer in buffers),
         )
         if reuses and kind in self.spare:
@@ -193,21 +195,21 @@ class _Loads:
         dim = view.dims.index(0)
         if dim in load.summed:
             return 0
-        multiple = 8 * (self.plan.cluster if load.rank else 1)
+        multiple = 8 * (load.multicast.blocks if load.multicast else 1)
         return view.buffer.extents[0] - -(-max(load.result.shape[dim].capacity, 1) // multiple) * multiple
 
     def tma_copy(self, load: AsyncLoad, view: View, in_loop: bool, builder: Builder) -> None:
         plan, skipped, dim = self.plan, self.skipped_rows(load, view), view.dims.index(0)
         rows = view.buffer.extents[0] - skipped
-        share = rows // plan.cluster if load.rank else rows
-        described = tensor_map(load.access, view, "multicast" if load.rank else "load", share)
+        share = rows // load.multicast.blocks if load.multicast else rows
+        described = tensor_map(load.access, view, "multicast" if load.multicast else "load", share)
         origin = origin_of(load.access, described, builder, plan.bounds)
         real, partial = load.real[dim], None
         if real and in_loop and dim not in load.summed and plan.architecture.partial_boxes:
             partial = partial_boxes_for(real, described, rows)
         assert view.stage
-        copy = TmaLoad(view.buffer, view.stage, described, origin, load.rank, skipped, partial, location=load.location)
-        builder.emit(copy)
+        copy = TmaLoad(view.buffer, view.stage, described, origin, load.multicast, skipped, partial)
+        builder.emit(replace(copy, location=load.location))
 
     def clear_tails(self, load: AsyncLoad, view: View, builder: Builder) -> None:
         """TMA zeroes only what is beyond the tensor, and a loop may stop before that."""

@@ -4,8 +4,8 @@
         body                        m, n = tile_order(item), in bands of `group` rows
                                     body
 
-The blocks of a cluster take neighbouring iterations along the axis that lets them share most by multicast. If that
-axis does not divide, a spare block repeats the last iteration with its stores switched off.
+The blocks of a cluster take neighbouring iterations along one or two axes, as `plan/clusters.py` lays them out. If
+such an axis does not divide, a spare block repeats the last iteration with its stores switched off.
 
 If a loop gets longer or shorter along the grid's last axis, as under a causal mask, a persistent block takes that
 axis's tiles in pairs, one from each end. All pairs are then about as much work.
@@ -17,24 +17,24 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
-from tilec.analysis.dataflow import Dataflow, untransposed
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.passes.predicate import count_of, real_count
 from tilec.backends.cutedsl.plan import (
     AsyncLoad,
     Bands,
     Divisor,
     Identity,
+    Multicast,
     Plan,
-    Slice,
     StoreGlobal,
     TileOrder,
     WorkLoop,
 )
+from tilec.backends.cutedsl.plan.clusters import ClusterAxis, cluster_axes, usable_multiprocessors
 from tilec.backends.cutedsl.plan.rewriting import only_if
-from tilec.errors import ScheduleError
 from tilec.ir import I32, Axis, Block, For, Map, Op, Range, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import definitions, expand, walk
+from tilec.ir.walk import expand
 
 
 def tile_scheduler(plan: Plan) -> Plan:
@@ -47,12 +47,12 @@ class _Scheduler:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.ranges, self.cluster = plan, plan.grid.ranges, plan.cluster
         self.host, self.head, self.each_item = (Builder(plan.grid.location) for _ in range(3))
-        self.along, self.multicast = _cluster_axis(plan) if self.cluster > 1 else (-1, frozenset())
+        self.cluster_axes = cluster_axes(plan)
         self.counts = [self.count(each) for each in self.ranges]
         self.radices = list(self.counts)
-        if self.cluster > 1:
-            rounded_up = self.host.map("add", self.counts[self.along], self.cluster - 1)
-            self.radices[self.along] = self.host.map("udiv", rounded_up, self.cluster, name="clusters")
+        for axis in self.cluster_axes:
+            rounded_up = self.host.map("add", self.counts[axis.position], axis.blocks - 1)
+            self.radices[axis.position] = self.host.map("udiv", rounded_up, axis.blocks, name="clusters")
         is_plain_order = self.cluster == 1 and (plan.options.group or 1) == 1
         is_strided = plan.options.persistent and not (plan.architecture.cluster_launch_control and plan.uses_tmem)
         self.in_pairs = bool(is_strided and is_plain_order and _is_triangular(plan))
@@ -61,10 +61,19 @@ class _Scheduler:
             self.items = self.host.map("mul", self.items, radix, name="items")
 
         self.worker = self.head.define(Identity(Value(I32, name="block"), "block"))
-        self.rank = None
+        self.places: dict[ClusterAxis, Multicast] = {}
         if self.cluster > 1:
-            self.rank = self.head.map("umod", self.worker, self.cluster, name="rank")
+            rank = self.head.map("umod", self.worker, self.cluster, name="rank")
             self.worker = self.head.map("udiv", self.worker, self.cluster, name="worker")
+            self.places = {axis: self.place_along(axis, rank) for axis in self.cluster_axes}
+
+    def place_along(self, axis: ClusterAxis, rank: Value) -> Multicast:
+        if axis.blocks == self.cluster:
+            return Multicast(rank, axis.blocks)
+        head, name = self.head, self.ranges[axis.position].index.name
+        own = head.map("umod", head.map("udiv", rank, axis.stride), axis.blocks, name=f"{name}_rank")
+        first = head.map("sub", rank, head.map("mul", own, axis.stride), name=f"{name}_first")
+        return Multicast(own, axis.blocks, first, axis.stride)
 
     def finish(self) -> Plan:
         plan, workers = self.plan, self.items
@@ -75,15 +84,15 @@ class _Scheduler:
             items = Range(Value(I32, name="item"), self.worker, self.items)
             body = (WorkLoop((), items, (), (), self.work_on(items.index), (), location=plan.grid.location),)
         else:
-            resident = plan.variant.target.multiprocessors * plan.resident // self.cluster
+            usable = usable_multiprocessors(plan.variant.target, self.cluster)
+            resident = usable * plan.resident // self.cluster
             shares = self.host.map("udiv", self.host.map("add", self.items, 1), 2) if self.in_pairs else self.items
             workers = self.host.map("minimum", shares, resident, name="workers")
             body = (self.paired_loop(workers) if self.in_pairs else self.strided_loop(workers),)
         blocks = self.host.map("mul", workers, self.cluster, name="blocks")
         plan = replace(plan.with_compute(self.head.finish() + body), host=self.host.finish(), blocks=blocks)
-        if self.cluster > 1:
-            return plan.with_notes(f"clusters of {self.cluster} lie along {self.ranges[self.along].index.name}")
-        return plan
+        along = (f"{axis.blocks} along {self.ranges[axis.position].index.name}" for axis in self.cluster_axes)
+        return plan.with_notes(f"a cluster has {' by '.join(along)}") if self.cluster > 1 else plan
 
     def count(self, each: Range) -> Value:
         start, stop = self.plan.bounds.interval(each.start), self.plan.bounds.interval(each.stop)
@@ -118,13 +127,13 @@ class _Scheduler:
         return head.map("udiv", rounded_up, workers, name="waves")
 
     def work_on(self, item: Value) -> Block:
-        builder, body, along = self.each_item, self.plan.compute.body, self.along
+        builder, body = self.each_item, self.plan.compute.body
         positions = self.positions(item)
         if self.in_pairs:
             positions[-1] = self.from_both_ends(item, positions[-1])
-        if self.rank:
-            first = builder.map("mul", positions[along], self.cluster)
-            wanted = builder.map("add", first, self.rank, name=f"{self.ranges[along].index.name}_wanted")
+        for axis, place in self.places.items():
+            along, first = axis.position, builder.map("mul", positions[axis.position], axis.blocks)
+            wanted = builder.map("add", first, place.rank, name=f"{self.ranges[along].index.name}_wanted")
             positions[along] = builder.map("minimum", wanted, builder.map("sub", self.counts[along], 1))
             body = _stores_only_if(builder.map("lt", wanted, self.counts[along], name="active"), body)
         for each, position, count in zip(self.ranges, positions, self.counts, strict=True):
@@ -150,12 +159,13 @@ class _Scheduler:
         return mirrored_if_odd(rank, build.map("udiv", rank, 2))
 
     def positions(self, item: Value) -> list[Value]:
-        """Along each axis of the grid, in tiles; along the clusters' axis, in clusters."""
+        """Along each axis of the grid, in tiles; along the clusters' axes, in clusters."""
         radices, bands = list(self.radices), None
         if len(radices) < 2:
             return [item] * len(radices)
         # A cluster that lies along the rows already covers several of a band's.
-        height = (self.plan.options.group or 1) // (self.cluster if self.along == len(radices) - 2 else 1)
+        covered = prod(axis.blocks for axis in self.cluster_axes if axis.position == len(radices) - 2)
+        height = (self.plan.options.group or 1) // covered
         if height > 1:
             *outer, rows, columns = radices
             bands = Bands(rows, height, Divisor(self.host.map("mul", columns, height, name="band_tiles")))
@@ -167,19 +177,18 @@ class _Scheduler:
 
     def real_counts(self) -> dict[Axis, Value]:
         """For the grid's axes whose tiles may be short. Blocks that share a load must agree on its rows."""
-        shared_axes = {axis for value in self.multicast for axis in value.shape}
-        counts = {}
-        for position, each in enumerate(self.ranges):
-            disputed = position == self.along and each.axis in shared_axes
-            if each.axis and not disputed and not self.plan.bounds.is_full(each):
-                counts[each.axis] = real_count(self.each_item, each)
-        return counts
+        shared = {(axis.position, each) for axis in self.cluster_axes for load in axis.loads for each in load.shape}
+        return {
+            each.axis: real_count(self.each_item, each)
+            for position, each in enumerate(self.ranges)
+            if each.axis and (position, each.axis) not in shared and not self.plan.bounds.is_full(each)
+        }
 
     def annotated(self, op: Op, real: Mapping[Axis, Value]) -> Op:
         if not isinstance(op, AsyncLoad):
             return op
-        rank = self.rank if op.result in self.multicast else None
-        return replace(op, rank=rank, real=tuple(map(real.get, op.result.shape)))
+        multicast = next((place for axis, place in self.places.items() if op.result in axis.loads), None)
+        return replace(op, multicast=multicast, real=tuple(map(real.get, op.result.shape)))
 
 
 def _is_triangular(plan: Plan) -> bool:
@@ -199,30 +208,3 @@ def _stores_only_if(active: Value, body: Block) -> Block:
         return (*builder.finish(), guarded)
 
     return expand(body, guard)
-
-
-def _cluster_axis(plan: Plan) -> tuple[int, frozenset[Value]]:
-    """The position of the grid's axis along which multicast saves most bytes, and the loads that it shares."""
-    body, geometry = plan.compute.body, plan.geometry
-    dataflow, defined = Dataflow(body), definitions(body)
-    loads = [op for op in walk(body) if isinstance(op, AsyncLoad) and op.method == "tma"]
-    # Two blocks that run an instruction together hold a shared B operand only once, which saves as much again.
-    halved = {untransposed(geometry.operands(dot)[1], defined) for dot in plan.dots if plan.atoms[dot.result].pairs}
-    choices = []
-    for position, each in enumerate(plan.grid.ranges):
-        differs = dataflow.dependents([each.index])
-        if any(differs.intersection(dataflow.control[load]) for load in loads):
-            continue  # the blocks of a cluster must make their loads in step
-        saved = {}
-        for load in loads:
-            origin = [index.offset if isinstance(index, Slice) else index for index in load.access.indices]
-            extents = geometry.extents(load.result.shape)
-            rows = extents[1 if plan.contiguous(load.access) == 0 else 0]
-            if not differs.intersection(origin) and rows % (8 * plan.cluster) == 0:
-                saved[load.result] = prod(extents) * load.result.dtype.itemsize * (2 if load.result in halved else 1)
-        choices.append((sum(saved.values()), position, frozenset(saved)))
-    total, position, shared = max(choices, default=(0, 0, frozenset()))
-    if not total:
-        message = f"a cluster of {plan.cluster} needs a TMA load that neighbouring iterations share, and there is none"
-        raise ScheduleError(message, plan.grid.location, "use cluster=1")
-    return position, shared

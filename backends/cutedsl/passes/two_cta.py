@@ -64,9 +64,10 @@ def _obstacles(plan: Plan, dots: list[Umma]) -> Iterator[str]:
         if isinstance(op, ClearShared) and op.view.buffer.pipeline in operands:
             yield "the end of an operand may need clearing"
         if isinstance(op, TmaLoad) and op.buffer.pipeline in operands:
-            if bool(op.rank) != (op.buffer in b_dims):
+            sharers = op.multicast.blocks if op.multicast else 1
+            if sharers != (plan.cluster if op.buffer in b_dims else 1):
                 yield "the blocks of a cluster do not share just the B operands"
-            elif op.rank and (op.skipped or _halved(op.buffer, b_dims[op.buffer][1]).extents[0] % (4 * plan.cluster)):
+            elif sharers > 1 and (op.skipped or _halved(op.buffer, b_dims[op.buffer][1]).extents[0] % (4 * sharers)):
                 yield "a B operand cannot be halved"
 
 

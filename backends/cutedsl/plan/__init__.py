@@ -85,6 +85,7 @@ from tilec.backends.cutedsl.plan.tcgen05 import (
     Umma,
 )
 from tilec.backends.cutedsl.plan.tma import (
+    Multicast,
     PairTmaLoad,
     PartialBoxes,
     TensorMap,
@@ -128,6 +129,7 @@ __all__ = [
     "Packing",
     "PairTmaLoad",
     "PartialBoxes",
+    "Multicast",
     "Pipeline",
     "PipelineOp",
     "Plan",

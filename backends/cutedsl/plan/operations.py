@@ -7,6 +7,7 @@ from typing import Literal
 
 from tilec.backends.cutedsl.plan.memory import Access, Buffer, Transfer, View
 from tilec.backends.cutedsl.plan.mma import TiledMma
+from tilec.backends.cutedsl.plan.tma import Multicast
 from tilec.ir import Atomic, Const, Fold, Map, Op, Reduce, Scan, Tensor, Value
 from tilec.ir.walk import Operand
 
@@ -34,7 +35,7 @@ class AsyncLoad(LoadGlobal):
     method: Literal["tma", "cp.async"] = "tma"
     operand: bool = False  # the tensor cores read it where it lands
     summed: tuple[int, ...] = ()  # the axes whose padding must really be zero
-    rank: Value | None = None  # of this block in its cluster, if the cluster shares the load by multicast
+    multicast: Multicast | None = None
     real: tuple[Value | None, ...] = (None, None)  # for each axis of the grid that may be short, its real elements
 
 

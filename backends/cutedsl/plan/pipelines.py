@@ -15,7 +15,8 @@ from tilec.backends.cutedsl.plan.layout import WARP
 from tilec.ir import I32, Op, Value
 
 # The blocks in whose barrier an arrival is made: this one, both of its pair, all of its cluster, or only their first.
-Reach = Literal["block", "pair", "cluster", "pair leader", "cluster leader"]
+# In a cluster with two axes it is made in the blocks that fill the stage, as the others may be a phase behind.
+Reach = Literal["block", "pair", "cluster", "pair leader", "cluster leader", "sharers"]
 MOST_STAGES = 8
 
 
@@ -34,6 +35,7 @@ class Pipeline:
     commit_reach: Reach = "block"
     release_reach: Reach = "block"
     cluster: int = 1
+    sharers: tuple[tuple[int, int], ...] = ()  # for each axis of multicast, its blocks and the stride of their ranks
     paired: bool = False  # it serves `cta_group::2` instructions, which only a pair's even block issues
     plain: bool = False  # no class of `cutlass.pipeline` has its protocol
     least_stages: int = 1
@@ -60,6 +62,8 @@ class Pipeline:
 
     def blocks_in(self, reach: Reach) -> int:
         """The size of the group of blocks that signal each other, or their leader."""
+        if reach == "sharers":
+            return 1 + sum(blocks - 1 for blocks, _ in self.sharers)
         return 1 if reach == "block" else 2 if reach.startswith("pair") else self.cluster
 
 

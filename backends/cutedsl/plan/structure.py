@@ -92,7 +92,7 @@ class Plan:
 
     @property
     def cluster(self) -> int:
-        return self.options.cluster or 1
+        return self.options.cluster_size
 
     @property
     def resident(self) -> int:

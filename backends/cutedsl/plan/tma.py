@@ -34,10 +34,23 @@ class TensorMap:
 
 
 @dataclass(frozen=True)
+class Multicast(Operand):
+    """So many `blocks` of a cluster share a load, and this one is number `rank` of them.
+
+    Their ranks in the cluster are `stride` apart, and start at `first`, or at 0 if they are the whole cluster.
+    """
+
+    rank: Value
+    blocks: int
+    first: Value | None = None
+    stride: int = 1
+
+
+@dataclass(frozen=True)
 class PartialBoxes(Operand):
     """Only the first `real` rows of a tile matter. If they are `most` or fewer, they go in the small boxes of `map`.
 
-    The blocks of a cluster take those boxes in rotation, and each counts the bytes of the other rows as landed.
+    Under multicast, the blocks take those boxes in rotation, and each counts the bytes of the other rows as landed.
     """
 
     real: Value
@@ -49,16 +62,15 @@ class PartialBoxes(Operand):
 class TmaLoad(Op):
     """Starts to fill a stage from `origin` (in the map's order), with zeros outside the tensor.
 
-    The bytes count towards the stage's full barrier as they land. Under multicast, block `rank` of a cluster
-    loads only its share of the rows, and they land in every block of the cluster. The last `skipped` rows are
-    padding, and keep what they held.
+    The bytes count towards the stage's full barrier as they land. Under multicast, each block loads only its share of
+    the rows, and they land in all that share the load. The last `skipped` rows are padding, and keep what they held.
     """
 
     buffer: Buffer
     stage: Value
     map: TensorMap
     origin: tuple[Value, ...]
-    rank: Value | None = None
+    multicast: Multicast | None = None
     skipped: int = 0
     partial: PartialBoxes | None = None
 
@@ -86,7 +98,7 @@ class TmaPrefetch(Op):
     buffer: Buffer
     map: TensorMap
     origin: tuple[Value, ...]
-    rank: Value | None = None
+    multicast: Multicast | None = None
     skipped: int = 0
     ordered = True
 

@@ -48,7 +48,7 @@ class Architecture:
     tmem_columns: int = 0  # of 128 lanes of 32 bits
     cluster_launch_control: bool = False
     partial_boxes: bool = False  # TMA is slow on rows beyond a tensor, so a short tile is better loaded in small boxes
-    cluster_sizes: tuple[int, ...] = (1, 2, 4)
+    cluster_sizes: tuple[int, ...] = (1, 2, 4, 8)
     most_warps: int = 32  # in a block
     named_barriers: int = 16
     lane_registers: int = 512  # for each lane of each of a multiprocessor's four schedulers

@@ -13,6 +13,7 @@ from math import prod
 
 from tilec.analysis.grid import Step, free_tiling, size_of
 from tilec.backends.cutedsl.plan import TiledMma
+from tilec.backends.cutedsl.plan.clusters import SWIZZLE_ROWS, usable_multiprocessors
 from tilec.backends.cutedsl.plan.crowding import CROWDED_ELEMENTS
 from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES
 from tilec.backends.cutedsl.plan.registers import (
@@ -55,14 +56,42 @@ class Footprint:
     reread: list[tuple[TiledMma, float]] = field(default_factory=list)
     loaded: float = 0  # bytes, with stores
     requested: float = 0  # the same, if each row that TMA moves filled a line
-    shareable: float = 0  # of `loaded`, the same for neighbours along the best axis
-    neighbours: int = 1  # along that axis
+    # For each axis of the grid: its tiles, and the rows and bytes of each TMA load that is the same for all of them.
+    axes: list[tuple[int, list[tuple[int, float]]]] = field(default_factory=list)
     unique: float = 0  # bytes that the whole grid moves to or from memory
     runs: float = 0  # of consecutive bytes, in them
     accumulators: int = 0  # bytes of the carried values
     stage: int = 0  # bytes of shared memory for one stage
     fixed: int = 0  # bytes for all else
     registers: int = 0
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What a cluster does to one iteration of the grid."""
+
+    blocks: float = 1  # that run for it, with the spare ones
+    shared: float = 0  # bytes of its loads that are multicast
+    saved: float = 0  # of those, what other blocks bring
+
+
+def sharing(one: Footprint, cluster: int | tuple[int, int] | None) -> Sharing | None:
+    """As `plan/clusters.py` lays the cluster out. None if there is nothing to share along one of its axes."""
+
+    def along(axis: tuple[int, list[tuple[int, float]]], blocks: int) -> Sharing:
+        count, loads = axis
+        shared = sum(size for rows, size in loads if rows % (SWIZZLE_ROWS * blocks) == 0 and count > 1)
+        return Sharing(1 + -count % blocks / count, shared, shared * (1 - 1 / blocks))
+
+    if not cluster or cluster == 1:
+        return Sharing()
+    if isinstance(cluster, tuple):
+        parts = [along(axis, blocks) for axis, blocks in zip(one.axes[-2:], cluster, strict=False) if blocks > 1]
+    else:
+        parts = sorted((along(axis, cluster) for axis in one.axes), key=lambda each: each.shared)[-1:]
+    if not all(each.shared for each in parts):
+        return None
+    return Sharing(prod(each.blocks for each in parts), sum(e.shared for e in parts), sum(e.saved for e in parts))
 
 
 def footprint(work: DotWorkload, tiles: Mapping[str, int], warps: int) -> Footprint:
@@ -74,7 +103,6 @@ class _Counter:
         self.geometry = work.geometry(tiles, warps, SM90)
         self.work, self.tiles, self.warps = work, tiles, warps
         self.counts = [work.count(each, tiles) for each in work.grid.ranges]
-        self.shareable = [0.0] * len(self.counts)
         self.stages: dict[object, int] = {}  # of each loop: consecutive ones share their stages
         self.fresh: dict[object, list[int]] = {}  # of each loop: the bytes of products that continue no sum
         self.scratch: list[int] = []  # bytes of each computed operand in shared memory
@@ -84,13 +112,13 @@ class _Counter:
         self.copies = min(map(self.repeats, work.dots))
         promotes = any(SM90.atom_for(dot).promotes for dot in work.dots)
         one = self.one = Footprint(prod(self.counts), work.accumulates_only and not promotes)
+        one.axes = [(max(count, 1), []) for count in self.counts]
         for step in work.tile_steps:
             self.count(step, work.repeats(step.loops, tiles))
 
         one.fixed += sum(sorted(self.scratch)[-LIVE_OPERANDS:])
         one.stage = max(self.stages.values(), default=0)
         one.iterations = sum(work.repeats(loops, tiles) for loops in self.dot_loops)
-        one.shareable, one.neighbours = max(zip(self.shareable, self.counts), default=(0, 1))
         one.accumulators = max((sum(map(self.size, values)) for values in work.carried_tiles), default=0)
         fresh = max((sum(sorted(sizes)[-2:]) for sizes in self.fresh.values()), default=0)
         # In a loop of products, the next operand is computed while a dot reads the last.
@@ -199,10 +227,8 @@ class _Counter:
         if not by_tma:
             one.copies += times * size / (ALIGNMENT if storage.aligned else 2 * WORD) / LANES
         rows = size // itemsize // self.geometry.padded[along]
-        if by_tma and rows % 16 == 0:  # each block of a cluster moves whole groups of rows
-            self.shareable = [
-                sum_ + times * moved * (not own) for sum_, own in zip(self.shareable, varies, strict=True)
-            ]
+        for (_, loads), own in zip(one.axes, varies, strict=True):
+            loads += [(rows, times * moved)] * (by_tma and not own)
         panel = self.geometry.panel(op.tensor.dtype, (along, along)) or 1
         one.requested += times * moved * SWIZZLE_BYTES / (panel * itemsize)
         one.shared += times * size * (op.result not in self.work.loaded_operands)
@@ -215,19 +241,19 @@ class _Counter:
 
 def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rates = RATES) -> float | None:
     """None if the schedule plainly does not fit."""
-    target = work.variant.target
-    blocks, cluster, split = options.blocks or 1, options.cluster or 1, options.split or 1
+    blocks, cluster, split = options.blocks or 1, options.cluster_size, options.split or 1
+    multiprocessors = usable_multiprocessors(work.variant.target, cluster)
     copies, groups = 2 if options.pingpong else 1, (options.warps or 4) // 4
     room = shared_budget(work.architecture, work.variant, blocks) - one.fixed * copies
     stages = min(room // max(one.stage, 1), options.stages or 8)
     if stages < (options.stages or 2):
         return None
-    if cluster > 1 and not (one.shareable and one.neighbours > 1):
+    if not (shares := sharing(one, options.cluster)):
         return None
     if options.pingpong and not (one.stage and one.runs_on):
         return None
 
-    items = round(one.items * split * (1 + -one.neighbours % cluster / one.neighbours))
+    items = round(one.items * split * shares.blocks)
     partial = one.accumulators * (split > 1)
     tensor = one.tensor / split
     reread = sum(
@@ -236,7 +262,7 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
     shared = (one.shared + reread + one.loaded * rates.fill_share) / split / rates.shared_bytes_per_cycle
     inner = one.loop_arithmetic / split * rates.arithmetic_cycles
     outer = (one.arithmetic - one.loop_arithmetic) * rates.epilogue_cycles
-    from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split
+    from_l2 = (one.loaded - shares.saved) / split
     unique = (one.unique + one.runs * rates.row_bytes) / items
     ingest = max(one.loaded / rates.sm_bytes_per_cycle, one.requested / rates.requested_bytes_per_cycle) / split
     fed = _soft_maximum((tensor, shared), rates.feeding_norm) if work.sums_products else max(tensor, shared)
@@ -257,7 +283,7 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
     issuing = dots + inner * _unhidden_share(work, one, options, rates)
 
     def round_of(active: int) -> float:
-        each = -(-active // target.multiprocessors)
+        each = -(-active // multiprocessors)
         sharers = min(each, copies)  # of one loader
         loading = (streaming * sharers, copying * sharers, each * ingest, active * from_l2 / rates.l2_bytes_per_cycle)
         alone = chain + per_item * (each > 1)
@@ -266,11 +292,11 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
         soft = _soft_maximum(limits, norm)
         return max(soft, each * one.loaded / split / rates.peak_bytes_per_cycle) + per_item * (each == 1)
 
-    resident = target.multiprocessors * blocks * copies
+    resident = multiprocessors * blocks * copies
     total = items // resident * round_of(resident) + (round_of(items % resident) if items % resident else 0)
     total += rates.start_cycles + rates.cluster_cycles * (cluster > 1) + rates.block_cycles * bool(options.persistent)
-    total += per_item * (blocks * copies > 1 and not 0 < items % resident <= target.multiprocessors)
-    if items > 2 * target.multiprocessors and one.loaded / split > LONG_STREAM:
+    total += per_item * (blocks * copies > 1 and not 0 < items % resident <= multiprocessors)
+    if items > 2 * multiprocessors and one.loaded / split > LONG_STREAM:
         total *= 1 + rates.drift * from_l2 / tensor
     if stages * blocks == 2 and work.sums_products and one.iterations > 2 * split:
         total *= 1 + rates.two_stages

@@ -19,6 +19,7 @@ from tilec.backends.cutedsl.tuning.model import (
     SPILL_FACTOR,
     Footprint,
     footprint,
+    sharing,
 )
 from tilec.backends.cutedsl.tuning.rates import RATES
 from tilec.backends.cutedsl.tuning.workload import DotWorkload
@@ -83,19 +84,21 @@ class _Dots:
 
 def _cycles(work: DotWorkload, one: Footprint, dots: _Dots, options: GridSchedule) -> float | None:
     target, warps = work.variant.target, options.warps or 4
-    blocks, cluster, split = options.blocks or 1, options.cluster or 1, options.split or 1
-    paired = dots.pairs and cluster > 1 and split == 1 and one.shareable == dots.second_loaded
+    blocks, cluster, split = options.blocks or 1, options.cluster_size, options.split or 1
+    if not (shares := sharing(one, options.cluster)):
+        return None
+    paired = dots.pairs and cluster > 1 and split == 1 and shares.shared == dots.second_loaded
     stage = max(one.stage - paired * dots.second_stage // 2, 1)
     budget = shared_budget(work.architecture, work.variant, blocks)
     # Computed operands mostly lie in TMEM or share their bytes, so `fixed` may be far too much.
     stages = min(max(budget - one.fixed, budget // 2) // stage, options.stages or 8)
-    if stages < 2 or (cluster > 1 and not (one.shareable and one.neighbours > 1)):
+    if stages < 2:
         return None
 
-    items = round(one.items * split * (1 + -one.neighbours % cluster / one.neighbours))
+    items = round(one.items * split * shares.blocks)
     partial = one.accumulators * (split > 1)
-    loaded = (one.loaded - paired * one.shareable / 2) / split + partial
-    from_l2 = (one.loaded - one.shareable * (1 - 1 / cluster)) / split + partial
+    loaded = (one.loaded - paired * shares.shared / 2) / split + partial
+    from_l2 = (one.loaded - shares.saved) / split + partial
     streaming = loaded * max(1 / SM_BYTES_PER_CYCLE, RATES.load_latency / ((stages - 1) * stage) if one.stage else 0)
     tensor = (dots.paired if paired else dots.alone) / split
     arithmetic = one.arithmetic * (2 if warps == 4 or work.accumulates_only else 1.5)

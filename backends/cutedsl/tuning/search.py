@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from math import inf, prod
+from typing import TypeVar
 
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.grid import free_tiling, size_of
@@ -50,6 +51,8 @@ REFINED = 6
 REPEAT_PENALTY = 12  # places in the ranking
 MOST_REGISTERS = 512
 SPARE_REGISTERS = 16
+
+Option = TypeVar("Option")
 
 
 @dataclass(frozen=True)
@@ -356,7 +359,7 @@ def _splits(work: DotWorkload, tiles: Mapping[str, int]) -> list[int]:
     return work.useful_splits(tiles, SPLITS)
 
 
-def _open(pinned: int | None, choices: list[int]) -> list[int]:
+def _open(pinned: Option | None, choices: list[Option]) -> list[Option]:
     return [pinned] if pinned else choices
 
 

@@ -44,8 +44,13 @@ def global_tensor(tensor: Any, dtype: Any, unit_dim: int | None) -> Global:
     return Global(dtype, Int64(tensor.iterator.toint()), tuple(map(Int64, tensor.stride)), unit_dim)
 
 
-def shared_memory() -> Scalar:
-    return Int32(cute.arch.get_dyn_smem(Int8, alignment=1024).toint())
+def shared_memory(clustered: bool = False) -> Scalar:
+    """The address has the block's rank in its top byte, which ptxas would read anew at the head of every loop.
+
+    It does not once that byte is masked off, as it may be outside a cluster, or has been through a shuffle.
+    """
+    address = Int32(cute.arch.get_dyn_smem(Int8, alignment=1024).toint())
+    return cute.arch.make_warp_uniform(address) if clustered else address & 0xFFFFFF
 
 
 def warp_index() -> Scalar:

@@ -39,7 +39,8 @@ def advance(state: PipelineState) -> tuple[Scalar, Scalar]:
 class MbarrierPipeline:
     """At `address` is a "full" mbarrier for each stage, and then an "empty" one. `arrivals` has the count of each.
 
-    A warp that commits or releases a stage arrives in that many blocks of its cluster.
+    A warp that commits or releases a stage arrives in that many blocks of its cluster. With `sharers`, a release
+    reaches only those that lie along one of these axes, each given by its blocks and the stride of their ranks.
 
     Hopper uses this in place of CuTe's `PipelineTmaAsync`, which compiles to other machine code: it works out the
     signalling lanes once and keeps them in registers, and it elects a thread to set up each array of mbarriers.
@@ -50,6 +51,7 @@ class MbarrierPipeline:
     arrivals: tuple[int, int]
     commit_blocks: int = 1
     release_blocks: int = 1
+    sharers: tuple[tuple[int, int], ...] = ()
 
     def full(self, stage: Scalar) -> Any:
         return shared_pointer(Int64, self.address + stage * 8, 8)
@@ -67,12 +69,22 @@ def init_barriers(*uninitialised: MbarrierPipeline) -> None:
                 cute.arch.mbarrier_init(pipeline.empty(stage), pipeline.arrivals[1])
 
 
-def warp_arrive(barrier: Any, blocks: int, warp_group: WarpGroup) -> None:
+def warp_arrive(barrier: Any, blocks: int, warp_group: WarpGroup, sharers: tuple[tuple[int, int], ...] = ()) -> None:
     """One arrival for this warp in each of the cluster's first `blocks` blocks, or with 1 in its own."""
-    lane = warp_group.thread & 31
     cute.arch.sync_warp()
-    with when(lane < blocks):
-        cute.arch.mbarrier_arrive(barrier, lane if blocks > 1 else None)
+    if blocks == 1:
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(barrier)
+        return
+    lane = warp_group.thread & 31
+    signals = lane < blocks
+    if sharers:
+        # Both numbers are powers of two, so the ranks along an axis differ only in some of their bits.
+        differing = lane ^ cute.arch.block_idx_in_cluster()
+        along = [differing & ~((count - 1) * stride) == 0 for count, stride in sharers]
+        signals = along[0] | along[-1]
+    with when(signals):
+        cute.arch.mbarrier_arrive(barrier, lane)
 
 
 def make_pipeline(
@@ -189,7 +201,7 @@ def consumer_wait(pipeline: Any, stage: Scalar, phase: Scalar) -> None:
 def consumer_release(pipeline: Any, stage: Scalar, warp_group: WarpGroup) -> None:
     """One arrival for this warp. CuTe's pipelines that TMA fills pick their own lanes."""
     if isinstance(pipeline, MbarrierPipeline):
-        warp_arrive(pipeline.empty(stage), pipeline.release_blocks, warp_group)
+        warp_arrive(pipeline.empty(stage), pipeline.release_blocks, warp_group, pipeline.sharers)
         return
     state = cute_state(pipeline, stage)
     cute.arch.sync_warp()

@@ -70,25 +70,40 @@ class PartialBoxes:
     rows: int
 
 
+@dataclass(frozen=True)
+class Multicast:
+    """This block is number `rank` of the `blocks` that share a load. In the cluster they are `first + stride * i`."""
+
+    rank: Scalar = 0
+    blocks: int = 1
+    first: Scalar = 0
+    stride: int = 1
+
+    def mask(self) -> Any:
+        return Int16(Int32(sum(1 << self.stride * i for i in range(self.blocks))) << self.first)
+
+
+ALONE = Multicast()
+
+
 def tma_load(
     buffer: Shared,
     tma: Any,
     rows: int,
     origin: tuple[Scalar, ...],
     barrier: Any,
-    rank: Scalar = 0,
-    cluster: int = 1,
+    multicast: Multicast = ALONE,
     skipped: int = 0,
     partial: PartialBoxes | None = None,
 ) -> None:
-    """Starts to fill a buffer but for its last `skipped` rows. Each block of a cluster multicasts its share."""
-    height = buffer.extents[0] - skipped
-    share = height // cluster
-    multicast = {"mcast_mask": Int16((1 << cluster) - 1)} if cluster > 1 else {}
+    """Starts to fill a buffer but for its last `skipped` rows. Under multicast, each block moves its share."""
+    height, rank, blocks = buffer.extents[0] - skipped, multicast.rank, multicast.blocks
+    share = height // blocks
+    options = {"mcast_mask": multicast.mask()} if blocks > 1 else {}
 
     def copy(tma: Any, rows: int, first_row: Scalar, count: int) -> None:
         for place, box in boxes(buffer, tma, rows, origin, first_row, count):
-            cute.copy(tma[0], box, place, tma_bar_ptr=barrier, **multicast)
+            cute.copy(tma[0], box, place, tma_bar_ptr=barrier, **options)
 
     if partial is None:
         copy(tma, rows, rank * share, share)
@@ -97,7 +112,7 @@ def tma_load(
     with when(partial.real > partial.most):
         copy(tma, rows, rank * share, share)
     with when(partial.real <= partial.most):
-        with loop(rank * partial.rows, moved, cluster * partial.rows) as row:
+        with loop(rank * partial.rows, moved, blocks * partial.rows) as row:
             copy(partial.tma, partial.rows, row, partial.rows)
         with cute.arch.elect_one():
             # The barrier expects the whole tile, so the other rows count as landed. CuTe has no call for that.
@@ -110,12 +125,11 @@ def tma_prefetch(
     tma: Any,
     rows: int,
     origin: tuple[Scalar, ...],
-    rank: Scalar = 0,
-    cluster: int = 1,
+    multicast: Multicast = ALONE,
     skipped: int = 0,
 ) -> None:
-    share = (buffer.extents[0] - skipped) // cluster
-    for _, box in boxes(buffer, tma, rows, origin, rank * share, share):
+    share = (buffer.extents[0] - skipped) // multicast.blocks
+    for _, box in boxes(buffer, tma, rows, origin, multicast.rank * share, share):
         cute.prefetch(tma[0], box)
 
 

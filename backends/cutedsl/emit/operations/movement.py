@@ -127,7 +127,7 @@ def tma_load(op: p.TmaLoad, printer: Printer) -> str:
         _stage(op, printer),
         *_boxes(op, printer),
         printer.full_barrier(op.buffer, op.stage),
-        **_multicast(op, printer),
+        multicast=_multicast(op, printer),
         skipped=op.skipped,
         partial=partial,
     )
@@ -143,7 +143,7 @@ def pair_tma_load(op: p.PairTmaLoad, printer: Printer) -> str:
 @spell.register
 def tma_prefetch(op: p.TmaPrefetch, printer: Printer) -> str:
     buffer = printer.buffer(op.buffer)
-    return call("tma_prefetch", buffer, *_boxes(op, printer), **_multicast(op, printer), skipped=op.skipped)
+    return call("tma_prefetch", buffer, *_boxes(op, printer), multicast=_multicast(op, printer), skipped=op.skipped)
 
 
 @spell.register
@@ -160,5 +160,8 @@ def _boxes(op: p.TmaLoad | p.TmaStore | p.TmaPrefetch, printer: Printer) -> tupl
     return printer.names.of(op.map), op.map.rows, tuple_of(map(printer.text, op.origin))
 
 
-def _multicast(op: p.TmaLoad | p.TmaPrefetch, printer: Printer) -> dict[str, object]:
-    return {"rank": printer.text(op.rank), "cluster": printer.plan.cluster} if op.rank else {}
+def _multicast(op: p.TmaLoad | p.TmaPrefetch, printer: Printer) -> str | None:
+    if not (shared := op.multicast):
+        return None
+    first, stride = printer.optional(shared.first), unless_one(shared.stride)
+    return call("Multicast", printer.text(shared.rank), shared.blocks, first=first, stride=stride)

@@ -55,7 +55,8 @@ def _constructor(pipeline: p.Pipeline, plan: p.Plan) -> str:
         *storage,
         arrivals=arrivals,
         commit_blocks=unless_one(pipeline.blocks_in(commit)),
-        release_blocks=unless_one(pipeline.blocks_in(release)),
+        release_blocks=unless_one(pipeline.cluster if release == "sharers" else pipeline.blocks_in(release)),
+        sharers=release == "sharers" and pipeline.sharers,
     )
 
 
