@@ -1,7 +1,8 @@
 """Keeps the program order of memory within one iteration of a grid.
 
 Triton gives the elements of two accesses to whichever threads it likes, so a thread may overtake another's
-access to the same element. A barrier goes between two accesses to one tensor if either is a store.
+access to the same element. A barrier goes between two accesses to one tensor if either is a store, unless along
+some axis they lie a known distance apart.
 
     store x[%i:+n], %a              store x[%i:+n], %a
     %b = load x[%j:+n]       ->     barrier
@@ -12,8 +13,11 @@ Triton does not pipeline a loop with a barrier, so iterations that plainly touch
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from tilec.analysis.bounds import Bounds
 from tilec.ir import Block, For, Index, Load, Map, Op, Span, Store, Tensor, Value
 from tilec.ir.walk import definitions, map_blocks, walk
 
@@ -25,23 +29,72 @@ class Barrier(Op):
     ordered = True
 
 
-def insert_barriers(block: Block) -> Block:
-    ordered: list[Op] = []
-    loaded: set[Tensor] = set()  # since the last barrier
-    stored: set[Tensor] = set()
-    for op in block:
-        loads = {inner.tensor for inner in walk([op]) if isinstance(inner, Load)}
-        stores = {inner.tensor for inner in walk([op]) if isinstance(inner, Store) and not inner.atomic}
-        if stored & (loads | stores) or loaded & stores:
-            ordered.append(Barrier(location=op.location))
-            loaded, stored = set(), set()
-        op = map_blocks(op, insert_barriers)
-        if isinstance(op, For) and not all(_iterations_are_disjoint(op, tensor) for tensor in stores):
-            op = replace(op, body=(*op.body, Barrier(location=op.location)))
-        ordered.append(op)
-        loaded |= loads
-        stored |= stores
-    return tuple(ordered)
+class _Run(NamedTuple):
+    """The indices from `term + start` up to `term + stop`."""
+
+    term: Value | None
+    start: int
+    stop: int
+
+    def is_apart(self, other: _Run) -> bool:
+        return self.term is other.term and (self.stop <= other.start or other.stop <= self.start)
+
+
+class _Access(NamedTuple):
+    tensor: Tensor
+    writes: bool
+    runs: list[_Run | None]  # along each axis, where that is known
+
+    def conflicts(self, other: _Access) -> bool:
+        if self.tensor is not other.tensor or not (self.writes or other.writes):
+            return False
+        return not any(ours and theirs and ours.is_apart(theirs) for ours, theirs in zip(self.runs, other.runs))
+
+
+def insert_barriers(body: Block, bounds: Bounds) -> Block:
+    defined = definitions(body)
+
+    def place(index: Value, inner: Collection[Value]) -> tuple[Value | None, int] | None:
+        """An integer as a term and a constant, unless it is a vector or changes within one of the two operations."""
+        if (number := bounds.constant(index)) is not None:
+            return None, number
+        op = defined.get(index)
+        if index.shape or index in inner:
+            return None
+        if isinstance(op, Map) and op.function == "add" and (number := bounds.constant(op.operands[1])) is not None:
+            term = place(op.operands[0], inner)
+            return term and (term[0], term[1] + number)
+        return index, 0
+
+    def accesses(op: Op) -> Iterator[_Access]:
+        inner = definitions((op,))
+        for each in walk([op]):
+            if isinstance(each, Load) or (isinstance(each, Store) and not each.atomic):
+                runs: list[_Run | None] = []
+                for index in each.indices:
+                    first, length = (index.offset, index.axis.capacity) if isinstance(index, Span) else (index, 1)
+                    found = place(first, inner)
+                    runs.append(found and _Run(found[0], found[1], found[1] + length))
+                yield _Access(each.tensor, isinstance(each, Store), runs)
+
+    def with_barriers(block: Block) -> Block:
+        ordered: list[Op] = []
+        earlier: list[_Access] = []  # since the last barrier
+        for op in block:
+            own = list(accesses(op))
+            if any(access.conflicts(other) for access in own for other in earlier):
+                ordered.append(Barrier(location=op.location))
+                earlier = []
+            op = map_blocks(op, with_barriers)
+            if isinstance(op, For) and not all(
+                _iterations_are_disjoint(op, each.tensor) for each in own if each.writes
+            ):
+                op = replace(op, body=(*op.body, Barrier(location=op.location)))
+            ordered.append(op)
+            earlier += own
+        return tuple(ordered)
+
+    return with_barriers(body)
 
 
 def _iterations_are_disjoint(loop: For, tensor: Tensor) -> bool:

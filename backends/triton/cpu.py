@@ -46,6 +46,7 @@ def interpreted(module: ModuleType, kernels: Sequence[str]) -> Callable[..., Any
         "fmod": lambda a, b: a % b,  # exact in the interpreter, which has no libdevice
         "opaque_to_old_ptxas": lambda tile: tile,
         "overlap_launch": lambda: None,
+        "scheduling_barrier": lambda: None,
         "is_first_thread": lambda: True,
         "reduce_max": partial(_reduce, np.max),
         "reduce_min": partial(_reduce, np.min),

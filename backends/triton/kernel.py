@@ -13,6 +13,7 @@ from tilec.backends.triton.operands import Await, Copy
 from tilec.backends.triton.pins import Pin
 from tilec.backends.triton.prelude import called_by
 from tilec.backends.triton.sparse import SparseFor
+from tilec.backends.triton.streaming import SchedulingBarrier
 from tilec.backends.triton.targets import tf32_precision
 from tilec.backends.triton.values import Values, bracketed, converted, reinterpreted, stretched, widened
 from tilec.backends.triton.window import window
@@ -122,7 +123,7 @@ class KernelBody:
         for op in block:
             if isinstance(op, Const):
                 continue
-            if isinstance(op, (Load, Store, Fold, Print, Assert, For, If, Barrier)):
+            if isinstance(op, (Load, Store, Fold, Print, Assert, For, If, Barrier, SchedulingBarrier)):
                 self.out.source(op.location)
                 self.statement(op)
                 continue
@@ -148,7 +149,7 @@ class KernelBody:
                 return False
         return once and user in block and user.location.line == op.location.line
 
-    def statement(self, op: Load | Store | Fold | Print | Assert | For | If | Barrier) -> None:
+    def statement(self, op: Op) -> None:
         match op:
             case Load():
                 hint = f"{op.tensor.name}_tile" if op.result.shape else f"{op.tensor.name}_value"
@@ -165,6 +166,8 @@ class KernelBody:
                 self.out.line(f"tl.device_assert({self.values.typed(op.condition)}, {op.text!r})")
             case Barrier():
                 self.out.line("tl.debug_barrier()")
+            case SchedulingBarrier():
+                self.out.line("scheduling_barrier()")
             case For():
                 self.loop(op)
             case If():
@@ -283,6 +286,9 @@ class KernelBody:
         values.present[op.result] = frozenset().union(*map(values.dims, op.operands))
         if op.function == "cast":
             return converted(values.typed(op.operands[0]), op.operands[0].dtype, op.result.dtype)
+        if self.plan.uses_wgmma and self.plan.survey.is_repeating(op):
+            size, period = self.plan.size(op.result.shape[0]), self.plan.constants[op.operands[1]]
+            return converted(f"repeating({size}, {period})", I32, op.result.dtype)
         if op.function == "bitcast":
             return reinterpreted(values.typed(op.operands[0]), op.result.dtype)
         spelling = FUNCTIONS[op.function].triton

@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilec.analysis.bounds import Bounds
-from tilec.backends.host import constants, scalar_inputs
+from tilec.backends.host import scalar_inputs
 from tilec.backends.triton.barriers import insert_barriers
-from tilec.backends.triton.operands import Pipeliner, leading_to_dots, protect_operands
+from tilec.backends.triton.operands import Copy, Pipeliner, leading_to_dots, protect_operands
 from tilec.backends.triton.pins import pin_vectors
 from tilec.backends.triton.prefetch import prefetch_vectors
 from tilec.backends.triton.sparse import skip_idle_iterations
-from tilec.backends.triton.survey import Survey, byte_size, elements, reads_its_stores
+from tilec.backends.triton.streaming import hoist_small_loads, join_early, keep_reductions_in_place
+from tilec.backends.triton.survey import Survey, byte_size, elements, reads_its_stores, uses_tensor_cores
+from tilec.backends.triton.swap import feed_from_registers, is_better_swapped, swap_operands
 from tilec.backends.triton.targets import (
     ADA,
     BLACKWELL,
@@ -32,12 +34,10 @@ from tilec.ir import (
     E4M3,
     E5M2,
     E8M0,
-    F32,
     Arrange,
     Assert,
     Axis,
     Block,
-    Const,
     Dot,
     For,
     Grid,
@@ -50,9 +50,8 @@ from tilec.ir import (
     Tensor,
     Value,
 )
-from tilec.ir.functions import Number
 from tilec.ir.verify import Checks, program_problems, refuse
-from tilec.ir.walk import results, walk, written
+from tilec.ir.walk import results, written
 from tilec.passes import lower, options_of
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import ALIGNMENT, WORD, Variant
@@ -77,6 +76,8 @@ class Descriptor:
 
 def plan_launches(variant: Variant, schedule: Schedule) -> tuple[Program, list[Plan]]:
     program = lower(variant, schedule, peels=True)
+    surveys = [Survey(op, program, variant) for op in program.body if isinstance(op, Grid)]
+    program = swap_operands(program, [each.grid for each in surveys if is_better_swapped(each, each.size)])
     bounds = Bounds(program, variant.wide)
     grids = [op for op in program.body if isinstance(op, Grid)]
     return program, [Plan(variant, program, bounds, grid, options_of(grid, schedule)) for grid in grids]
@@ -93,8 +94,8 @@ class Plan:
         self.registers = self._register_limit(options.blocks)
 
         self.grid = self._rewritten(program, grid)
-        self.constants = _constants(program, self.grid)
-        self.survey = Survey(self.grid)
+        self.survey = Survey(self.grid, program, variant)
+        self.constants = self.survey.literals
         self._check(options)
         self._check_stages()
         self.uses_wgmma = self.capability == HOPPER and bool(self.survey.dots)
@@ -139,8 +140,7 @@ class Plan:
         return self.stages if self.stages > 1 and loop in self.survey.streaming_loops else None
 
     def size(self, axis: Axis) -> int:
-        """Triton's axes are powers of two."""
-        return self.survey.padded(axis, axis.capacity)
+        return self.survey.size(axis)
 
     def is_full(self, axis: Axis) -> bool:
         """Whether an axis never has padding."""
@@ -156,20 +156,28 @@ class Plan:
 
     def _rewritten(self, program: Program, grid: Grid) -> Grid:
         """The grid after this backend's own passes."""
+        survey, is_hopper = Survey(grid, program, self.variant), self.capability == HOPPER
         passes: dict[str, Callable[[Block], Block]] = {"pin_vectors": pin_vectors}
+        if is_hopper:
+            passes["feed_from_registers"] = partial(feed_from_registers, survey=survey)
         if self.stages > 1:
             passes["skip_idle_iterations"] = partial(skip_idle_iterations, host=program.body)
-            passes["prefetch_vectors"] = prefetch_vectors
+            passes["prefetch_vectors"] = partial(prefetch_vectors, left=survey.in_operand_layout if is_hopper else ())
         if self.stages > 1 and has_asynchronous_dots(self.variant.target):
             pipeliner = Pipeliner(
-                constants=_constants(program, grid),
-                is_asynchronous=partial(self._is_asynchronous, Survey(grid)),
+                constants=survey.literals,
+                is_asynchronous=partial(self._is_asynchronous, survey),
                 is_in_vectors=self._is_in_vectors,
-                is_hopper=self.capability == HOPPER,
+                is_hopper=is_hopper,
                 persistent=self.resident is not None,
             )
             passes["protect_operands"] = partial(protect_operands, pipeliner=pipeliner)
-        passes["insert_barriers"] = insert_barriers
+        if not survey.dots and self.capability:
+            threads = self.warps * lanes_of(self.variant.target)
+            passes["hoist_small_loads"] = partial(hoist_small_loads, size=survey.size, threads=threads)
+            passes["join_early"] = join_early
+            passes["keep_reductions_in_place"] = keep_reductions_in_place
+        passes["insert_barriers"] = partial(insert_barriers, bounds=self.bounds)
         rewritten = grid
         for name, run in passes.items():
             rewritten = replace(grid, body=run(rewritten.body))
@@ -180,9 +188,8 @@ class Plan:
 
     def _is_asynchronous(self, survey: Survey, dot: Dot) -> bool:
         """Whether Triton gives a dot to a whole warp group, whose instructions read from shared memory."""
-        rows = dot.a.shape[0]
-        is_large = survey.padded(rows, rows.capacity) >= WARP_GROUP_ROWS and self.warps >= WARP_GROUP_WARPS
-        return is_large and (dot.a.dtype != F32 or dot.tf32)
+        is_large = survey.size(dot.a.shape[0]) >= WARP_GROUP_ROWS and self.warps >= WARP_GROUP_WARPS
+        return is_large and uses_tensor_cores(dot)
 
     def _is_in_vectors(self, op: Load) -> bool:
         """Whether the rows of a tile are contiguous, and start at multiples of 16 bytes."""
@@ -251,7 +258,7 @@ class Plan:
             and self._is_in_vectors(op)
             and not storage.broadcast
             and op.tensor not in self.written
-            and op.result.dtype.is_short
+            and (op.result.dtype.is_short or self._is_tf32_operand(op.result))
             and op.result.dtype != E8M0
             and len(op.indices) <= _TMA_RANK
             and len(spans) == len(op.result.shape) == 2
@@ -267,6 +274,11 @@ class Plan:
         # The descriptor lists the indexed axes first, and the contiguous one last.
         order = tuple(sorted(range(len(op.indices)), key=lambda dim: (dim in spans, dim == storage.unit_dim)))
         return Descriptor(op.tensor, order, tuple(self.size(spans[dim].axis) if dim in spans else 1 for dim in order))
+
+    def _is_tf32_operand(self, value: Value) -> bool:
+        sources = (self.survey.source(operand) for dot in self.survey.dots if dot.tf32 for operand in (dot.a, dot.b))
+        copied = (op.operand if isinstance(op := self.survey.definitions.get(each), Copy) else each for each in sources)
+        return self.capability == HOPPER and value in map(self.survey.source, copied)
 
     def _dims_needing_zeros(self, value: Value) -> Iterator[int]:
         """A dot needs zeros in the padding of the dim that it contracts, and any other reader may in both."""
@@ -314,7 +326,3 @@ class Plan:
                     pending += definition.operands
                 seen.add(value)
         return found
-
-
-def _constants(program: Program, grid: Grid) -> dict[Value, Number]:
-    return constants(program) | {op.result: op.value for op in walk([grid]) if isinstance(op, Const)}

@@ -20,19 +20,17 @@ from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, substitute, uses, written
 
 
-def prefetch_vectors(body: Block) -> Block:
+def prefetch_vectors(body: Block, left: Collection[Value]) -> Block:
+    """Triton itself prefetches those that are `left` to it."""
     stored = written(body)
-    return expand(body, lambda op: _prefetched(op, stored) if type(op) is For else [op])
+    return expand(body, lambda op: _prefetched(op, stored, left) if type(op) is For else [op])
 
 
-def _prefetched(loop: For, stored: Collection[Tensor]) -> Iterator[Op]:
+def _prefetched(loop: For, stored: Collection[Tensor], left: Collection[Value]) -> Iterator[Op]:
     each, axis = loop.range, loop.range.axis
     addresses = _addresses(loop)
-    loads = [
-        op
-        for op in loop.body
-        if isinstance(op, Load) and op.result.shape == (axis,) and op.tensor not in stored and op in addresses
-    ]
+    vectors = [op for op in loop.body if isinstance(op, Load) and op.result.shape == (axis,)]
+    loads = [op for op in vectors if op in addresses and op.tensor not in stored and op.result not in left]
     if axis is None or not loads or not any(isinstance(op, Dot) for op in loop.body):
         yield loop
         return

@@ -128,6 +128,16 @@ def lowest_bit(bits):
 
 
 @triton.jit
+def repeating(size: tl.constexpr, period: tl.constexpr):
+    """`tl.arange(0, size) % period`. Triton computes a dot's operand in its own layout only from loads and literals."""
+    x = tl.zeros((size // period,), tl.int32)
+    for bit in tl.static_range(4):
+        if 1 << bit < period:
+            x = tl.interleave(2 * x, 2 * x + 1)
+    return x
+
+
+@triton.jit
 def latter(a, b):
     return b
 
@@ -165,6 +175,13 @@ def opaque_to_old_ptxas(x):
 def is_first_thread():
     """Triton prints a scalar from every thread."""
     return tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, is_pure=True, pack=1) == 0
+
+
+@triton.jit
+def scheduling_barrier():
+    """Ends a basic block with an exit that is never taken, as a launch has one axis."""
+    never: tl.constexpr = "{ .reg .pred p; mov.u32 $0, %nctaid.z; setp.gt.u32 p, $0, 1; @p exit; }"
+    tl.inline_asm_elementwise(never, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from tilec.analysis.grid import GridAnalysis, Workload, free_tiling, lengths_at
+from tilec.analysis.grid import GridAnalysis, Workload, free_tiling, lengths_at, size_of
 from tilec.backends.plain import BYTES_IN_FLIGHT, LIVE_TILES, LONG_LOOP, VARIATIONS, plain_schedule
 from tilec.backends.spills import Alternative
 from tilec.backends.summary import Prediction
 from tilec.backends.triton.cost_model import Tiled
 from tilec.backends.triton.sparse import without_skipped_branches
 from tilec.backends.triton.survey import SMALLEST_DOT_AXIS, Survey, byte_size, elements, next_power_of_two
+from tilec.backends.triton.swap import is_better_swapped, swap_operands
 from tilec.backends.triton.targets import capability_of, lanes_of
 from tilec.ir import Grid, If, Load, Program, Range, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
@@ -106,8 +108,8 @@ class _Chooser:
         self.usual = {tiling.name: _USUAL_TILE for tiling in tilings(variant.program) if tiling.fixed is None}
         tile_sizes(variant.program, {**self.usual, **pinned.tiles})
         program = canonical(variant, self.usual)
-        known = evaluate_host(program, read_sizes(program, sizes), lambda _: _USUAL_TILE)
-        self.grids = [_GridChooser(variant, program, op, known) for op in program.body if isinstance(op, Grid)]
+        count = sum(isinstance(op, Grid) for op in program.body)
+        self.grids = [_GridChooser(variant, program, position, sizes) for position in range(count)]
 
     def complete(self, pinned: Schedule, room: float = 1) -> Schedule:
         tiles, options = dict(pinned.tiles), dict(enumerate(pinned.grids))
@@ -124,13 +126,16 @@ def _extents(grid: Grid, host: Mapping[Value, Number]) -> dict[Range, int]:
 
 
 class _GridChooser:
-    def __init__(self, variant: Variant, program: Program, grid: Grid, host: Mapping[Value, Number]) -> None:
+    def __init__(self, variant: Variant, program: Program, position: int, sizes: Mapping[str, int]) -> None:
+        self.program, self.position, self.sizes = program, position, sizes
+        self.grid = grid = [op for op in program.body if isinstance(op, Grid)][position]
+        host = evaluate_host(program, read_sizes(program, sizes), lambda _: _USUAL_TILE)
         can_split = GridAnalysis(grid).split_loop is not None
         grid = replace(grid, body=without_skipped_branches(grid.body, program.body))
         self.workload = Workload(grid, host, variant)
         grid = self.workload.grid  # in which a ragged axis is one of plain tiles
         extents = _extents(grid, self.workload.host)
-        self.variant, self.target, self.survey = variant, variant.target, Survey(grid)
+        self.variant, self.target, self.survey = variant, variant.target, Survey(grid, program, variant)
         self.runs = all(extents[each] for each in grid.ranges)
         self.extents = {each: max(extent, 1) for each, extent in extents.items()}
         self.loop = self.workload.split_loop if can_split else None
@@ -139,8 +144,18 @@ class _GridChooser:
             if name := free_tiling(each.axis):
                 self.longest[name] = max(self.longest.get(name, 1), next_power_of_two(extents[each]))
 
+    @cached_property
+    def swapped(self) -> _GridChooser:
+        return _GridChooser(self.variant, swap_operands(self.program, [self.grid]), self.position, self.sizes)
+
+    def oriented(self, tiles: Mapping[str, int]) -> _GridChooser:
+        """The grid as it will be planned with these tiles."""
+        is_swapped = is_better_swapped(self.survey, lambda axis: self.survey.padded(axis, size_of(axis, tiles)))
+        return self.swapped if is_swapped else self
+
     def tiled(self, tiles: Mapping[str, int]) -> Tiled:
-        return Tiled(self.survey, self.extents, tiles, self.variant)
+        grid = self.oriented(tiles)
+        return Tiled(grid.survey, grid.extents, tiles, self.variant)
 
     def weight(self, tiles: Mapping[str, int]) -> float:
         tiled = self.tiled(tiles)
@@ -148,8 +163,9 @@ class _GridChooser:
 
     def may_overflow(self, tiles: Mapping[str, int], options: GridSchedule) -> bool:
         """Triton keeps what a computed operand is made from in shared memory too, by rules that change."""
-        survey = self.survey
-        shared = survey.shared_bytes(self.tiled(tiles).size, max(options.stages or 1, 1), bool(options.persistent))
+        tiled = self.tiled(tiles)
+        survey = tiled.survey
+        shared = survey.shared_bytes(tiled.size, max(options.stages or 1, 1), bool(options.persistent))
         branches = any(isinstance(each.op, If) for each in survey.steps)  # a dot in one may copy its operands
         sure = 1 if all(map(survey.is_loaded, survey.operands)) and not branches else _SURE_SHARE
         return self.runs and bool(survey.dots) and shared.most > sure * self.target.shared_bytes
@@ -204,7 +220,7 @@ class _GridChooser:
         for sizes in itertools.product(*menus):
             tiles = {**given, **dict(zip(free, sizes, strict=True))}
             tiles |= {name: tiles[first] for name, first in copies.items()}
-            yield from self.options(self.tiled(tiles), pinned, room)
+            yield from self.oriented(tiles).options(self.tiled(tiles), pinned, room)
 
     def options(self, tiled: Tiled, pinned: GridSchedule, room: float) -> Iterator[_Choice]:
         depths = self.depths(tiled) if pinned.stages is None else [pinned.stages]

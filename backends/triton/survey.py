@@ -10,12 +10,34 @@ from typing import NamedTuple
 from tilec.analysis.grid import GridAnalysis, Step
 from tilec.backends.triton.barriers import Barrier
 from tilec.backends.triton.targets import WARP_GROUP_ROWS
-from tilec.ir import Arrange, Axis, Dot, For, Grid, Load, Map, Mask, Range, Store, Value, Window
+from tilec.ir import (
+    F32,
+    Arrange,
+    Axis,
+    Const,
+    Dot,
+    For,
+    Grid,
+    Iota,
+    Load,
+    Map,
+    Mask,
+    Op,
+    Program,
+    Range,
+    Reshape,
+    Span,
+    Store,
+    Value,
+    Window,
+)
 from tilec.ir.walk import blocks, results, uses, walk, written
+from tilec.variant import Variant
 
 SMALLEST_DOT_AXIS = 16  # Triton's limit on a contraction, and what the other axes cost anyway
 _MOST_SCRATCH = 128 * 1024  # Triton changes the layout of a larger tile in parts
 _BARRIER_BYTES = 1024
+_PERIODS = (2, 4, 8, 16)
 
 Sizes = Callable[[Axis], int]
 
@@ -32,6 +54,10 @@ def byte_size(value: Value, size: Sizes) -> int:
     return elements(value, size) * value.dtype.itemsize
 
 
+def uses_tensor_cores(dot: Dot) -> bool:
+    return dot.a.dtype != F32 or dot.tf32
+
+
 class Shared(NamedTuple):
     """Estimates of a block's shared memory, in bytes."""
 
@@ -40,8 +66,11 @@ class Shared(NamedTuple):
 
 
 class Survey(GridAnalysis):
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: Grid, program: Program, variant: Variant) -> None:
         super().__init__(grid)
+        self.variant = variant
+        self.literals = {op.result: op.value for op in (*program.body, *walk(grid.body)) if isinstance(op, Const)}
+        self.depths = {value: len(each.loops) for each in self.steps for value in results(each.op)}  # in loops
         self.dot_axes = {axis for dot in self.dots for axis in (*dot.a.shape, *dot.b.shape)}
         self._byte_depths = {dot.a.shape[1] for dot in self.dots if dot.a.dtype.itemsize == 1}
         self.tiles = [value for each in self.steps for value in results(each.op) if value.shape]
@@ -56,16 +85,55 @@ class Survey(GridAnalysis):
                 self._products.add(each.op.result)
         # Whether one product is an operand of another, for which Triton divides only the rows among its warps.
         self.chained = any(map(self.feeds_dot, self.dots))
+        # Triton loads these in the layout of a dot's first operand, so that they need not pass through shared memory.
+        self.in_operand_layout = {value for dot in self.dots for value in self._elementwise_from_loads(dot.a)}
+
+    def _elementwise_from_loads(self, operand: Value) -> set[Value]:
+        """The tiles that an operand is computed from, if it takes only loads and literals and moves no element."""
+        found, pending = set(), [operand]
+        while pending:
+            op = self.definitions.get(value := pending.pop())
+            if value in found or value in self.literals or self.is_repeating(op):
+                continue
+            if not value.shape or not isinstance(op, (Load, Map, Arrange, Reshape)):
+                return set()
+            found.add(value)
+            pending += () if isinstance(op, Load) else uses(op)
+        return set() if self.is_loaded(operand) else found
+
+    def is_repeating(self, op: Op | None) -> bool:
+        """Whether it is `iota % period`, as for the fields of a packed word. That can be written with literals."""
+        if not isinstance(op, Map) or op.function not in ("mod", "umod") or op.result not in self._feeding:
+            return False
+        return isinstance(self.definitions.get(op.operands[0]), Iota) and self.literals.get(op.operands[1]) in _PERIODS
 
     def feeds_dot(self, dot: Dot) -> bool:
         return dot.result in self._feeding
 
     def is_loaded(self, value: Value) -> bool:
-        """Whether a tile comes from a load through nothing but selects and changes of shape, which Triton may fold."""
+        return self._load_of(value) is not None
+
+    def _load_of(self, value: Value) -> Load | None:
+        """The load that a tile comes from through nothing but selects and changes of shape, which Triton may fold."""
         op = self.definitions.get(value)
         while isinstance(op, (Mask, Window, Arrange)) or (isinstance(op, Map) and op.function == "where"):
             op = self.definitions.get(op.operands[1] if isinstance(op, Map) else op.operand)
-        return isinstance(op, Load)
+        return op if isinstance(op, Load) else None
+
+    def lies_across(self, operand: Value, contracted: int) -> bool:
+        """Whether an operand is loaded with its other axis contiguous. A wgmma transposes only 16-bit elements."""
+        load = self._load_of(operand)
+        unit_dim = self.variant.storage_of(load.tensor).unit_dim if load else None
+        if load is None or unit_dim is None or operand.dtype.itemsize == 2:
+            return False
+        index = load.indices[unit_dim]
+        return isinstance(index, Span) and index.axis != operand.shape[contracted]
+
+    def prefers_registers(self, operand: Value, contracted: int) -> bool:
+        """Whether a wgmma could read an operand from registers, but from shared memory only after a store."""
+        if self.is_loaded(operand):
+            return self.lies_across(operand, contracted)
+        return operand in self._products or self.source(operand) not in self._products
 
     def is_pipelined(self, each: Step) -> bool:
         """Triton prefetches the loads that a dot of the same loop depends on, and all those of a streaming loop."""
@@ -75,6 +143,10 @@ class Survey(GridAnalysis):
     def padded(self, axis: Axis, size: int) -> int:
         least = SMALLEST_DOT_AXIS * (2 if axis in self._byte_depths else 1) if axis in self.dot_axes else 1
         return max(next_power_of_two(size), least)
+
+    def size(self, axis: Axis) -> int:
+        """In a lowered grid. Triton's axes are powers of two."""
+        return self.padded(axis, axis.capacity)
 
     def shared_bytes(self, size: Sizes, stages: int, persistent: bool = False) -> Shared:
         """Triton reuses the memory of one loop for the next, and for what follows them."""
@@ -102,13 +174,16 @@ class Survey(GridAnalysis):
     def _is_read_in_place(self, value: Value, size: Sizes) -> bool:
         """Only a dot of 64 rows can read a stage itself. Any other reader copies it out, which frees it early."""
         dots = [dot for dot in self.dots if value in (self.source(dot.a), self.source(dot.b))]
+        if any(value is self.source(dot.a) and self.lies_across(dot.a, 1) for dot in dots):
+            return False
         return any(size(dot.result.shape[0]) >= WARP_GROUP_ROWS for dot in dots)
 
     def stays_in_registers(self, value: Value) -> bool:
-        """A rounded product that is only ever a dot's first operand."""
+        """A rounded product, or what is computed from loads in place, that is only ever a dot's first operand."""
         op, readers = self.definitions.get(value), self.users.get(value, ())
         first_only = all(isinstance(each, Dot) and each.a is value and each.b is not value for each in readers)
-        return first_only and isinstance(op, Map) and value.dtype.itemsize == 2 and value in self._products
+        is_rounded = isinstance(op, Map) and value.dtype.itemsize == 2 and value in self._products
+        return first_only and (is_rounded or value in self.in_operand_layout)
 
     def _ancestors(self, values: list[Value]) -> set[Value]:
         found: set[Value] = set()

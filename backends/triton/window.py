@@ -9,6 +9,8 @@ from __future__ import annotations
 from tilec.backends.triton.values import Values, converted, stretched
 from tilec.ir import BOOL, I32, Window
 
+_LANES = 32
+
 
 def window(values: Values, op: Window) -> str:
     dim, dtype = op.dim, op.result.dtype
@@ -20,6 +22,8 @@ def window(values: Values, op: Window) -> str:
     def along(*sizes: int) -> tuple[int, ...]:
         return (*shape[:dim], *sizes, *shape[dim + 1 :])
 
+    if rank == 1 and wanted < size and size > _LANES and values.plan.warps > 1:
+        return converted(f"tl.gather({text}, (tl.arange(0, {wanted}) + {offset}) & {size - 1}, 0)", moved, dtype)
     if offset % min(size, wanted):
         index = stretched(f"(tl.arange(0, {size}) + {offset}) & {size - 1}", [dim], rank)
         text, offset = f"tl.gather({text}, tl.broadcast_to({index}, {along(size)}), {dim})", 0

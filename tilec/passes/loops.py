@@ -198,7 +198,9 @@ class _Cutter:
     def peeled(self, loop: For) -> Block | None:
         each = loop.range
         masks = (op for op in walk(loop.body) if isinstance(op, Mask) and len(op.result.shape) > 1)
-        if not any(op.result.shape[op.dim] == each.axis for op in masks) or not _can_be_copied(loop):
+        if not any(op.result.shape[op.dim] == each.axis for op in masks):
+            return None
+        if not _has(loop.body, Dot) or _has(loop.body, For):
             return None
         follows_cut = any(other.range.full and loop.initial == other.results for other in _loops(self.program.body))
         if follows_cut or self.bounds.is_full(each) or self.is_short(each) or not (regions := self.regions(loop)):
