@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import math
+from pathlib import Path
 
 import torch
 
 import tilec as tc
-from tilec.kernels.gemm_gradients import batched_product, gated_product, gated_product_apart, matrix_product
+from tilec.kernels.gemm_gradients import batched_product, matrix_product
 from tilec.kernels.keywords import check_keywords
+
+gated_product = tc.load(Path(__file__).with_name("dual_gemm.tile")).dual_gemm
+gated_product_apart = tc.load(Path(__file__).with_name("dual_gemm_apart.tile")).dual_gemm_apart
 
 _ACTIVATIONS = {"silu": tc.silu, "gelu": tc.gelu, "gelu_tanh": tc.gelu_tanh}
 
 # The keywords that other libraries' products take and that would change the result. None is each one's neutral value.
 _UNSUPPORTED = dict.fromkeys(["out", "out_dtype", "bias"])
 
+_may_autocast = torch._C._is_any_autocast_enabled  # on any device, which is quicker to ask
+
 
 def matmul(a: torch.Tensor, b: torch.Tensor, **keywords: object) -> torch.Tensor:
     """`torch.matmul` for bf16, fp16 or f32 operands of any strides, accumulated in f32. It follows autocast."""
     if keywords:
         check_keywords(matmul, keywords, _UNSUPPORTED)
-    a, b = _autocast(a, b)
+    if _may_autocast():
+        a, b = _autocast(a, b)
     if a.dtype != b.dtype:
         raise tc.ArgumentError(f"matmul: a is {a.dtype} and b is {b.dtype}; they must have one dtype")
     if a.ndim == 2 == b.ndim:
@@ -42,7 +49,8 @@ def dual_gemm(
     """`activation(x @ gate.T) * (x @ up.T)`, for `x` `[..., K]` and a weight `[2 * I, K]`, the gate's rows first."""
     if keywords:
         check_keywords(dual_gemm, keywords, _UNSUPPORTED)
-    x, gate_up_weight = _autocast(x, gate_up_weight)
+    if _may_autocast():
+        x, gate_up_weight = _autocast(x, gate_up_weight)
     if x.dtype != gate_up_weight.dtype:
         raise tc.ArgumentError(f"dual_gemm: x is {x.dtype} and the weight is {gate_up_weight.dtype}; they must match")
     return with_leading_axes(x, gated_product(as_rows(x), gate_up_weight, find_activation(activation)))

@@ -30,7 +30,7 @@ def cases() -> list[Case]:
         _example(own, "log_softmax", {}, _log_softmax, compiled(partial(_compiled, _log_softmax))),
         _example(own, "mlp", {}, _mlp, compiled(partial(_compiled, _mlp))),
         _example(_LIBRARY / "matmul.tile", "matmul", {}, _matmul, by_hand(partial(_plainly, kernels.matmul))),
-        _example(_LIBRARY / "dual_gemm.tile", "dual_gemm", {"M": 2048}, _gated, by_hand(_gated_by_hand)),
+        _example(_LIBRARY / "dual_gemm.tile", "dual_gemm", {"M": 2048}, _gated, compiled(partial(_compiled, _gated))),
         _attention(),
         *map(_scan, scan.MODELS[1:3]),
         _delta_rule(1, 8192),
@@ -119,10 +119,6 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def _gated(x: torch.Tensor, weight: torch.Tensor, activation: object) -> torch.Tensor:
     gate, up = (x @ weight.T).chunk(2, dim=1)
     return functional.silu(gate) * up
-
-
-def _gated_by_hand(inputs: Inputs) -> Callable[[], Any]:
-    return partial(kernels.dual_gemm, inputs["x"], inputs["weight"])
 
 
 def _attention() -> Case:

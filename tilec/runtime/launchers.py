@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tilec.passes import tilings
 from tilec.runtime import compile_cache, precompiled, stored
 from tilec.runtime.arguments import Call
 from tilec.runtime.devices import target_of, why_unavailable
+from tilec.runtime.tensors import empty_on_gpu
 from tilec.schedule import Schedule, format_schedule, parse_schedule
 from tilec.variant import Target, Variant, describe
 
@@ -52,8 +54,9 @@ def launcher(call: Call, backend: str, pinned: Schedule | str | None = None) -> 
         log.debug("%s on %s: %s", call.definition.name, backend, format_schedule(schedule))
         key = (backend, call.device, call.program, frozenset(variant.storage.items()), variant.wide, schedule)
         run = once(_loaded, key, lambda: compile_cache.load(backend, variant, schedule))
-    if call.device.type == "cuda" and torch.cuda.device_count() > 1:
-        run = _switching_to(call.device, run)
+    if call.device.type == "cuda":
+        run = partial(run, empty=empty_on_gpu)
+        run = _switching_to(call.device, run) if torch.cuda.device_count() > 1 else run
     return Launcher(run, schedule)
 
 
