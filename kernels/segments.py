@@ -25,13 +25,6 @@ def scan_span(tokens: int, heads: int, device: torch.device) -> int:
     return torch.sym_max(tokens // segments, _LEAST_SCAN_SPAN)
 
 
-def solves_on_chip(v: torch.Tensor, *others: torch.Tensor | None) -> bool:
-    """Whether a batch of equal sequences has a head for each multiprocessor, and wants no gradient."""
-    if not v.is_cuda or v.ndim != 4 or v.dtype != torch.bfloat16 or _trains(v, *others):
-        return False
-    return len(v) * v.shape[2] >= multiprocessors(v.device)
-
-
 def _trains(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 

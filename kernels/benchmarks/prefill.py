@@ -17,7 +17,7 @@ _CHUNK = 128
 
 
 def lengths() -> list[Case]:
-    return [case(1, length) for length in (2048, 4096, 8192, 16384, 32768)]
+    return [case(1, length) for length in (1024, 2048, 4096, 8192, 16384, 32768)]
 
 
 def options() -> list[Case]:

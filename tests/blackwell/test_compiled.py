@@ -32,7 +32,6 @@ INSTRUCTIONS = {
 # Both architectures get the same plans, so a product and a chain of dots stand for all on the second.
 COMPILED = [(*kernel, "sm_100a") for kernel in INSTRUCTIONS]
 COMPILED += [(*kernel, "sm_103a") for kernel in INSTRUCTIONS if kernel[1] in ("matmul", "flash_attention")]
-KEPT_SPILLS = {"gdn_on_chip": 8}  # bytes. By the cost model, every schedule with more free registers is far slower.
 
 
 @pytest.mark.parametrize(("file", "name", "arch"), COMPILED)
@@ -49,7 +48,7 @@ def test_the_instructions(file, name, arch):
 def test_no_other_kernel_spills(file, name):
     """With the schedule that a call on that GPU gets, which gives way to another if it spills."""
     sass = disassemble(*scheduled(file, name, "sm_100a", assembles=True))
-    assert max(map(int, re.findall(r"STACK:(\d+)", sass))) <= KEPT_SPILLS.get(name, 0)
+    assert max(map(int, re.findall(r"STACK:(\d+)", sass))) == 0
 
 
 @pytest.mark.parametrize("file", FILES)
