@@ -26,16 +26,21 @@ from tilec.backends.cutedsl.passes.fast_divide import fast_divide
 from tilec.backends.cutedsl.passes.feed_mma import feed_mma
 from tilec.backends.cutedsl.passes.flatten_masks import flatten_masks
 from tilec.backends.cutedsl.passes.hoist_loads import hoist_loads
+from tilec.backends.cutedsl.passes.interior import interior
 from tilec.backends.cutedsl.passes.launch_control import launch_control
 from tilec.backends.cutedsl.passes.mma_warp import mma_warp
+from tilec.backends.cutedsl.passes.order_dots import order_dots
 from tilec.backends.cutedsl.passes.pack_ctas import pack_ctas
 from tilec.backends.cutedsl.passes.pad import pad
 from tilec.backends.cutedsl.passes.partial_boxes import partial_boxes
 from tilec.backends.cutedsl.passes.peel import peel
 from tilec.backends.cutedsl.passes.pingpong import pingpong
 from tilec.backends.cutedsl.passes.predicate import predicate
+from tilec.backends.cutedsl.passes.prefetch import prefetch
+from tilec.backends.cutedsl.passes.release_late import release_late
 from tilec.backends.cutedsl.passes.schedule import schedule
 from tilec.backends.cutedsl.passes.select_atoms import select_atoms
+from tilec.backends.cutedsl.passes.share_loads import share_loads
 from tilec.backends.cutedsl.passes.simplify import simplify
 from tilec.backends.cutedsl.passes.specialise_warps import specialise_warps
 from tilec.backends.cutedsl.passes.start_and_exit import start_and_exit
@@ -76,9 +81,11 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     epilogue,
     epilogue_subtiles,
     # The order of work, and the waits
+    order_dots,
     delay_dots,
     thread_sums,
     schedule,
+    release_late,
     pingpong,
     allocate_tmem,
     two_cta,
@@ -95,6 +102,9 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     flatten_masks,
     fast_divide,
     unroll,
+    prefetch,
+    interior,
+    share_loads,
     hoist_loads,
     dependent_launch,
     partial_boxes,

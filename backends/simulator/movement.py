@@ -24,7 +24,18 @@ def _reach(group: WarpGroup, op: p.LoadGlobal | p.StoreGlobal, value: Value) -> 
 
 @executes(p.LoadGlobal)
 def _load_global(group: WarpGroup, op: p.LoadGlobal) -> None:
-    group.set(op.result, group.cluster.memory.read(_reach(group, op, op.result), poisoned(op.result)))
+    tile = group.cluster.memory.read(_reach(group, op, op.result), poisoned(op.result))
+    if overlap := op.overlap:
+        shift = tuple(overlap.shift if dim == overlap.dim else 0 for dim in range(tile.dim()))
+        into, out_of = shifted(tile.shape, tile.shape, shift)
+        tile[into] = group.tensor(overlap.tile)[out_of]
+    group.set(op.result, tile)
+
+
+@executes(p.PrefetchGlobal)
+def _prefetch_global(group: WarpGroup, op: p.PrefetchGlobal) -> None:
+    """Only its addresses are checked."""
+    group.cluster.memory.region(op.access, group.values, op.layout.extents)
 
 
 @executes(p.StoreGlobal)

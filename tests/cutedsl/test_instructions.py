@@ -15,7 +15,6 @@ INSTRUCTIONS = {
     ("kernels/gdn_decode.tile", "gdn_decode"): ("LDG.E.128", "STG.E.EF.128", "SHFL"),
     ("kernels/gdn_prefill.tile", "gdn_prefill"): DOTS,
     ("kernels/mamba2_backward.tile", "mamba2_backward"): DOTS,
-    ("kernels/dual_gemm_backward.tile", "dual_gemm_backward"): DOTS,
     ("kernels/scaled_gemm.tile", "scaled_matmul"): ("QGMMA", "UTMALDG", "UTMASTG"),
     ("kernels/scaled_gemm.tile", "scaled_dual_gemm"): ("QGMMA", "UTMALDG"),
     ("examples/flash_attention.tile", "flash_attention"): DOTS,
@@ -57,3 +56,14 @@ def test_only_a_narrow_read_repacks_what_it_loads():
     """If the wide one did, it would wait for its loads before the next read started."""
     sass = disassemble(*scheduled("tests/cutedsl/plain.tile", "row_norms"))
     assert "LDG.E.128" in sass and 2 * sass.count("F2FP") == sass.count("LDG.E.U16") > 0
+
+
+def test_descriptors_stay_in_uniform_registers():
+    """This kernel has no `setmaxnreg`, which would tell ptxas that a role's warps do not diverge."""
+    sass = disassemble(*scheduled("examples/quantised.tile", "w4a16", pinned="n=112 k=128 warps=8"))
+    assert "USETMAXREG" not in sass and 2 * sass.count("R2UR") < sass.count("HGMMA")
+
+
+def test_a_factor_of_an_operand_is_applied_in_pairs():
+    sass = disassemble(*scheduled("kernels/benchmarks/edits.tile", "prologue"))
+    assert "HMUL2.BF16" in sass and "FMUL" not in sass

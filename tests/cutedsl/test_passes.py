@@ -2,13 +2,14 @@
 
 import pytest
 
-from tests.simulator.plans import planned
+from tests.simulator.plans import ROOT, SAMPLES, planned
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.layout import spread
 from tilec.backends.cutedsl.targets.sm90 import WGMMA
 from tilec.errors import ScheduleError
 from tilec.ir import For, Value
 from tilec.ir.walk import walk
+from tilec.kernels.benchmarks.orders import reordered
 
 ATTENTION, DECODE = "examples/flash_attention.tile", "kernels/gdn_decode.tile"
 SMALL_SCAN = {"file": "kernels/mamba2.tile", "Batch": 1, "L": 200, "H": 2}
@@ -128,11 +129,16 @@ def test_layouts():
     assert str(spread((8, 128), 1, 4, 1, (False, True))) == "[2l 4r, 4r 16l 2r]"
 
 
-def test_an_operand_that_was_also_stored_is_copied():
+def test_an_operand_that_was_also_stored_is_copied(tmp_path):
     """Without the copy, ptxas stores a stale register."""
-    plan = planned("gdn_prefill", "j=64 warps=4", file="kernels/gdn_prefill.tile", T=64, H=1)
-    dots = [op for op in walk(plan.plans[0].roles[0].body) if isinstance(op, p.Mma) and isinstance(op.a, Value)]
-    assert [bool(op.zeros) for op in dots] == [True, False] * 5 + [False]
+
+    def copies(plan):
+        return {bool(op.zeros) for op in plan.ops(p.Mma) if isinstance(op.a, Value)}
+
+    update, file = "acc = acc * 0.5", tmp_path / "stored.tile"
+    file.write_text(SAMPLES.replace(update, f"out[m, n] = weights\n            {update}"))
+    assert copies(planned("chained", "m=64 n=64 warps=4")) == {False}
+    assert copies(planned("chained", "m=64 n=64 warps=4", file=str(file))) == {True}
 
 
 def test_a_padded_tile_is_stored_from_its_registers():
@@ -163,3 +169,36 @@ def test_a_short_tile_is_loaded_in_partial_boxes(rows, cluster):
     # The rows of `b` are summed, so those beyond it must be zeros.
     assert [op.partial and op.partial.map.tensor.name for op in plan.ops(p.TmaLoad)] == ["a", None, None, None]
     plan.check()
+
+
+@pytest.mark.parametrize("order", ["last first", "shuffled"])
+def test_dots_run_in_one_order_however_they_are_written(order, tmp_path):
+    def dots(plan):
+        return [op.result.name for op in walk(plan.plans[-1].compute.body) if isinstance(op, p.Mma)][:4]
+
+    (file := tmp_path / "mamba2.tile").write_text(reordered((ROOT / SMALL_SCAN["file"]).read_text(), order))
+    plan = planned("mamba2", "t=64 chunk=64 warps=4 blocks=2", **SMALL_SCAN | {"file": str(file)})
+    assert dots(plan) == ["CB", "C_state", "state", "out"]
+    plan.check()
+
+
+@pytest.mark.parametrize("name", ["w4a16", "mxfp4"])
+def test_packed_weights_are_released_after_their_dot(name):
+    plan = planned(name, "m=16 n=64 k=256 warps=4", file="examples/quantised.tile", N=72, K=640)
+    loop = next(op for op in plan.ops(For, "compute") if any(isinstance(each, p.Mma) for each in op.body))
+    after_the_dot = loop.body[next(n for n, op in enumerate(loop.body) if isinstance(op, p.MmaWait)) :]
+    assert any("w" in op.pipeline.name for op in after_the_dot if isinstance(op, p.ConsumerRelease))
+    plan.check()
+
+
+def test_copies_take_a_ragged_grids_tiles_in_turn():
+    """Each copy would otherwise be left with whichever slots have tiles."""
+    schedule = "m=64 i=64 k=64 2.warps=4 r=64 n=64 j=64 3.warps=4 3.pingpong=true"
+    plan = planned("moe", schedule, file="examples/moe.tile", Tokens=96, E=6, I=64, K=128)
+    [loop] = [op for op in walk(plan.plans[-1].compute.body) if isinstance(op, For) and alternates(op)]
+    assert loop.range.independent and loop.range.axis
+    plan.check()
+
+
+def alternates(loop):
+    return any(isinstance(op, p.Advance) and op.pipeline.name == "rotation" for op in loop.body)

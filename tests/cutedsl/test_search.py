@@ -10,7 +10,7 @@ from tests.cutedsl.compiled import scheduled
 from tests.simulator.plans import kernels_of
 from tilec import ScheduleError
 from tilec.backends import cutedsl, triton
-from tilec.backends.cutedsl.tuning.search import predicted_cycles
+from tilec.backends.cutedsl.tuning.search import alternatives, predicted_cycles
 from tilec.backends.cutedsl.tuning.workload import workloads
 from tilec.backends.resources import resources_of
 from tilec.backends.spills import Alternative, least_spilling
@@ -35,6 +35,15 @@ def test_a_choice_that_spills_gives_way(backend, spilling):
     second = backend.avoid_spills(variant, sizes, pinned, first)
     before, after = (resources_of(backend.binaries(variant, each)[0]).spilled for each in (first, second))
     assert before > 0 == after and second.tiles["k"] == 32 and second.tiles["m"] * second.tiles["n"] >= 128 * 128
+
+
+def test_a_spill_does_not_cut_a_long_loop_into_single_elements():
+    variant, schedule = scheduled("examples/moe.tile", "moe")
+    sizes = {"Tokens": 4096, "E": 32, "I": 1024, "K": 2048}
+    others = {
+        each.schedule.tiles["t_2"]: each.slowdown for each in alternatives(variant, sizes, Schedule(), schedule, 1)
+    }
+    assert others[1] > 100 and others[schedule.tiles["t_2"]] == 1
 
 
 def test_a_compiled_plan_is_checked_for_spills_once(monkeypatch, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.generated.trial import try_program
+from tests.generated.trial import numbered, try_program
 from tests.language.sources import module
 
 MATRICES = "a: tc.Tensor[M, K], b: tc.Tensor[K, N], c: tc.Tensor[M, N], s: tc.Tensor[M]"
@@ -83,3 +83,9 @@ def test_it_stays_fixed(name):
     pytest.importorskip("cutlass")
     result = try_program(source, "cutedsl", pinned=schedule, compile_only=not torch.cuda.is_available())
     assert not result.kind, result.detail
+
+
+def test_a_fence_before_a_wait_does_not_crash_ptxas():
+    pytest.importorskip("cutlass")
+    pinned = "m2=32 k37=48 warps=8 blocks=1 persistent=true group=3"
+    assert not try_program(numbered(46, 99), "cutedsl", compile_only=True, pinned=pinned).kind

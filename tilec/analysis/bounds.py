@@ -161,8 +161,11 @@ class Bounds:
         return op.value
 
     def is_zero(self, value: Value) -> bool:
+        return self.equals(value, 0)
+
+    def equals(self, value: Value, number: float) -> bool:
         op = self._definitions.get(value)
-        return isinstance(op, Const) and op.value == 0
+        return isinstance(op, Const) and op.value == number
 
     def is_full(self, each: Range) -> bool:
         """Whether every tile of the range holds as many elements as it can."""

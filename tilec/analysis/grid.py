@@ -15,7 +15,7 @@ from tilec.analysis.dataflow import Dataflow, untransposed
 from tilec.analysis.loops import independent_loop, splittable_loop
 from tilec.ir import I64, Axis, Block, Dot, Fold, For, Grid, Load, Map, Op, Range, Reduce, Scan, Shape, Store, Value
 from tilec.ir.functions import FUNCTIONS, Number
-from tilec.ir.walk import blocks, defines, definitions, expand, ranges, users, walk
+from tilec.ir.walk import blocks, defines, definitions, expand, ranges, sizes_along, users, walk
 from tilec.variant import Variant
 
 UNKNOWN_LENGTH = 512  # assumed for a loop over tiles whose bounds are loaded
@@ -119,8 +119,9 @@ class Workload(GridAnalysis):
 
     def __init__(self, grid: Grid, host: Mapping[Value, Number], variant: Variant) -> None:
         self.is_ragged = any(each.independent for op in walk(grid.body) for each in ranges(op))
+        self.segments: dict[Range, tuple[int, int]] = {}  # of a ragged axis: its elements, and its segments
         if self.is_ragged:
-            grid, host = _as_dense(grid, host)
+            grid, host, self.segments = _as_dense(grid, host)
         super().__init__(grid)
         self.split_loop = None if self.is_ragged else self.split_loop
         self.host, self.variant = host, variant
@@ -134,8 +135,11 @@ class Workload(GridAnalysis):
         return all(self.lengths[each] for each in self.grid.ranges)
 
     def count(self, each: Range, tiles: Mapping[str, int]) -> int:
-        """How many iterations a range has."""
+        """How many iterations a range has. Segments are often short, so a last tile is taken to be a third full."""
         step = size_of(each.axis, tiles) if each.axis else 1
+        if each in self.segments:
+            elements, segments = self.segments[each]
+            return max(1, elements // step + min(segments, elements) * 2 // 3)
         return max(1, -(-self.lengths[each] // step))
 
     def items(self, tiles: Mapping[str, int]) -> int:
@@ -164,9 +168,12 @@ class Workload(GridAnalysis):
         return None if dim is None else getattr(op.indices[dim], "axis", None)
 
 
-def _as_dense(grid: Grid, host: Mapping[Value, Number]) -> tuple[Grid, dict[Value, Number]]:
+def _as_dense(
+    grid: Grid, host: Mapping[Value, Number]
+) -> tuple[Grid, dict[Value, Number], dict[Range, tuple[int, int]]]:
     """A ragged grid as one over plain tiles. Each iteration has about one, so its two loops are taken away."""
     own, values, dataflow = list(grid.ranges), dict(host), Dataflow(grid.body)
+    segments: dict[Range, tuple[int, int]] = {}
 
     def inlined(op: Op) -> Block:
         if not isinstance(op, For) or not op.range.independent:
@@ -174,13 +181,15 @@ def _as_dense(grid: Grid, host: Mapping[Value, Number]) -> tuple[Grid, dict[Valu
         each = op.range
         sources = [at for at, slots in enumerate(own) if each.start in dataflow.dependents([slots.index])]
         for at in [at for at in sources if not own[at].axis][-1:] if each.axis else ():
-            rows = Value(I64)
-            values[rows] = values.get(own[at].stop, 1) * each.step
+            rows, slots = Value(I64), int(values.get(own[at].stop, 1))
+            values[rows] = slots * each.step
             own[at] = replace(own[at], stop=rows, axis=each.axis)
+            if elements := max((int(host.get(size, 0)) for size in sizes_along(op.body, each.axis)), default=0):
+                segments[own[at]] = elements, max(slots - elements // each.step, 1)
         return (Map(each.index, "cast", (each.start,)), *op.body)
 
     body = expand(grid.body, inlined)
-    return replace(grid, ranges=tuple(own), body=body), values
+    return replace(grid, ranges=tuple(own), body=body), values, segments
 
 
 def _steps(block: Block, loops: tuple[Range, ...]) -> Iterator[Step]:

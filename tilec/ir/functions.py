@@ -108,6 +108,29 @@ def _field(dtype: DType) -> Function:
     return Function(f"{dtype}_field", 3, INT, tensor, "", "", f"{dtype}_field({{0}}, {{1}}, {{2}})", gives=dtype)
 
 
+NIBBLE_UNITS = {BF16: 0.25, F16: 1.0}
+E2M1_BITS, E2M1_BIAS = -(1 << 31) | 7 << 22, 2.0**126  # its place in an f32, and the factor that this leaves out
+
+
+def _nibble(dtype: DType) -> Function:
+    """The lower or `upper` half of a byte, with some bits flipped, less `zero`, in `NIBBLE_UNITS`. Likewise."""
+
+    def tensor(byte: torch.Tensor, upper: torch.Tensor, flips: torch.Tensor, zero: torch.Tensor) -> torch.Tensor:
+        return ((byte >> 4 * upper & 15 ^ flips).float() - zero) * NIBBLE_UNITS[dtype]
+
+    return Function(f"{dtype}_nibble", 4, INT, tensor, "", "", f"{dtype}_nibble({{}}, {{}}, {{}}, {{}})", gives=dtype)
+
+
+def _e2m1(dtype: DType) -> Function:
+    """The 4-bit float in the lower or `upper` half of a byte. Likewise."""
+
+    def tensor(byte: torch.Tensor, upper: torch.Tensor) -> torch.Tensor:
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=byte.device)
+        return torch.cat([sizes, -sizes])[(byte >> 4 * upper & 15).long()]
+
+    return Function(f"{dtype}_e2m1", 2, INT, tensor, "", "", f"{dtype}_e2m1({{0}}, {{1}})", gives=dtype)
+
+
 _DEFINITIONS = (
     # Each user of `cast` spells it for itself, as it needs the result's dtype.
     Function("cast", 1, ANY, torch.clone, python="{0}", triton="{0}", cutedsl="{0}", keeps_zero=True),
@@ -165,8 +188,7 @@ _DEFINITIONS = (
         triton="({0} & {1}) ^ {2}",
         cutedsl="and_xor({0}, {1}, {2})",
     ),
-    _field(BF16),
-    _field(F16),
+    *(function(dtype) for function in (_field, _nibble, _e2m1) for dtype in (BF16, F16)),
     # C's exact remainder, which has the sign of the dividend. torch's gives NaN if the quotient overflows its dtype.
     Function(
         "fmod", 2, FLOAT, lambda a, b: torch.fmod(a.double(), b.double()).to(a.dtype),

@@ -138,6 +138,13 @@ def written(block: Block) -> list[Tensor]:
     return _tensors(place for op in walk(block) for place in op.writes)
 
 
+def sizes_along(block: Block, axis: Axis | None) -> list[Value]:
+    """The sizes of the tensors' axes that a tile's axis indexes."""
+    accesses = (op for op in walk(block) if isinstance(op, (Load, Store)))
+    pairs = (pair for op in accesses for pair in zip(op.indices, op.tensor.sizes, strict=True))
+    return list(dict.fromkeys(size for index, size in pairs if isinstance(index, Span) and index.axis == axis))
+
+
 def mixed_atomics(body: Block) -> Iterator[tuple[Store, Load | Store]]:
     """Each access of a grid to a tensor that it also gives a different atomic, after that atomic."""
     accesses = [op for op in walk(body) if isinstance(op, (Load, Store))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilec.ir import F32, I32, DType, Map
+from tilec.ir.functions import E2M1_BIAS, E2M1_BITS
 from tilec.ir.types import E2M1, I4, PACKED
 from tilec.language.arithmetic import apply, where
 from tilec.language.coercion import as_tile, cast, need_dtype, need_numeric
@@ -59,8 +60,8 @@ def unpacked(cx: Context, words: Tile, places: Any, packed: DType) -> Any:
     # Moves the sign to bit 31, and the rest to the low end of an f32's exponent and the top of its fraction.
     # What remains is the difference of the two biases.
     highest = cast(cx, apply(cx, "shl", lowest, 28), I32)
-    bits = apply(cx, "and", apply(cx, "shr", highest, 6), -(1 << 31) | 7 << 22)
-    return apply(cx, "mul", bitcast(cx, cast(cx, bits, I32), F32), 2.0**126)
+    bits = apply(cx, "and", apply(cx, "shr", highest, 6), E2M1_BITS)
+    return apply(cx, "mul", bitcast(cx, cast(cx, bits, I32), F32), E2M1_BIAS)
 
 
 def rand(cx: Context, seed: Any, index: Any) -> Any:

@@ -15,8 +15,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tilec.ir import I64, Block, For, Load, Map, Range, Span, Store, Value
-from tilec.ir.walk import walk
+from tilec.ir import I64, Block, For, Map, Range, Value
+from tilec.ir.walk import sizes_along
 from tilec.language import indexing, tiling
 from tilec.language.arithmetic import apply, where
 from tilec.language.coercion import cast
@@ -56,14 +56,7 @@ class RaggedAxis:
 
     def close(self, body: Block) -> Block:
         """Puts the grid's operations into the loops that `enter` opened, and says how many iterations it has."""
-        cx, axis = self.cx, self.loops[-1][1].axis
-        lengths = dict.fromkeys(
-            size
-            for op in walk(body)
-            if isinstance(op, (Load, Store))
-            for index, size in zip(op.indices, op.tensor.sizes, strict=True)
-            if isinstance(index, Span) and index.axis == axis
-        )
+        cx, lengths = self.cx, sizes_along(body, self.loops[-1][1].axis)
         tiles: Any = 0 if lengths else _GUESSED_TILES
         for length in lengths:
             tiles = apply(cx, "maximum", tiles, apply(cx, "floordiv", Tile.of(length), self.size))

@@ -12,6 +12,7 @@ MODULES = (
     "source_lines",
     "scalars",
     "tiles",
+    "nibbles",
     "tile_order",
     "collectives",
     "memory",

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import CopyAsync, LoadGlobal, Plan, StoreTmem, Umma
+from tilec.backends.cutedsl.plan import CopyAsync, LoadGlobal, MaskTail, Plan, StoreTmem, Umma
 from tilec.backends.cutedsl.plan.registers import (
     ADDRESS_REGISTERS,
     LEAST_REALLOCATED,
     launch_registers,
     reallocated_registers,
     register_pressure,
+    registers_of,
 )
 from tilec.errors import ScheduleError
 from tilec.ir.walk import walk
@@ -36,6 +37,9 @@ def allocate_registers(plan: Plan) -> Plan:
     # A store to TMEM takes its tile in consecutive registers, which often means a copy.
     stores_operands = any(isinstance(op, Umma) for op in walk(compute.body))
     needed = max(pressure + ADDRESS_REGISTERS * stores_operands, register_pressure(compute.body, (LoadGlobal,)))
+    # A 16-bit operand is masked as f32.
+    masked = (op.result for op in walk(compute.body) if isinstance(op, MaskTail) and op.result.dtype.itemsize == 2)
+    needed = max(needed, 2 * max(map(registers_of, masked), default=0))
     if not producers or needed + ADDRESS_REGISTERS <= equal_share:
         return plan
 

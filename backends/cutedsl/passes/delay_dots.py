@@ -37,6 +37,7 @@ from tilec.ir.walk import definitions, free_values, map_blocks, results, users, 
 from tilec.passes.rebuild import rebuild
 
 SHORT_LOOP = 2  # iterations, in which nothing is gained
+BRIEF_DOT = 16  # columns. Such a dot is over long before its next operand is computed.
 LOOP_REGISTERS = 24  # for what is not a tile. With fewer, ptxas spills and waits for each instruction of every dot.
 
 Values = tuple[Value, ...]
@@ -170,6 +171,8 @@ def _at_most_once(loop: For) -> Block:
 
 def _rotation(loop: For) -> _Rotation | None:
     dot = final_accumulation(loop)
+    if isinstance(dot, Mma) and dot.tiled.columns <= BRIEF_DOT and sum(isinstance(op, Mma) for op in loop.body) == 1:
+        return None
     late = _with_its_stage(loop, dot) if isinstance(dot, Mma) else []
     return _Rotation(loop, dot, tuple(late)) if isinstance(dot, Mma) and late else None
 

@@ -15,7 +15,7 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from tilec.backends.cutedsl.plan import FastDivide, Identity, LoadGlobal, Plan, SchedulingBarrier, TileOrder
+from tilec.backends.cutedsl.plan import FastDivide, Identity, LoadGlobal, Plan, SchedulingBarrier, TileOrder, layout_of
 from tilec.backends.cutedsl.plan.registers import registers_of
 from tilec.backends.cutedsl.plan.rewriting import only_if
 from tilec.ir import Arrange, Block, Const, For, If, Iota, Map, Op, Tensor, Value
@@ -45,6 +45,12 @@ def _is_short(loop: For) -> bool:
     return len(inner) <= LONGEST_PEELED and not any(isinstance(op, For) for op in inner)
 
 
+def _filled_registers(op: LoadGlobal) -> int:
+    if not op.overlap:
+        return registers_of(op.result)
+    return -(-registers_of(op.result) * abs(op.overlap.shift) // layout_of(op.result).run(op.overlap.dim))
+
+
 def _early(block: Block, changed: set[Tensor], late: set[Value]) -> dict[Op, int]:
     """The loads that may go first and what they need, each with the length of the chain of loads that it waits for."""
     waits: dict[Op, int] = {}
@@ -54,13 +60,14 @@ def _early(block: Block, changed: set[Tensor], late: set[Value]) -> dict[Op, int
     for op in block:
         inputs, is_load = free_values((op,)), isinstance(op, LoadGlobal)
         stale = stored and not changed.isdisjoint(op.reads)
-        size = registers_of(results(op)[0]) if is_load else 0
+        size = _filled_registers(op) if isinstance(op, LoadGlobal) else 0
         if not (is_load or isinstance(op, ARITHMETIC)) or stale or size > room or late.intersection(inputs):
             late = late | set(results(op))
             stored = stored or not results(op) or bool(blocks(op))
             continue
         makers = [movable[value] for value in inputs if value in movable]
-        waits[op] = max((waits[maker] + isinstance(maker, LoadGlobal) for maker in makers), default=0)
+        awaits = not getattr(op, "overlap", None)  # registers that are only renamed need not have arrived
+        waits[op] = max((waits[maker] + (awaits and isinstance(maker, LoadGlobal)) for maker in makers), default=0)
         movable |= dict.fromkeys(results(op), op)
         room -= size
         frontier = [op] if is_load else []

@@ -10,6 +10,7 @@ is wanted in another layout than its anchor goes through shared memory, so this 
 
 from __future__ import annotations
 
+from itertools import pairwise
 from math import gcd, prod
 
 from tilec.analysis.dataflow import untransposed
@@ -26,6 +27,7 @@ from tilec.backends.cutedsl.plan import (
     StoreShared,
 )
 from tilec.backends.cutedsl.plan.layout import Layout, digits, spread
+from tilec.backends.cutedsl.plan.shifts import Stencil, stencils
 from tilec.ir import Arrange, Axis, Block, Dot, Fold, For, If, Map, Op, Reduce, Reshape, Scan, Shape, Value, Window
 from tilec.ir.walk import blocks, definitions, walk
 from tilec.variant import ALIGNMENT
@@ -35,6 +37,7 @@ LEAST_GRAIN = 16  # elements; threads that repeated sooner would access memory i
 FOLDED_VECTOR = 4  # elements across a fold. Each has its own totals to exchange, so a thread takes few.
 MOST_UNPACKED = 8  # elements that one loaded element gives, and that are still kept in the thread that loaded it
 LONG_STRIDED_VECTOR = 128  # elements
+LONGEST_SHIFT = 4  # between loads that are worth sharing
 SMALL_TILE = 512  # elements, below which scattered accesses cost less than a trip through shared memory
 
 
@@ -49,7 +52,12 @@ class LayoutInference:
         self.folded = {op.operands[0].shape[op.dim] for op in ops if isinstance(op, Fold)}
         self.reduced |= self.folded
         self.has_dots = any(isinstance(op, Dot) for op in ops)
-        accesses = [(op.access.shape, op.access) for op in ops if isinstance(op, (LoadGlobal, StoreGlobal))]
+        shifted = () if self.has_dots else stencils(ops, self.defined, plan.bounds)
+        self.shifted = {op.access.shape[each.dim] for each in shifted for op in each.shifts if _overlaps(each)}
+        moves = [op for op in ops if isinstance(op, (LoadGlobal, StoreGlobal))]
+        # The L1 joins the halves of a sector that two loads fetch, but each half of an atomic goes to the L2 alone.
+        moves.sort(key=lambda op: self.has_dots or not (isinstance(op, StoreGlobal) and op.atomic))
+        accesses = [(op.access.shape, op.access) for op in moves]
         accesses.sort(key=lambda pair: plan.contiguous(pair[1]) is None)  # A strided access is slow in any layout.
         accesses.sort(key=lambda pair: (-len(pair[0]), -prod(self.geometry.extents(pair[0]))))
         self.references: dict[Shape, Layout] = {}  # the best layout for the first access of each shape, largest first
@@ -121,18 +129,15 @@ class LayoutInference:
         for dim, extent in enumerate(extents):
             repeating = repeating.resized(dim, extent)
         is_as_good = repeating.holders == plain.holders and repeating.run(contiguous) >= plain.run(contiguous)
-        return repeating if is_as_good else plain
+        shifted = [dim for dim, axis in enumerate(shape) if axis in self.shifted and dim != contiguous]
+        return repeating if is_as_good and repeating != plain else _registers_first(plain, shifted)
 
     def spread_for_folds(self, shape: Shape, contiguous: int, vector: int) -> Layout:
         """A fold goes in order, so each thread takes consecutive elements, and exchanges one total for them all."""
         folded = [axis in self.folded for axis in shape]
         vector = vector if folded[contiguous] else gcd(vector, FOLDED_VECTOR)
         layout = spread(self.geometry.extents(shape), contiguous, vector, self.warps, folded)
-        for dim, axis in enumerate(layout.axes):
-            if folded[dim] and dim != contiguous:
-                registers_first = digits(*sorted(axis, key=lambda digit: bool(digit.stride)))
-                layout = Layout((*layout.axes[:dim], registers_first, *layout.axes[dim + 1 :]))
-        return layout
+        return _registers_first(layout, [dim for dim in range(len(shape)) if folded[dim] and dim != contiguous])
 
     def default(self, shape: Shape) -> Layout:
         for reference, layout in self.references.items():
@@ -346,6 +351,17 @@ def reshaped(op: Reshape, layout: Layout) -> Layout | None:
 def is_foldable(layout: Layout) -> bool:
     """The warps exchange their totals once, so only one digit of an axis may count them."""
     return all(sum(digit.across_warps for digit in axis) <= 1 for axis in layout.axes)
+
+
+def _overlaps(stencil: Stencil) -> bool:
+    """Whether two of its loads are so near that a thread with consecutive elements would load some twice."""
+    return any(0 < after - before <= LONGEST_SHIFT for before, after in pairwise(sorted(stencil.shifts.values())))
+
+
+def _registers_first(layout: Layout, dims: list[int]) -> Layout:
+    """With consecutive elements of these axes in each thread."""
+    ordered = (digits(*sorted(axis, key=lambda digit: bool(digit.stride))) for axis in layout.axes)
+    return Layout(tuple(new if dim in dims else layout.axes[dim] for dim, new in enumerate(ordered)))
 
 
 def _positions(shape: Shape, reference: Shape) -> list[int] | None:

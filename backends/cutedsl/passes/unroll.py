@@ -14,9 +14,9 @@ from typing import Any
 
 from tilec.analysis.dataflow import Dataflow, read_after_write
 from tilec.backends.cutedsl.passes.hoist_loads import MOST_REGISTERS
-from tilec.backends.cutedsl.plan import LoadGlobal, Plan, Sync, buffers_of
+from tilec.backends.cutedsl.plan import LoadGlobal, Plan, StoreGlobal, Sync, buffers_of
 from tilec.backends.cutedsl.plan.registers import registers_of
-from tilec.ir import Block, Fold, For, Op, Range, Reduce, Scan, Value
+from tilec.ir import I32, Block, Fold, For, Op, Range, Reduce, Scan, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, results, walk
 from tilec.passes.rebuild import rebuild
@@ -52,6 +52,20 @@ def _factor(loop: For, stale: set[Value], plan: Plan) -> int:
     return 1 << most.bit_length() - 1
 
 
+def _with_stepping_indices(loop: For) -> Block:
+    """The loop's body, in which the accesses that move along one scalar index say so."""
+    moving = Dataflow(loop.body).dependents([loop.range.index, *loop.carried])
+
+    def marked(op: Op) -> Block:
+        if not isinstance(op, (LoadGlobal, StoreGlobal)):
+            return (op,)
+        scalars = {n: each for n, each in enumerate(op.access.indices) if isinstance(each, Value)}
+        steps = [n for n, each in scalars.items() if each in moving and each.dtype == I32]
+        return (replace(op, access=replace(op.access, stepping=steps[0])) if len(steps) == 1 else op,)
+
+    return expand(loop.body, marked)
+
+
 def _unrolled(loop: For, factor: int) -> Block:
     each, outer, inner = loop.range, Builder(loop.location), Builder(loop.location)
     length = outer.map("sub", outer.map("maximum", each.stop, each.start), each.start)
@@ -61,7 +75,7 @@ def _unrolled(loop: For, factor: int) -> Block:
 
     first = inner.map("add", each.start, inner.map("mul", batch.index, factor))
     carried = yields = tuple(replace(value) for value in loop.carried)
-    own = definitions(loop.body)
+    own, stepping = definitions(loop.body), _with_stepping_indices(loop)
     for step in range(factor):
         index = inner.map("add", first, step, name=each.index.name)
         entering = {each.index: index, **dict(zip(loop.carried, yields, strict=True))}
@@ -69,7 +83,7 @@ def _unrolled(loop: For, factor: int) -> Block:
         def renamed(item: Any, entering: dict[Value, Value] = entering) -> Any:
             return replace(item) if item in own else entering.get(item, item)
 
-        body, yields = rebuild((loop.body, loop.yields), renamed)
+        body, yields = rebuild((stepping, loop.yields), renamed)
         inner.ops += body
     reached = tuple(replace(value) for value in loop.results)
     batched = For(reached, batch, loop.initial, carried, inner.finish(), yields, location=loop.location)

@@ -12,9 +12,10 @@ from dataclasses import replace
 from math import gcd
 
 from tilec.backends.cutedsl.plan import LoadGlobal, Plan, Slice, StoreGlobal, layout_of
+from tilec.backends.cutedsl.plan.shifts import displacement
 from tilec.ir import I32, Block, Const, If, Op, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import expand, walk
+from tilec.ir.walk import definitions, expand, walk
 from tilec.variant import ALIGNMENT
 
 
@@ -24,6 +25,7 @@ def vectorise(plan: Plan) -> Plan:
 
 def _vectorised(body: Block, plan: Plan) -> Block:
     constants = {op.result: op.value for op in walk(body) if isinstance(op, Const)}
+    defined = definitions(body)
     # A tile that is updated in place at the grid's end is state, which nothing will read again soon.
     read = {op.access.tensor for op in walk(body) if isinstance(op, LoadGlobal)}
     updates = {
@@ -42,9 +44,11 @@ def _vectorised(body: Block, plan: Plan) -> Block:
         index = op.access.indices[op.access.tiled[dim]]
         assert isinstance(index, Slice)
         run = layout_of(op.result if isinstance(op, LoadGlobal) else op.value).run(dim)
-        limits = [limit for limit in (index.offset, index.low, index.high) if limit]
+        origin, shift = displacement(index.offset, defined, plan.bounds)
+        offset, shift = (origin, shift) if plan.bounds.multiple(origin) % run == 0 else (index.offset, 0)
+        limits = [limit for limit in (offset, index.low, index.high) if limit]
         known = {each: int(constants[each]) if each in constants else plan.bounds.constant(each) for each in limits}
-        vector = gcd(run, ALIGNMENT // tensor.dtype.itemsize, *(number or 0 for number in known.values()))
+        vector = gcd(run, ALIGNMENT // tensor.dtype.itemsize, shift, *(number or 0 for number in known.values()))
         unknown = [limit for limit in limits if known[limit] is None and plan.bounds.multiple(limit) % vector]
         if vector == 1 or not unknown:
             return (replace(op, vector=vector),)

@@ -66,6 +66,7 @@ class Access(Operand):
     tensor: Tensor
     indices: tuple[Slice | Gather | Value, ...]
     valid: Value | None = None
+    stepping: int | None = None  # the position of the only index in which neighbouring accesses differ, a scalar
 
     @property
     def tiled(self) -> list[int]:

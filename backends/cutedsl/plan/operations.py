@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from tilec.backends.cutedsl.plan.layout import Layout
 from tilec.backends.cutedsl.plan.memory import Access, Buffer, Transfer, View
 from tilec.backends.cutedsl.plan.mma import TiledMma
 from tilec.backends.cutedsl.plan.tma import Multicast
@@ -12,6 +13,15 @@ from tilec.ir import Atomic, Const, Fold, Map, Op, Reduce, Scan, Tensor, Value
 from tilec.ir.walk import Operand
 
 # Global memory
+
+
+@dataclass(frozen=True)
+class Overlap(Operand):
+    """Element `i` of a load, along the axis `dim`, is element `i + shift` of `tile`, which has the same layout."""
+
+    tile: Value
+    dim: int
+    shift: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +32,7 @@ class LoadGlobal(Op):
     access: Access
     vector: int = 1
     aligned: Value | None = None  # unless it holds, the elements come one at a time
+    overlap: Overlap | None = None  # what a thread holds of that is not loaded again
 
     @property
     def reads(self) -> tuple[Tensor]:
@@ -37,6 +48,16 @@ class AsyncLoad(LoadGlobal):
     summed: tuple[int, ...] = ()  # the axes whose padding must really be zero
     multicast: Multicast | None = None
     real: tuple[Value | None, ...] = (None, None)  # for each axis of the grid that may be short, its real elements
+
+
+@dataclass(frozen=True, eq=False)
+class PrefetchGlobal(Op):
+    """Asks the L2 for a tile, by one address for each `vector` elements of `layout`. It reads nothing."""
+
+    access: Access
+    layout: Layout
+    vector: int
+    ordered = True
 
 
 @dataclass(frozen=True, eq=False)

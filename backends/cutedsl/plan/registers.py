@@ -8,8 +8,8 @@ from tilec.backends.cutedsl.plan.memory import layout_of
 from tilec.backends.cutedsl.plan.operations import MaskTail, Mma
 from tilec.backends.cutedsl.plan.structure import Plan, Role
 from tilec.backends.cutedsl.targets import Architecture
-from tilec.ir import Arrange, Block, For, If, Op, Value
-from tilec.ir.walk import blocks, free_values, results, walk
+from tilec.ir import Arrange, Block, For, If, Op, Reshape, Value
+from tilec.ir.walk import blocks, definitions, free_values, results, walk
 from tilec.schedule import GridSchedule
 
 MOST_REGISTERS = 255  # that an instruction can name
@@ -21,16 +21,24 @@ def registers_of(value: Value) -> int:
     return -(-prod(layout_of(value).fragment) * max(value.dtype.itemsize, 2) // 4)
 
 
+def tile_sizes(body: Block) -> dict[Value, int]:
+    """The registers of each tile. A broadcast only names its operand's again."""
+    broadcasts = {op.result for op in walk(body) if isinstance(op, Arrange) and len(op.dims) < len(op.result.shape)}
+    broadcasts |= {op.result for op in walk(body) if isinstance(op, Reshape) and op.operand in broadcasts}
+    tiles = (value for value in (*definitions(body), *free_values(body)) if value.shape)
+    return {value: registers_of(value) for value in tiles if value not in broadcasts}
+
+
 def register_pressure(body: Block, also_at: tuple[type[Op], ...] = ()) -> int:
     """An estimate of the most registers that a thread's tiles hold from one dot, loop or store to the next.
 
     Between those, ptxas interleaves the arithmetic element by element, so intermediate tiles never exist whole.
     `also_at` names other kinds of operation whose results do.
     """
-    broadcasts = {op.result for op in walk(body) if isinstance(op, Arrange) and len(op.dims) < len(op.result.shape)}
+    sizes = tile_sizes(body)
 
     def size(values: tuple[Value, ...]) -> int:
-        return sum(registers_of(value) for value in values if value.shape and value not in broadcasts)
+        return sum(sizes.get(value, 0) for value in values)
 
     def peak(block: Block, live: set[Value]) -> int:
         most = size(tuple(live))
@@ -82,10 +90,10 @@ def reallocated_registers(architecture: Architecture, warps: int, resident: int,
     return min(MOST_REALLOCATED, (pool - kept * givers) // takers // 8 * 8)
 
 
-def most_registers(architecture: Architecture, options: GridSchedule) -> int:
-    """What a computing thread can have under these options, if a loader hands over its own."""
+def most_registers(architecture: Architecture, options: GridSchedule, threads_copy: bool = False) -> int:
+    """What a computing thread can have under these options, if a loader hands over those that it does not need."""
     warps, blocks = (options.warps or 4) * (2 if options.pingpong else 1), options.blocks or 1
-    reallocated = reallocated_registers(architecture, warps, blocks, 32 if warps > 8 else 40)
+    reallocated = reallocated_registers(architecture, warps, blocks, 56 if threads_copy else 32 if warps > 8 else 40)
     return min(max(launch_registers(architecture, warps + 1, blocks), reallocated), MOST_REALLOCATED)
 
 

@@ -7,11 +7,12 @@ from dataclasses import fields, replace
 from typing import Any
 
 from tilec.backends.cutedsl.plan.memory import Access, Buffer, SharedLayout, View, shared_buffers_of
+from tilec.backends.cutedsl.plan.operations import is_scalar_arithmetic
 from tilec.backends.cutedsl.plan.pipelines import Pipeline
 from tilec.backends.cutedsl.plan.structure import Plan, Role
-from tilec.ir import For, Op, Value
+from tilec.ir import Block, For, Op, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import definitions, walk
+from tilec.ir.walk import definitions, results, uses, walk
 from tilec.passes.rebuild import rebuild
 
 
@@ -52,6 +53,16 @@ def copy_of(loop: For) -> For:
     """The same loop, with new values for all that it defines."""
     own = definitions((loop,))
     return rebuild(loop, lambda item: replace(item) if item in own else item)
+
+
+def early_scalars(block: Block) -> tuple[Block, set[Value]]:
+    """The scalar arithmetic that could open a block, and the other values that the block defines."""
+    late, scalars = set(definitions(block)), []
+    for op in block:
+        if is_scalar_arithmetic(op) and late.isdisjoint(uses(op)):
+            scalars.append(op)
+            late -= set(results(op))
+    return tuple(scalars), late
 
 
 def only_if(access: Access, condition: Value, builder: Builder) -> Access:

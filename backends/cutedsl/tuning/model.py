@@ -34,6 +34,7 @@ SPILL_FACTOR = 3
 LIVE_OPERANDS = 4  # a longer chain of computed operands reuses their memory
 STAGING_BYTES = 8192
 SPARE_REGISTERS = 24
+SEARCH_REGISTERS = 16  # for the two loops by which a ragged grid finds its tiles
 
 
 @dataclass
@@ -261,6 +262,8 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
     )
     shared = (one.shared + reread + one.loaded * rates.fill_share) / split / rates.shared_bytes_per_cycle
     inner = one.loop_arithmetic / split * rates.arithmetic_cycles
+    if work.delays_a_dot and not work.sums_products:
+        inner = _overlapped_arithmetic(one, groups, groups * blocks, rates) / split
     outer = (one.arithmetic - one.loop_arithmetic) * rates.epilogue_cycles
     from_l2 = (one.loaded - shares.saved) / split
     unique = (one.unique + one.runs * rates.row_bytes) / items
@@ -300,9 +303,17 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
         total *= 1 + rates.drift * from_l2 / tensor
     if stages * blocks == 2 and work.sums_products and one.iterations > 2 * split:
         total *= 1 + rates.two_stages
+    if groups > 1 and work.sums_products and inner > dots:
+        total *= 1 + rates.in_step
     if split > 1 and work.split_loop and work.split_loop.carried:
         total += total * rates.split_cost + rates.launch_cycles + items * partial / rates.partial_bytes_per_cycle
     return total * (SPILL_FACTOR if spare_registers(work, one, options) < SPARE_REGISTERS else 1)
+
+
+def _overlapped_arithmetic(one: Footprint, groups: int, resident: int, rates: Rates) -> float:
+    """Where it runs under a delayed dot. The fewer warps a scheduler has, the more often all of them are stalled."""
+    instructions = one.loop_arithmetic * rates.overlapped_cycles + one.iterations * groups * rates.loop_cycles
+    return instructions * (1 + rates.stall_share / resident)
 
 
 def _unhidden_share(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rates) -> float:
@@ -317,7 +328,9 @@ def _unhidden_share(work: DotWorkload, one: Footprint, options: GridSchedule, ra
 
 def spare_registers(work: DotWorkload, one: Footprint, options: GridSchedule) -> int:
     """How many of a computing thread's registers its tiles leave free."""
-    return most_registers(work.architecture, options) - one.registers
+    return (
+        most_registers(work.architecture, options, one.copies > 0) - one.registers - SEARCH_REGISTERS * work.is_ragged
+    )
 
 
 def _soft_maximum(limits: Iterable[float], norm: float) -> float:

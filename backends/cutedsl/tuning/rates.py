@@ -40,8 +40,12 @@ class Rates:
     split_cost: float = 0.03  # of a split loop's time, beyond what its partial sums take
     copy_cycles: float = 50  # between two `cp.async` of one warp
     unhidden_share: float = 0.6  # of the arithmetic in a loop of products, what the dots do not hide
-    unhidden_in_chains: float = 0.3  # the same where one dot feeds another that runs an iteration late
-    unhidden_in_turns: float = 0.15  # and where, besides, warpgroups take turns
+    unhidden_in_chains: float = 0.41  # the same where one dot feeds another that runs an iteration late
+    unhidden_in_turns: float = 0.11  # and where, besides, warpgroups take turns
+    overlapped_cycles: float = 0.68  # for each instruction that runs under a delayed dot, of which many fuse
+    loop_cycles: float = 78  # for the waits and scalars of each iteration there
+    stall_share: float = 1  # that a lone warp adds to those
+    in_step: float = 0.1  # what warpgroups that mostly compute operands lose by sharing their stages
     two_stages: float = 0.1  # what a loop of products loses if only one stage can be in flight
 
 

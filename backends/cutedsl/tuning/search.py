@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from math import inf, prod
-from typing import TypeVar
 
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.grid import free_tiling, size_of
@@ -33,17 +32,19 @@ GRID_TILES = (8, 16, 32, 64, 128, 192, 256)
 LONG_AXIS = 1024  # tiles are at least a thirty-second of an axis, or of this
 SHARED_TILES = (16, 32, 64, 128, 256)
 LOOP_TILES = (32, 64, 128)
+PACKED_DEPTH = 256  # at which a row of 4-bit weights fills a line
 SMALLEST_TILE = 16  # that is offered where the usual ones do not fit
 WARP_LAYOUTS = (  # warps, resident blocks, ping-pong
     (4, 1, False), (4, 2, False), (4, 3, False), (4, 1, True), (8, 1, False), (8, 2, False), (12, 1, False),
 )  # fmt: skip
+LARGE_CLUSTERS = ((2, 2), (1, 4), (4, 1))  # for `tilec tune` alone: they gain a few percent, or lose many
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 RAGGED_WAVES, FEWEST_RAGGED_PARTS, MOST_RAGGED_PARTS = 18, 3, 8
 SMALL_SIZE = 512  # sizes below this are rounded up, so that a changing batch has few schedules:
 SMALL_STEP = 64  # to a power of two as far as this, and then to its multiples
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
 UNEVEN_BAND = 4  # so that the longest tiles of several rows of the grid start first
-PAIRED_WAVES, PAIRED_ITERATIONS = 8, 24
+PAIRED_WAVES, PAIRED_ITERATIONS = 6, 24
 TRIES = 6
 WARPGROUP_ROWS = 64
 LOADS = (0.8, 0.65, 0.5, 0.35, 0.2, 0.1)  # shares of a block's room to fall back on, if the model expects too little
@@ -52,14 +53,12 @@ REPEAT_PENALTY = 12  # places in the ranking
 MOST_REGISTERS = 512
 SPARE_REGISTERS = 16
 
-Option = TypeVar("Option")
-
 
 @dataclass(frozen=True)
 class _Choice:
     tiles: Mapping[str, int]
     options: GridSchedule
-    cycles: float = 1  # only a grid with dots has an estimate
+    cycles: float = 1  # for a grid with no dots, relative to its usual tiles
 
 
 def choose_schedule(variant: Variant, sizes: Mapping[str, int], pinned: Schedule) -> Schedule:
@@ -73,7 +72,7 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
     best = choose_schedule(variant, sizes, Schedule())
     ranked = []
     for position, work in enumerate(workloads(variant, sizes)):
-        choices = _varied(_ranked(work, {}, GridSchedule(), max(GRID_TILES))) if work.dots else _plain_variations(work)
+        choices = _dot_variations(work) if work.dots else _plain_variations(work)
         ranked.append([_with(best, position, choice) for choice in choices])
     mixed = (schedule for some in itertools.zip_longest(*ranked) for schedule in some if schedule)
     return list(dict.fromkeys([best, *mixed]))
@@ -332,16 +331,19 @@ def _timed(
             # Two shallow pipelines lose to ping-pong's one deep one, by more than the estimate sees.
             if is_long and (shape.blocks or 1) > fewest_blocks:
                 continue
-            clusters, splits = _open(shape.cluster, [1, 2]), _open(shape.split, _splits(work, sizes))
+            clusters = [shape.cluster] if shape.cluster else [1, 2]
+            splits = [shape.split] if shape.split else _splits(work, sizes)
             for cluster, split in itertools.product(clusters, splits):
                 several_waves = items * split > multiprocessors * (shape.blocks or 1)
                 persistent = shape.persistent
                 if persistent is None:
                     is_balanced = work.is_even or (cluster == 1 and _pairs_up(work, sizes, one))
-                    persistent = bool(shape.pingpong or (several_waves and is_balanced and not work.ragged_range))
+                    is_ragged = work.is_ragged or work.ragged_range
+                    persistent = bool(shape.pingpong or (several_waves and is_balanced and not is_ragged))
                 banded = shape.group or (group if persistent or work.is_even else max(group, UNEVEN_BAND))
                 options = replace(shape, persistent=persistent, cluster=cluster, split=split, group=banded)
-                idles = items * split <= multiprocessors or by_threads or work.ragged_range
+                gathers = work.is_ragged and one.copies
+                idles = items * split <= multiprocessors or by_threads or work.ragged_range or gathers
                 if not (idles and shape.pingpong and len(shapes) > 1) and (time := cycles(work, one, options)):
                     yield _Choice(free, options, time)
 
@@ -357,10 +359,6 @@ def _splits(work: DotWorkload, tiles: Mapping[str, int]) -> list[int]:
     if work.ragged_range:  # many small blocks, which the hardware deals out as others finish
         return [min(max(RAGGED_WAVES * multiprocessors // items, FEWEST_RAGGED_PARTS), MOST_RAGGED_PARTS)]
     return work.useful_splits(tiles, SPLITS)
-
-
-def _open(pinned: Option | None, choices: list[Option]) -> list[Option]:
-    return [pinned] if pinned else choices
 
 
 def _nearby(work: DotWorkload, name: str, size: int, largest: int) -> set[int]:
@@ -425,7 +423,8 @@ def _dot_tiles(work: DotWorkload, tiles: Mapping[str, int], largest: int, small:
         usual = [size for size in options if min(longest, LONG_AXIS) // 32 <= size <= min(enough, largest)] or [largest]
         return [SMALLEST_TILE, *usual] if small and names and usual[0] > SMALLEST_TILE else usual
 
-    for *firsts, rest in itertools.product(*(sizes([name], GRID_TILES) for name in own), sizes(others, LOOP_TILES)):
+    depths = (*LOOP_TILES, PACKED_DEPTH) if work.unpacks else LOOP_TILES
+    for *firsts, rest in itertools.product(*(sizes([name], GRID_TILES) for name in own), sizes(others, depths)):
         yield dict(zip(own, firsts, strict=True)) | dict.fromkeys(others, rest)  # type: ignore[arg-type]
 
 
@@ -441,8 +440,16 @@ def _lighter(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, 
     first = _plain(work, tiles, pinned, largest)
     same = replace(pinned, warps=first.options.warps)
     smaller = [_plain(work, tiles, same, largest, scale) for scale in (0.5, 0.25)]
-    widest = _Choice(dict.fromkeys(work.open_tilings(tiles), 1), _pin(GridSchedule(warps=16), pinned))
+    ones, shrinking = dict.fromkeys(work.open_tilings(tiles), 1), max(smaller[-1].tiles.values(), default=1)
+    widest = _Choice(ones, _pin(GridSchedule(warps=16), pinned), cycles=shrinking)  # it has that many more iterations
     return [first, *smaller, widest]
+
+
+def _dot_variations(work: DotWorkload) -> list[_Choice]:
+    usual = _varied(_ranked(work, {}, GridSchedule(), max(GRID_TILES)))
+    shapes = LARGE_CLUSTERS if work.accumulates_only and not work.uses_tmem else ()
+    large = (_ranked(work, {}, GridSchedule(cluster=shape), max(GRID_TILES)) for shape in shapes)
+    return [*usual[:TRIES], *(choice for ranked in large for choice in ranked[:2]), *usual[TRIES:]]
 
 
 def _plain_variations(work: DotWorkload) -> list[_Choice]:

@@ -15,7 +15,7 @@ from tilec.backends.cutedsl.passes.select_atoms import fit_operands
 from tilec.backends.cutedsl.passes.swap_operands import DotGroups
 from tilec.backends.cutedsl.plan.geometry import Geometry
 from tilec.backends.cutedsl.targets import Architecture, architecture_of
-from tilec.ir import Grid, Program, Range, Span, Store, Tensor, Value
+from tilec.ir import Grid, Load, Program, Range, Span, Store, Tensor, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import Number
 from tilec.ir.walk import walk
@@ -37,6 +37,13 @@ class DotWorkload(Workload):
         """Whether every dot adds to a sum, and none waits for another. Its operands may still be computed."""
         later = Dataflow(self.grid.body).dependents(dot.result for dot in self.dots)
         return all(dot.accumulator and later.isdisjoint((dot.a, dot.b)) for dot in self.dots)
+
+    @cached_property
+    def unpacks(self) -> bool:
+        """Whether an operand of a sum of products is computed from integers."""
+        loads = (op.result for op in walk(self.grid.body) if isinstance(op, Load) and len(op.result.shape) == 2)
+        unpacked = Dataflow(self.grid.body).dependents(each for each in loads if each.dtype.kind == "int")
+        return self.sums_products and not unpacked.isdisjoint(self.computed_operands)
 
     @cached_property
     def delays_a_dot(self) -> bool:

@@ -16,6 +16,8 @@ from tilec.backends.cutedsl.emit.device.source_lines import ptx_block, source_lo
 from tilec.backends.cutedsl.emit.device.tiles import Tile, from_array
 from tilec.backends.cutedsl.emit.device.tma import swizzled
 
+UNPACKED_STEPS = 2  # instructions along the depth
+
 
 def operand_type(dtype: Any) -> Any:
     """The tensor cores read an f32 as a tf32."""
@@ -71,14 +73,15 @@ def mma(
     partition = tiled.get_slice(0)
     group = warp_group.warp >> 2 if warp_group.threads > 128 else 0
 
-    def a_fragment(m: int) -> Any:
+    def a_fragment(m: int, steps: range) -> Any:
         if isinstance(a, Shared):
             start = (m * groups[0] + group % groups[0]) * 64
             return tiled.make_fragment_A(partition.partition_A(mma_operand(a, 0, start, 64)))
         fragment = cute.make_rmem_tensor(tiled.partition_shape_A((64, depth)), operand_type(b.dtype))
         words = cute.recast_tensor(fragment, Int32)
         packed = step // 8  # elements in a word
-        for i, (k, row) in enumerate(np.ndindex(2 * depth // step, 2)):
+        for i in range(4 * steps.start, 4 * steps.stop):
+            k, row = divmod(i, 2)
             [word] = to_words(list(a.registers[2 * m + row, packed * k : packed * (k + 1)]))
             # ptxas 13.4 mishandles words that it knows to be equal. A launch has one axis, so this changes no bit.
             words[i] = word ^ ((cute.arch.grid_dim()[2] - 1) << i % zeros) if zeros else word
@@ -91,7 +94,11 @@ def mma(
     def positions(m: int, n: int) -> list[tuple[int, int]]:
         return [(2 * m + row, n * width // 4 + 2 * j + i) for j, row, i in np.ndindex(width // 8, 2, 2)]
 
-    a_fragments = [a_fragment(m) for m in range(rows // 64 // groups[0])]
+    steps, heights = range(depth // step), range(rows // 64 // groups[0])
+    # An operand that is still to be unpacked is made a part at a time, each while the one before it is multiplied.
+    is_packed = isinstance(a, Tile) and bool(getattr(a.registers.flat[0], "pending", None))
+    part = UNPACKED_STEPS if is_packed else len(steps)
+    a_fragments = [a_fragment(m, steps[:part]) for m in heights]
     b_fragments = [b_fragment(n) for n in range(share // width)]
     accumulators = {
         corner: cute.make_rmem_tensor(tiled.partition_shape_C((64, width)), summed)
@@ -102,9 +109,11 @@ def mma(
         starts = [accumulator.registers[at] for at in positions(*corner)] if accumulator else []
         for i, start in enumerate(starts or ptx("", [summed] * (width // 2))):
             fragment[i] = typed(start)
-    with source_location():  # CuTe's fence takes no location of its own
-        warpgroup.fence()
-    for k in range(depth // step):
+    for k in steps:
+        if k % part == 0:
+            a_fragments = [a_fragment(m, steps[k : k + part]) for m in heights] if k else a_fragments
+            with source_location():  # CuTe's fence takes no location of its own
+                warpgroup.fence()
         tiled.set(warpgroup.Field.ACCUMULATE, k > 0 or accumulator is not None)
         for (m, n), fragment in accumulators.items():
             operands = a_fragments[m][None, None, k], b_fragments[n][None, None, k]

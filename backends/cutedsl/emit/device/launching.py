@@ -54,7 +54,8 @@ def shared_memory(clustered: bool = False) -> Scalar:
 
 
 def warp_index() -> Scalar:
-    return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
+    """The shift comes last. Otherwise ptxas drops the shuffle, and then expects a branch on the role to diverge."""
+    return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0]) >> 5
 
 
 def packed_index() -> Scalar:

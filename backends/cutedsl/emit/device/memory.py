@@ -78,6 +78,22 @@ class Paired:
     dim: int
 
 
+@dataclass(frozen=True)
+class Stepping:
+    """An i32 index in which alone neighbouring accesses differ. It is added last, so that they share all the rest."""
+
+    index: Scalar
+
+
+def stepped(address: Scalar, index: Scalar, stride: Scalar) -> Scalar:
+    """`address + index * stride` in two instructions, where the compilers take ten. The index is not negative."""
+    text = (
+        "{.reg .b32 s0, s1, a0, a1; mov.b64 {s0, s1}, $3; mov.b64 {a0, a1}, $1; mad.lo.cc.u32 a0, $2, s0, a0;"
+        " madc.hi.u32 a1, $2, s0, a1; mad.lo.u32 a1, $2, s1, a1; mov.b64 $0, {a0, a1};}"
+    )
+    return ptx(text, [Int64], address, index, stride, pure=True)[0]
+
+
 def byte_offset(tensor: Global, dim: int, index: Scalar) -> Scalar:
     return Int64(index) * ((1 if dim == tensor.unit_dim else tensor.strides[dim]) * itemsize(tensor.dtype))
 
@@ -94,7 +110,8 @@ def addresses(
     tensor: Global, indices: tuple[Any, ...], layout: Layout, thread: Scalar, vector: int
 ) -> Iterator[tuple[Any, Scalar, Scalar]]:
     """For each vector of a fragment: its registers, its address and whether it is inside the access."""
-    tensor = replace(tensor, strides=tuple(map(anchored, tensor.strides)))
+    if not any(isinstance(index, Stepping) for index in indices):
+        tensor = replace(tensor, strides=tuple(map(anchored, tensor.strides)))
     base, vector_dim = tensor.address, None
     steps: list[dict[int, tuple[Scalar, Scalar]]] = []
     for dim, index in enumerate(indices):
@@ -104,7 +121,7 @@ def addresses(
                 steps[index.dim][n] = offset + byte_offset(tensor, dim, row), all_of(guard, row >= 0, row < index.size)
             continue
         if not isinstance(index, (Slice, Gather)):
-            base = base + byte_offset(tensor, dim, index)
+            base = base if isinstance(index, Stepping) else base + byte_offset(tensor, dim, index)
             continue
         axis = layout[len(steps)]
         first, beyond = thread_index(axis, thread), register_indices(axis)
@@ -119,9 +136,21 @@ def addresses(
         base = base + byte_offset(tensor, dim, Int64(index.offset) + Int64(first))
         starts = list(enumerate(beyond))[::width]
         steps.append({n: (byte_offset(tensor, dim, i), inside(index, first, i)) for n, i in starts})
+    for dim, index in enumerate(indices):
+        if isinstance(index, Stepping):
+            base = stepped(base, index.index, byte_offset(tensor, dim, 1))
     for position, registers in runs(fragment_shape(layout), vector_dim, vector):
         parts = [step[i] for step, i in zip(steps, position, strict=True)]
         yield registers, sum((offset for offset, _ in parts), base), all_of(*(guard for _, guard in parts))
+
+
+def overlapping(x: Tile, dim: int, shift: int, layout: Layout) -> Any:
+    """The registers of the tile `x[i + shift]`, with None for the elements that another thread holds, or none."""
+    result, held = np.empty(fragment_shape(layout), object), register_indices(layout[dim])
+    for position, index in enumerate(held):
+        if index + shift in held:
+            np.moveaxis(result, dim, 0)[position] = np.moveaxis(x.registers, dim, 0)[held.index(index + shift)]
+    return result
 
 
 def load_global(
@@ -132,23 +161,31 @@ def load_global(
     valid: Scalar = None,
     vector: int = 1,
     aligned: Scalar = None,
+    overlap: tuple[Tile, int, int] | None = None,
 ) -> Any:
-    result = np.empty(fragment_shape(layout), object)
+    known = overlapping(*overlap, layout) if overlap else np.empty(fragment_shape(layout), object)
+    result = known.copy()
+
+    def is_missing(registers: Any) -> bool:
+        return any(element is None for element in known[registers].flat)
 
     def load(width: int) -> None:
         for registers, address, guard in addresses(tensor, indices, layout, warp_group.thread, width):
-            elements = load_vector("global", address, tensor.dtype, width, all_of(guard, valid))
-            result[registers] = Tile(elements, result[registers].shape).registers
+            if is_missing(registers):
+                elements = load_vector("global", address, tensor.dtype, width, all_of(guard, valid))
+                result[registers] = Tile(elements, result[registers].shape).registers
 
     if aligned is None:
         load(vector)
         return from_array(result)
     # The branches meet in whole words. To unpack them there, the wide one would have to wait for its loads.
     dim = sum(isinstance(index, (Slice, Gather)) for index in indices[: tensor.unit_dim])
-    vectors, count = [each for _, each in runs(result.shape, dim, vector)], -(-vector * itemsize(tensor.dtype) // 4)
+    vectors = [each for _, each in runs(result.shape, dim, vector) if is_missing(each)]
+    count = -(-vector * itemsize(tensor.dtype) // 4)
     words = cute.make_rmem_tensor((len(vectors), count), Int32)
     for condition, width in ((aligned, vector), (invert(aligned), 1)):
         with when(condition):
+            result[...] = known
             load(width)
             for i, registers in enumerate(vectors):
                 for j, word in enumerate(to_words(list(result[registers].flat))):
@@ -171,6 +208,14 @@ def first_holder(layout: Layout, warp_group: WarpGroup) -> Scalar:
     if math.prod(size for size, _ in digits) == warp_group.threads:
         return None
     return warp_group.thread == sum(digit_of(warp_group.thread, size, stride) * stride for size, stride in digits)
+
+
+def prefetch_global(
+    tensor: Global, indices: tuple[Any, ...], layout: Layout, warp_group: WarpGroup, valid: Scalar, vector: int
+) -> None:
+    valid = all_of(valid, first_holder(layout, warp_group))
+    for _, address, guard in addresses(tensor, indices, layout, warp_group.thread, vector):
+        ptx("@$1 prefetch.global.L2 [$0];", [], address, all_of(guard, valid))
 
 
 def store_global(

@@ -28,8 +28,8 @@ class Half:
     word: Scalar = None
     upper: bool = False
     loaded: Scalar = None
-    place: int = 0
-    pending: tuple[Any, ...] = ()  # an instruction on pairs, and this half's operands
+    place: Scalar = 0
+    pending: tuple[Any, ...] = ()  # an instruction on pairs or a function of two halves, and this half's operands
 
     def __sub__(self, other: "Half") -> "Half":
         return Half(self.dtype, pending=("sub", self, other))
@@ -80,14 +80,25 @@ def reinterpret(x: Scalar, dtype: Any) -> Scalar:
     return dtype(arith.bitcast(dtype.mlir_type, typed(x).ir_value(), loc=source_location()))
 
 
+def permute_bytes(first: Scalar, second: Scalar, selector: Scalar) -> Scalar:
+    """Each nibble of `selector` names one of the eight bytes. If its top bit is set, that byte's sign fills it."""
+    return ptx("prmt.b32 $0, $1, $2, $3;", [Int32], first, second, selector, pure=True)[0]
+
+
+def pair_type(dtype: Any) -> str:
+    return "bf16x2" if dtype is BFloat16 else "f16x2"
+
+
 def pack(low: Half, high: Half) -> Scalar:
     if low.word is not None and low.word is high.word and (low.upper, high.upper) == (False, True):
         return low.word
-    name = "bf16x2" if low.dtype is BFloat16 else "f16x2"
-    if low.pending[:1] == high.pending[:1] == ("field",) and low.pending[2:] == high.pending[2:]:
-        (_, first, mask, bits), second = low.pending, high.pending[1]
-        words = ptx("prmt.b32 $0, $1, $2, 0x5410;", [Int32], first, second, pure=True)[0]
-        return ptx("lop3.b32 $0, $1, $2, $3, 0x6a;", [Int32], words, mask * 0x10001, bits * 0x10001, pure=True)[0]
+    if low is high and low.word is not None:  # which an instruction on pairs does for nothing
+        half = f"h{int(low.upper)}"
+        text = f"{{.reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{{half}, {half}}};}}"
+        return ptx(text, [Int32], low.word, pure=True)[0]
+    name = pair_type(low.dtype)
+    if low.pending and low.pending[:1] == high.pending[:1] and callable(low.pending[0]):
+        return low.pending[0](low, high)
     if low.pending[:1] == high.pending[:1] in (("sub",), ("mul",)):
         operands = map(pack, low.pending[1:], high.pending[1:])
         return ptx(f"{low.pending[0]}.rn.{name} $0, $1, $2;", [Int32], *operands, pure=True)[0]
@@ -103,7 +114,7 @@ def pack_bytes(elements: list[Half]) -> Scalar:
     """As many as four 8-bit floats, from the low end of a word."""
     first = elements[0]
     if any(x.loaded is not None for x in elements):  # moved as bits, since a conversion would saturate an infinity
-        if all(x.loaded is first.loaded and x.place == first.place + i for i, x in enumerate(elements)):
+        if all(x.loaded is first.loaded and x.place == first.place + i for i, x in enumerate(elements[1:], 1)):
             return first.loaded >> 8 * first.place
         return sum((pack_bytes([x]) & 255) << 8 * i for i, x in enumerate(elements))
     wide, cvt = [x.unrounded for x in elements], f"cvt.rn.satfinite.{byte_pairs(first.dtype)}.f32"
@@ -129,6 +140,12 @@ def widen_byte(x: Half) -> Scalar:
     return bits if x.dtype is Uint8 else reinterpret(choose(bits == 255, 2**31 - 1, bits << 23), Float32)
 
 
+def exponent_pair(word: Scalar, half: int) -> Scalar:
+    """Likewise for two of a word's four, as bf16. The greatest gives an infinity, which times zero is its NaN."""
+    bits = permute_bytes(word, 0, 0x4140 + 0x202 * half) << 7
+    return ptx("fma.rn.bf16x2 $0, $1, $2, $1;", [Int32], bits, 0, pure=True)[0]
+
+
 def exponent_bits(x: Scalar) -> Scalar:
     """Those of the e8m0 that is nearest to an f32."""
     bits = reinterpret(instruction("min.f32", instruction("abs.f32", x), 2.0**127), Int32)
@@ -152,6 +169,8 @@ def convert(x: Scalar, dtype: Any) -> Scalar:
         return x
     if isinstance(x, Half) and x.loaded is not None and x.dtype not in BYTES and dtype is Float16:
         return Half(dtype, word=x.word, upper=x.upper)
+    if isinstance(x, Half) and x.dtype is Float8E8M0FNU and dtype is BFloat16 and isinstance(x.place, int):
+        return Half(dtype, word=exponent_pair(x.loaded, x.place // 2), upper=bool(x.place % 2))
     x = widen(x) if isinstance(x, Half) else typed(x)
     if dtype in BYTES:
         return Half(dtype, loaded=exponent_bits(convert(x, Float32)) if dtype is Float8E8M0FNU else convert(x, Int32))

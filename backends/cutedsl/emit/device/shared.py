@@ -14,6 +14,7 @@ from cutlass import Float16, Float32, Int32, Int64
 from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.memory import Global, Slice, byte_offset, first_holder, inside
 from tilec.backends.cutedsl.emit.device.scalars import (
+    BYTES,
     Scalar,
     all_of,
     anchored,
@@ -27,6 +28,7 @@ from tilec.backends.cutedsl.emit.device.scalars import (
     to_words,
 )
 from tilec.backends.cutedsl.emit.device.tiles import (
+    Digits,
     Layout,
     Tile,
     Variable,
@@ -206,10 +208,26 @@ def load_shared(
             for position, element in zip(positions, from_words(words, buffer.dtype, 2 * ldmatrix), strict=True):
                 result[position] = element
         return from_array(result)
+    if buffer.dtype in BYTES and buffer.panel and not any(shift) and lanes_share_words(layout[buffer.dims.index(1)]):
+        return load_lane_bytes(buffer, layout, warp_group)
     for registers, address in vectors(buffer, layout, warp_group, shift, vector, clip=False):
         elements = load_vector("shared", address, buffer.dtype, vector)
         result[registers] = Tile(elements, result[registers].shape).registers
     return from_array(result)
+
+
+def lanes_share_words(axis: Digits) -> bool:
+    """Whether four neighbouring lanes have a byte each of four consecutive words, as with a dot's 4-bit operand."""
+    return len(axis) > 1 and axis[0] == (4, 1) and axis[1][0] % 4 == axis[1][1] == 0
+
+
+def load_lane_bytes(buffer: Shared, layout: Layout, warp_group: WarpGroup) -> Any:
+    """The four lanes all load the whole words, in a quarter of the instructions. Each remembers its place in them."""
+    dim = buffer.dims.index(1)
+    whole = (*layout[:dim], ((4, 0), *layout[dim][1:]), *layout[dim + 1 :])
+    words = load_shared(buffer, whole, warp_group, vector=16).registers
+    firsts, place = words.take(range(0, words.shape[dim], 4), dim), warp_group.thread & 3
+    return Tile((replace(byte, place=place) for byte in firsts.flat), firsts.shape)
 
 
 def store_shared(

@@ -9,7 +9,7 @@ from typing import Any
 
 import cutlass.cute as cute
 import numpy as np
-from cutlass import BFloat16, Boolean, Float16, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, scf
 
@@ -125,7 +125,7 @@ def subtile(x: Tile, dim: int, first: int, count: int) -> Any:
 
 
 def iota(layout: Layout, thread: Scalar) -> Tile:
-    first = thread_index(layout[0], thread)
+    first = thread_index(layout[0], thread if any(stride for _, stride in layout[0]) else Int32(0))
     return Tile((first + index for index in register_indices(layout[0])), fragment_shape(layout))
 
 
@@ -264,8 +264,6 @@ udiv = elementwise(lambda a, b: unsigned(arith.divui, a, b))
 umod = elementwise(lambda a, b: unsigned(arith.remui, a, b))
 umul = elementwise(lambda a, b: ptx("mul.wide.u32 $0, $1, $2;", [Int64], Int32(a), Int32(b), pure=True)[0])
 and_xor = elementwise(lambda a, b, c: ptx("lop3.b32 $0, $1, $2, $3, 0x6a;", [Int32], a, b, c, pure=True)[0])
-bf16_field = elementwise(lambda *operands: Half(BFloat16, pending=("field", *operands)))
-f16_field = elementwise(lambda *operands: Half(Float16, pending=("field", *operands)))
 shl = elementwise(lambda a, b: operation(arith.shli, a, b))
 shr = elementwise(lambda a, b: operation(arith.shrsi, a, b))
 exp2 = elementwise(lambda x: Float32(cute.math.exp2(typed(x), approx=True, ftz=True)))

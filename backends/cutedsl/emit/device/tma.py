@@ -16,6 +16,7 @@ from tilec.backends.cutedsl.emit.device.tiles import loop, when
 
 def proxy_fence() -> None:
     cute.arch.fence_proxy("async.shared", space="cta")
+    cute.arch.sync_warp()  # ptxas 12.9 can crash if a wait for wgmmas comes straight after the fence
 
 
 def swizzle_of(panel_bytes: int) -> Any:

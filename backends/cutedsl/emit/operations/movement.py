@@ -23,7 +23,14 @@ def load_global(op: p.LoadGlobal, printer: Printer) -> str:
         valid=printer.optional(op.access.valid),
         vector=unless_one(op.vector),
         aligned=printer.optional(op.aligned),
+        overlap=op.overlap and f"({printer.text(op.overlap.tile)}, {op.overlap.dim}, {op.overlap.shift})",
     )
+
+
+@spell.register
+def prefetch_global(op: p.PrefetchGlobal, printer: Printer) -> str:
+    layout, valid = printer.named_layout(op.layout, op.access.shape), printer.optional(op.access.valid)
+    return call("prefetch_global", *_access(op.access, printer), layout, "warp_group", valid=valid, vector=op.vector)
 
 
 @spell.register
@@ -63,7 +70,10 @@ def copy_async(op: p.CopyAsync, printer: Printer) -> str:
 def _access(access: p.Access, printer: Printer) -> tuple[str, str]:
     """The tensor and its indices."""
     pairs = [None if position in access.tiled else dim for position, dim in enumerate(access.dims)]
-    return printer.names.of(access.tensor), tuple_of(map(partial(_index, printer), access.indices, pairs))
+    indices = list(map(partial(_index, printer), access.indices, pairs))
+    if access.stepping is not None:
+        indices[access.stepping] = call("Stepping", indices[access.stepping])
+    return printer.names.of(access.tensor), tuple_of(indices)
 
 
 def _index(printer: Printer, index: p.Slice | p.Gather | Value, paired: int | None) -> str:
