@@ -28,7 +28,7 @@ from tilec.backends.cutedsl.passes.schedule import SINKING, sink
 from tilec.backends.cutedsl.plan import Advance, Mma, Plan, View, layout_of
 from tilec.backends.cutedsl.plan.dots import instruction_operands
 from tilec.backends.cutedsl.plan.operations import is_scalar_arithmetic
-from tilec.backends.cutedsl.plan.registers import LEAST_REALLOCATED, reallocated_registers, register_pressure
+from tilec.backends.cutedsl.plan.registers import compute_registers, register_pressure
 from tilec.backends.cutedsl.plan.rewriting import shared_pipelines_in
 from tilec.backends.summary import Loss
 from tilec.ir import F16, Block, Dot, For, If, Map, Op, Value
@@ -55,8 +55,7 @@ class _Delayer:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.defined = plan, definitions(plan.compute.body)
         self.use_counts = Counter(value for op in walk(plan.compute.body) for value in uses(op))
-        warps = plan.compute.warps * (2 if plan.options.pingpong else 1)
-        self.registers = reallocated_registers(plan.architecture, warps, plan.resident, LEAST_REALLOCATED)
+        self.registers = compute_registers(plan)
         self.losses: list[Loss] = []
 
     def block(self, block: Block) -> Block:

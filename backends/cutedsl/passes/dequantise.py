@@ -33,10 +33,7 @@ _HOLDS = {BF16: (BF16, E4M3, E5M2, E8M0), F16: (F16, E4M3, E5M2)}  # every value
 
 
 def dequantise(plan: Plan) -> Plan:
-    body = plan.compute.body
-    if not any(isinstance(op, Dot) or (isinstance(op, Map) and op.function == "bitcast") for op in walk(body)):
-        return plan
-    matcher = _Matcher(plan)
+    body, matcher = plan.compute.body, _Matcher(plan)
     if not (new := {op: ops for op in walk(body) if (ops := matcher.rewrite(op)) != (op,)}):
         return plan
     return plan.with_compute(Dataflow(expand(body, lambda op: new.get(op, (op,)))).slice(lambda op: op.has_effect))

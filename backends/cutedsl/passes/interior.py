@@ -13,12 +13,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
+from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.plan import Gather, LoadGlobal, MaskTail, Plan, Slice, StoreGlobal, layout_of
 from tilec.backends.cutedsl.plan.rewriting import early_scalars
 from tilec.ir import BOOL, Block, Const, For, If, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.functions import Number
-from tilec.ir.walk import axis_ranges, definitions, expand, free_values, results, uses, walk
+from tilec.ir.walk import axis_ranges, definitions, expand, walk
 from tilec.passes.rebuild import rebuild
 
 LEAST_GUARDED = 16  # instructions of a thread that access memory under a guard
@@ -54,7 +55,7 @@ def _versioned(block: Block, yields: tuple[Value, ...], constants: set[Value]) -
         holds = builder.map("and", holds, value if number is True else builder.map("eq", value, number))
     is_interior = Value(BOOL, name="interior")
     check = (*builder.finish(), Map(is_interior, "cast", (holds,), location=builder.location))
-    head = _needed(scalars, set(free_values(check)))
+    head = Dataflow((*scalars, *check)).slice(lambda op: op in check)
     edge = tuple(op for op in block if op not in head)
     known = {value: builder.const(number, value.dtype) for value, number in facts}
     own = definitions(edge)
@@ -62,20 +63,11 @@ def _versioned(block: Block, yields: tuple[Value, ...], constants: set[Value]) -
     fast, ends = rebuild((unchecked, yields), lambda item: replace(item) if item in own else known.get(item, item))
     merged = tuple(replace(value) for value in yields)
     branch = If(merged, is_interior, (*builder.finish(), *fast), ends, edge, yields, location=builder.location)
-    return (*head, *check, branch), merged
+    return (*head, branch), merged
 
 
 def _is_innermost(op: Op) -> bool:
     return isinstance(op, For) and not any(isinstance(each, For) for each in walk(op.body))
-
-
-def _needed(scalars: Block, wanted: set[Value]) -> Block:
-    kept = []
-    for op in reversed(scalars):
-        if wanted.intersection(results(op)):
-            kept.append(op)
-            wanted.update(uses(op))
-    return tuple(reversed(kept))
 
 
 def _tile(op: LoadGlobal | StoreGlobal) -> Value:

@@ -32,10 +32,9 @@ from tilec.backends.cutedsl.plan import (
 )
 from tilec.backends.cutedsl.plan.registers import (
     ADDRESS_REGISTERS,
-    LEAST_REALLOCATED,
-    reallocated_registers,
+    compute_registers,
     registers_of,
-    tile_sizes,
+    tile_registers,
 )
 from tilec.ir import Arrange, Block, For, If, Map, Op, Value
 from tilec.ir.walk import blocks, free_values, results, uses, walk, written
@@ -53,9 +52,8 @@ _IN_ORDER = "in order"  # stands for what barriers, fences and staged stores all
 def order_dots(plan: Plan) -> Plan:
     if plan.uses_tmem or sum(isinstance(op, Mma) for op in walk(plan.compute.body)) < 2:
         return plan
-    warps = plan.compute.warps * (2 if plan.options.pingpong else 1)
-    room = reallocated_registers(plan.architecture, warps, plan.resident, LEAST_REALLOCATED) - ADDRESS_REGISTERS
-    sizes = tile_sizes(plan.compute.body)
+    room = compute_registers(plan) - ADDRESS_REGISTERS
+    sizes = tile_registers(plan.compute.body)
 
     def inside(op: Op, kept: set[Value]) -> Op:
         if isinstance(op, For) and not final_accumulation(op):  # which `delay_dots` orders
@@ -171,7 +169,7 @@ class _Graph:
         self.sources = [sum({1 << makers[value] for value in each if value in makers}) for each in self.inputs]
         self.readers = dict.fromkeys(self.kept, 1 << len(self.run))
         self.ancestors: list[int] = []
-        effects = list(map(_effects, self.run))
+        effects = self.effects = list(map(_effects, self.run))
         for n, (reads, writes) in enumerate(effects):
             clashing = (m for m, (read, wrote) in enumerate(effects[:n]) if wrote & (reads | writes) or read & writes)
             self.ancestors.append(self.closure((*_members(self.sources[n]), *clashing)))
@@ -195,7 +193,7 @@ class _Graph:
         for n, op in enumerate(self.run):
             if type(op) in SINKING:
                 continue
-            is_chained = _IN_ORDER in _effects(op)[1]
+            is_chained = _IN_ORDER in self.effects[n][1]
             if is_open and is_chained:
                 steps[-1] |= 1 << n
             else:

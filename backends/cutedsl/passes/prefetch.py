@@ -1,4 +1,4 @@
-"""In a grid with no dots, each iteration of a loop asks the L2 for the tiles that a later one will load.
+"""In a grid with no dots, each iteration of a loop asks the L2 for the tiles that the next one will load.
 
     for t in tiles(T):                  for t in tiles(T):
         s = f(s, load x[t])       ->        prefetch_global x[t + 64] if t + 64 < T
@@ -23,7 +23,6 @@ from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, results, uses
 from tilec.passes.rebuild import rebuild
 
-DISTANCE = 1  # in iterations
 FETCHED_BYTES = 64  # by one thread's prefetch
 LEAST_BYTES = 2048  # of a tile
 
@@ -42,7 +41,7 @@ def _prefetches(loop: For, plan: Plan) -> Block:
     each, own = loop.range, definitions(loop.body)
     unknown, moving = {*own, *loop.carried}, Dataflow(loop.body).dependents([each.index])
     builder, ahead = Builder(loop.location), Builder(loop.location)
-    step = DISTANCE * (each.axis.capacity if each.axis else 1)
+    step = each.axis.capacity if each.axis else 1
     later = builder.map("add", each.index, step, name=f"next_{each.index.name}")
     exists = builder.map("gt", builder.map("sub", each.stop, each.index), step, name="has_next")
     for op in loop.body:

@@ -21,7 +21,7 @@ def registers_of(value: Value) -> int:
     return -(-prod(layout_of(value).fragment) * max(value.dtype.itemsize, 2) // 4)
 
 
-def tile_sizes(body: Block) -> dict[Value, int]:
+def tile_registers(body: Block) -> dict[Value, int]:
     """The registers of each tile. A broadcast only names its operand's again."""
     broadcasts = {op.result for op in walk(body) if isinstance(op, Arrange) and len(op.dims) < len(op.result.shape)}
     broadcasts |= {op.result for op in walk(body) if isinstance(op, Reshape) and op.operand in broadcasts}
@@ -35,7 +35,7 @@ def register_pressure(body: Block, also_at: tuple[type[Op], ...] = ()) -> int:
     Between those, ptxas interleaves the arithmetic element by element, so intermediate tiles never exist whole.
     `also_at` names other kinds of operation whose results do.
     """
-    sizes = tile_sizes(body)
+    sizes = tile_registers(body)
 
     def size(values: tuple[Value, ...]) -> int:
         return sum(sizes.get(value, 0) for value in values)
@@ -88,6 +88,12 @@ def reallocated_registers(architecture: Architecture, warps: int, resident: int,
     takers = warps // 4
     pool = launch_registers(architecture, warps + 4 * givers, resident) * (takers + givers)
     return min(MOST_REALLOCATED, (pool - kept * givers) // takers // 8 * 8)
+
+
+def compute_registers(plan: Plan) -> int:
+    """The most that `allocate_registers` could give a computing thread, for the passes that come before it."""
+    warps = plan.compute.warps * (2 if plan.options.pingpong else 1)
+    return reallocated_registers(plan.architecture, warps, plan.resident, LEAST_REALLOCATED)
 
 
 def most_registers(architecture: Architecture, options: GridSchedule, threads_copy: bool = False) -> int:
