@@ -1,13 +1,16 @@
 """Derived gradients as a caller meets them: eagerly, compiled, and under torch.func."""
 
+import itertools
 from pathlib import Path
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import tilec as tc
 from tests.runtime.test_transforms import REVERSE, X
+from tilec import kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:vmap launches", "ignore::DeprecationWarning")
 
@@ -56,12 +59,51 @@ def test_under_a_transform(name):
     torch.testing.assert_close(REVERSE[name](CASES.log_softmax, X), expected)
 
 
-def test_a_second_derivative_is_refused():
+def test_a_nested_grad_is_refused():
     with pytest.raises(tc.TilecError, match="differentiated again"):
         REVERSE["grad twice"](CASES.log_softmax, X)
-    x = X.clone().requires_grad_()
+
+
+def torch_dual_gemm(x, weight):
+    gate, up = (x @ weight.T).chunk(2, dim=1)
+    return functional.silu(gate) * up
+
+
+def test_create_graph_gives_gradients_that_refuse_only_a_second_derivative():
+    x, weight, incoming = (torch.randn(shape, requires_grad=True) for shape in ((5, 8), (12, 8), (5, 6)))
+    out = kernels.dual_gemm(x, weight)
+    found = torch.autograd.grad(out, (x, weight), incoming, create_graph=True)
+    expected = torch.autograd.grad(torch_dual_gemm(x, weight), (x, weight), incoming)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    for gradient, leaf in itertools.product(found, (x, weight, incoming)):
+        with pytest.raises(tc.TilecError, match="differentiated again"):
+            torch.autograd.grad(gradient.square().sum() + leaf.sum(), leaf, retain_graph=True)
+    scale = torch.ones((), requires_grad=True)  # the gradients do not depend on it
+    torch.testing.assert_close(torch.autograd.grad((found[0] * scale).sum(), scale)[0], found[0].sum())
+    torch.testing.assert_close(torch.autograd.grad(out, (x, weight), incoming), found)
+
+
+@tc.kernel
+def squared_sums(x: tc.Tensor[M, N]):
+    out = tc.empty([M])
+    for m in tc.grid(tc.tiles(M)):
+        total = tc.zeros([m])
+        for n in tc.tiles(N):
+            total += tc.sum(x[m, n], axis=1)
+        out[m] = total * total
+    return out
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, make_fx], ids=["eager", "traced"])
+def test_a_second_derivative_through_what_the_forward_pass_saved_is_refused(wrap):
+    """This backward reads neither the argument nor the result, but only the sums."""
+
+    def penalised(x):
+        (gradient,) = torch.autograd.grad(squared_sums(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.sum() + x.sum(), x)
+
     with pytest.raises(tc.TilecError, match="differentiated again"):
-        torch.autograd.grad(CASES.log_softmax(x).sum(), x, create_graph=True)
+        wrap(penalised)(X.clone().requires_grad_())
 
 
 def rounded(v):

@@ -115,7 +115,12 @@ class Derived:
 
 
 class DerivedFunction(torch.autograd.Function):
-    """Its inputs are the arguments, a function that gives the kernel's new results, and the `Passes`."""
+    """Its inputs are the arguments, a function that gives the kernel's new results, and the `Passes`.
+
+    Its outputs are those results and then the tensors that the forward pass saved, which puts all that the backward
+    reads in autograd's graph. The backward is a kernel with no gradient. So under `create_graph=True` its results
+    refuse a derivative by anything that they depend on, and only if one is asked for.
+    """
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Any:
@@ -123,18 +128,18 @@ class DerivedFunction(torch.autograd.Function):
         outputs = as_tuple((passes.forward or run)(*arguments))
         kept = backward_arguments(passes.derivation, passes.known(arguments, outputs))
         tensors = {name: value for name, value in kept.items() if isinstance(value, torch.Tensor)}
-        results = outputs[: len(passes.results)]
-        ctx.passes, ctx.backend, ctx.shapes = passes, chosen_backend.get(), [each.shape for each in results]
+        ctx.passes, ctx.backend, ctx.shapes = passes, chosen_backend.get(), [each.shape for each in outputs]
         ctx.scalars, ctx.tensor_names = {name: kept[name] for name in kept if name not in tensors}, list(tensors)
         ctx.save_for_backward(*tensors.values())
         ctx.set_materialize_grads(False)
-        return results
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
         if all(each is None for each in incoming):
             return (None,) * (len(ctx.passes.names) + 2)
-        if torch.is_grad_enabled():  # what was saved is not in the graph, so a second derivative would lack terms
+        # Only a second derivative reaches a saved tensor, and only under a tracer, which puts off the refusal.
+        if any(each is not None for each in incoming[len(ctx.passes.results) :]):
             raise TilecError(no_second_derivative(ctx.passes.derivation.backward.name))
         given = ctx.scalars | dict(zip(ctx.tensor_names, ctx.saved_tensors))
         with use_backend(ctx.backend) if ctx.backend else nullcontext():
@@ -143,7 +148,7 @@ class DerivedFunction(torch.autograd.Function):
 
 def no_second_derivative(name: str) -> str:
     return (
-        f"{name} is derived, and cannot be differentiated again, as create_graph=True or a nested grad asks\n"
+        f"{name} is derived, and cannot be differentiated again, as a second derivative asks\n"
         "hint: attach a backward that calls kernels, with `with_backward`"
     )
 

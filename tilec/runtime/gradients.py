@@ -158,7 +158,8 @@ def _deriving(call: Call, run: Run, derived: Derived) -> Run:
         passes = derived.passes(program, tuple(names[at] for at in tensors if arguments[at].requires_grad))
         if isinstance(passes, str):
             return refusing(*arguments, message=passes)
-        return assembled(program, arguments, DerivedFunction.apply(*arguments, only_new, passes))
+        outputs = DerivedFunction.apply(*arguments, only_new, passes)
+        return assembled(program, arguments, outputs[: len(results)])
 
     return differentiable
 
