@@ -7,7 +7,6 @@ numbers. Each operation is prepared once, as a closure over its slots in one lis
 from __future__ import annotations
 
 import math
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,7 +55,7 @@ from tilec.ir import (
 )
 from tilec.ir.evaluate import evaluate_host, launches, read_arguments
 from tilec.ir.functions import FUNCTIONS, Number, convert, fit, torch_dtype
-from tilec.ir.walk import accessed, indexed_shape, tile_dims, walk, written
+from tilec.ir.walk import indexed_shape, tile_dims, written
 from tilec.passes.specialise import tile_sizes, tilings
 
 DEFAULT_TILE = 64
@@ -67,21 +66,16 @@ Step = Callable[[], None]
 _TAKE_A_NUMBER = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")  # as their second operand, in torch
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sample:
-    """Asks for only some iterations of each grid whose stores no later grid touches.
+    """Asks for only some iterations of some launches. The caller sees to it that they need none of the others.
 
-    The first and the last iteration are always run. Afterwards `written` holds a bool tensor, by name, for
-    each tensor that such a grid stores to: true where it was stored. Nothing is known of its other elements.
+    Afterwards `written` holds a bool tensor, by name, for each output that such a launch stores to: true where it
+    was stored. Nothing is known of its other elements.
     """
 
-    iterations: int
-    seed: int = 0
+    iterations: Mapping[int, Sequence[int]]  # by the number of the launch. A grid's last range varies fastest.
     written: dict[str, torch.Tensor] = field(default_factory=dict)
-
-    def choose(self, count: int) -> list[int]:
-        between = random.Random(self.seed).sample(range(1, count - 1), max(min(self.iterations, count) - 2, 0))
-        return [0, *sorted(between), count - 1]
 
 
 def interpret(
@@ -99,10 +93,9 @@ def interpret(
     to that tensor's dtype, so pass float64 copies of those that are written.
     """
     check_host(program, arguments, tiles)
-    machine = Machine(program, arguments, tile_sizes_of(program, tiles), float64, empty, sample)
+    machine = Machine(program, arguments, tile_sizes_of(program, tiles), float64, empty)
     with torch.no_grad(), torch.autocast(machine.device.type, enabled=False):
-        for grid in machine.launches():
-            machine.prepare(grid)()
+        machine.run(sample or Sample({}))
     returns = program.returns
     if isinstance(returns, tuple):
         return tuple(machine.tensors[tensor] for tensor in returns)
@@ -175,19 +168,33 @@ class Machine:
         sizes: Mapping[Tiling, int],
         float64: bool,
         empty: Callable[..., torch.Tensor],
-        sample: Sample | None,
     ) -> None:
-        self.program, self.sizes, self.float64, self.empty, self.sample = program, sizes, float64, empty, sample
+        self.program, self.sizes, self.float64, self.empty = program, sizes, float64, empty
         self.tensors = {p: a for p, a in zip(program.parameters, arguments, strict=True) if isinstance(p, Tensor)}
         self.device = next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
         self.written = set(written(program.body))
-        self.marks: dict[Tensor, torch.Tensor] = {}  # of the grid that is being sampled
+        self.marks: dict[Tensor, torch.Tensor] = {}  # where a sample has stored
         self.values: list[Any] = []
         self.slots: dict[Value | Axis, int] = {}  # an axis's slot holds its number of real elements
         self.constants: dict[Value, Number] = {}
         self.scalars = read_arguments(program, arguments)
         for value, number in self.scalars.items():
             self.values[self.slot(value)] = self.fitting(value.dtype)(number)
+
+    def run(self, sample: Sample) -> None:
+        for number, grid in enumerate(self.launches()):
+            if number == 0 and sample.iterations:
+                self.mark_stores(sample)
+            count, run = self.iterations(grid)
+            for iteration in sample.iterations.get(number, range(count)):
+                run(iteration)
+
+    def mark_stores(self, sample: Sample) -> None:
+        grids = [grid for grid, _ in launches(self.program, self.scalars, self.sizes.__getitem__)]
+        for tensor in written(tuple(grids[number] for number in sample.iterations)):
+            if tensor in (*self.program.parameters, *self.program.returned):
+                marks = torch.zeros(self.tensors[tensor].shape, dtype=torch.bool, device=self.device)
+                self.marks[tensor] = sample.written[tensor.name] = marks
 
     def launches(self) -> Iterator[Grid]:
         """Allocates the tensors, and gives each launch in order once the host's scalars are set for it."""
@@ -250,8 +257,6 @@ class Machine:
 
     def prepare(self, op: Op) -> Step:
         match op:
-            case Grid():
-                return self.grid(op)
             case For():
                 return self.loop(op)
             case If():
@@ -321,35 +326,19 @@ class Machine:
         direction = -1 if each.reverse else 1
         return lambda: range(values[start], values[stop], size)[::direction], enter
 
-    def grid(self, op: Grid) -> Step:
+    def iterations(self, op: Grid) -> tuple[int, Callable[[int], None]]:
+        """How many this launch has, and a function that runs one."""
         steppers = [self.stepping(each) for each in reversed(op.ranges)]
         indices = [(given(), enter) for given, enter in steppers]
-        count = math.prod(len(each) for each, _ in indices)
-        chosen: Iterable[int] = range(count)
-        self.marks = {}
-        if self.sample and count > max(self.sample.iterations, 2) and self.can_sample(op):
-            chosen = self.sample.choose(count)
-            self.marks = {
-                t: torch.zeros(self.tensors[t].shape, dtype=torch.bool, device=self.device) for t in written(op.body)
-            }
-            self.sample.written |= {tensor.name: marks for tensor, marks in self.marks.items()}
         body = self.block(op.body)
 
-        def run() -> None:
-            for iteration in chosen:
-                for each, enter in indices:
-                    iteration, position = divmod(iteration, len(each))
-                    enter(each[position])
-                body()
+        def run(iteration: int) -> None:
+            for each, enter in indices:
+                iteration, position = divmod(iteration, len(each))
+                enter(each[position])
+            body()
 
-        return run
-
-    def can_sample(self, op: Grid) -> bool:
-        """Whether the iterations that are left out could change nothing that the others, or later grids, store."""
-        if op.loops or any(isinstance(inner, Store) and inner.atomic for inner in walk(op.body)):
-            return False
-        later = self.program.body[self.program.body.index(op) + 1 :]
-        return set(written(op.body)).isdisjoint(accessed(later))
+        return math.prod(len(each) for each, _ in indices), run
 
     def copier(self, targets: tuple[Value, ...], sources: tuple[Value, ...]) -> Step:
         values, slots, read = self.values, [self.slot(target) for target in targets], self.reader(sources)

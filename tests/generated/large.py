@@ -15,7 +15,8 @@ from tilec.harness.compare import compare, least_error
 from tilec.harness.judge import Verdict
 from tilec.harness.memory import Arena
 from tilec.harness.problems import example_call
-from tilec.interpreter import Sample, interpret
+from tilec.harness.sampling import choose_sample
+from tilec.interpreter import interpret
 from tilec.ir import Empty, For, Tensor
 from tilec.ir.evaluate import evaluate_host, read_arguments
 from tilec.ir.walk import blocks, walk, written
@@ -95,12 +96,13 @@ def judge_large(problem, run, tiles, device):
 
 def _interpreted(program, inputs, tiles, float64):
     """The outputs, and where the sampled iterations wrote them."""
-    stored, sample = written(program.body), Sample(SAMPLED_ITERATIONS)
+    stored, tiles = written(program.body), interpreter_tiles(program, tiles)
+    sample = choose_sample(program, inputs, tiles, SAMPLED_ITERATIONS)
     arguments = [
         value.to(torch.float64 if float64 else value.dtype, copy=True) if parameter in stored else value
         for parameter, value in zip(program.parameters, inputs, strict=True)
     ]
-    returned = interpret(program, arguments, interpreter_tiles(program, tiles), float64=float64, sample=sample)
+    returned = interpret(program, arguments, tiles, float64=float64, sample=sample)
     return _outputs(program, arguments, returned), sample.written
 
 

@@ -26,16 +26,16 @@ def test_only_float64_skips_every_rounding():
     assert (rounded.dtype, rounded.tolist()) == (torch.bfloat16, [[0, 0]])
 
 
-def test_a_sample_runs_whole_what_a_later_grid_reads_and_marks_the_rest():
+def test_a_sample_marks_the_outputs_of_the_launches_that_it_cuts_short():
     body = """
         for i in tc.grid(M):
             x[i] = i + 1
         for m in tc.grid(tc.tiles(M)):
             y[m] = x[m]
     """
-    x, y, sample = torch.zeros(39), torch.zeros(39), Sample(iterations=3)
+    x, y, sample = torch.zeros(39), torch.zeros(39), Sample({1: [0, 3, 9]})
     interpreted(body, "x: tc.Tensor[M], y: tc.Tensor[M]", {"m": 4}, {"x": x, "y": y}, sample=sample)
     known = sample.written["y"]
     assert list(sample.written) == ["y"] and x.tolist() == list(range(1, 40))
-    assert known.sum() == 4 + 4 + 3 and known[0] and known[-1]
+    assert known.nonzero().flatten().tolist() == [0, 1, 2, 3, 12, 13, 14, 15, 36, 37, 38]
     assert torch.equal(y, x * known)

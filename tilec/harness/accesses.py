@@ -5,14 +5,13 @@ The program is first cut down to what its addresses depend on. Of a matrix produ
     for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
         record a store to out[m, n]
 
-so a trace costs little even at real sizes. A tensor that a grid only reads cannot race there, and is not recorded.
-Nor can one that it gives atomics, as the checker then allows no other access to it.
+so a trace costs little even at real sizes. The caller says which tensors' accesses are recorded.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,8 +21,8 @@ import torch
 from tilec.harness.memory import Arena, TensorSpec
 from tilec.harness.problems import Problem
 from tilec.interpreter import Machine, Step, check_host
-from tilec.ir import Assert, Block, Empty, Grid, Index, Load, Op, Print, Program, Range, Span, Store, Tensor
-from tilec.ir.walk import expand, read, results, tile_dims, walk, written
+from tilec.ir import Assert, Block, Empty, Grid, Index, Load, Op, Print, Program, Range, Span, Store, Tensor, Tiling
+from tilec.ir.walk import expand, read, results, tile_dims, written
 from tilec.passes.dead_code import remove_dead_code
 from tilec.passes.specialise import tile_sizes
 
@@ -40,6 +39,7 @@ class Record(Op):
     tensor: Tensor
     indices: tuple[Index, ...]
     is_store: bool
+    atomic: bool
     ordered = True
 
 
@@ -71,11 +71,11 @@ class AddressProgram:
     inputs: frozenset[Tensor]  # the tensors whose values decide an address, a loop's bounds or a branch
 
     @staticmethod
-    def of(program: Program) -> AddressProgram:
+    def of(program: Program, watched: Callable[[Grid], Collection[Tensor]]) -> AddressProgram:
         """A store is kept only if an address depends on its tensor, and then the tensors that it needs are kept too."""
         inputs: frozenset[Tensor] = frozenset()
         while True:
-            body = tuple(_with_records(op, inputs) if isinstance(op, Grid) else op for op in program.body)
+            body = tuple(_with_records(op, watched(op), inputs) if isinstance(op, Grid) else op for op in program.body)
             reduced = remove_dead_code(replace(program, body=body))
             loaded = frozenset(read(reduced.body))
             if loaded <= inputs:
@@ -87,12 +87,11 @@ class AddressProgram:
         return sum(spec.extent for each, spec in pairs if each in self.inputs and isinstance(spec, TensorSpec))
 
 
-def _with_records(grid: Grid, inputs: frozenset[Tensor]) -> Grid:
-    stored = {op.tensor for op in walk(grid.body) if isinstance(op, Store) and not op.atomic}
-
+def _with_records(grid: Grid, watched: Collection[Tensor], inputs: frozenset[Tensor]) -> Grid:
     def recorded(op: Op) -> Iterator[Op]:
-        if isinstance(op, Load | Store) and op.tensor in stored:
-            yield Record(op.tensor, op.indices, isinstance(op, Store), location=op.location)
+        if isinstance(op, Load | Store) and op.tensor in watched:
+            is_store, atomic = isinstance(op, Store), isinstance(op, Store) and bool(op.atomic)
+            yield Record(op.tensor, op.indices, is_store, atomic, location=op.location)
         unneeded = isinstance(op, (Print, Assert)) or (isinstance(op, Store) and op.tensor not in inputs)
         if not unneeded:
             yield op
@@ -100,12 +99,63 @@ def _with_records(grid: Grid, inputs: frozenset[Tensor]) -> Grid:
     return replace(grid, body=expand(grid.body, recorded))
 
 
+class Recorder(Machine):
+    """The interpreter, on an address program. It runs on copies of the arguments that it needs, on the CPU."""
+
+    def __init__(self, addresses: AddressProgram, arguments: Sequence[Any], sizes: Mapping[Tiling, int]) -> None:
+        def copied(parameter: object, value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            return value.to("cpu", copy=True) if parameter in addresses.inputs else _shape_only(value.shape)
+
+        copies = list(map(copied, addresses.program.parameters, arguments))
+        super().__init__(addresses.program, copies, sizes, float64=False, empty=Arena(torch.device("cpu")).empty)
+        self.inputs = addresses.inputs
+        self.accesses: list[Access] = []
+        self.iteration: tuple[int, ...] = ()
+
+    def allocate(self, op: Empty) -> None:
+        if op.tensor in self.inputs:
+            super().allocate(op)
+        else:
+            self.tensors[op.tensor] = _shape_only(self.reader(op.tensor.sizes)())
+
+    def prepare(self, op: Op) -> Step:
+        if not isinstance(op, Record):
+            return super().prepare(op)
+        readers = list(map(self.index_reader, op.indices, self.tensors[op.tensor].shape))
+
+        vectors = [dim for dim, index in enumerate(op.indices) if not isinstance(index, Span) and index.shape]
+        sizes, dims = self.tensors[op.tensor].shape, tile_dims(op.indices)
+
+        def record() -> None:
+            indices = [reader() for reader in readers]
+            for dim in vectors:
+                along = numpy.asarray(indices[dim])
+                kept = (along >= 0) & (along < sizes[dim])
+                indices = [each[kept] if dims[at] == dims[dim] else each for at, each in enumerate(indices)]  # type: ignore[call-overload]
+            if all(map(len, indices)):
+                self.accesses.append(Access(op, self.iteration, tuple(indices), tuple(dims)))
+
+        return record
+
+    def index_reader(self, index: Index, size: int) -> Callable[[], Indices]:
+        values = self.values
+        if isinstance(index, Span):
+            offset, count = self.slot(index.offset), self.slot(index.axis)
+            return lambda: _clipped(values[offset], values[count], size)
+        slot = self.slot(index)
+        if index.shape:
+            return lambda: values[slot].numpy()
+        return lambda: _clipped(values[slot], 1, size)
+
+
 class _OverBudget(Exception):
     """Ends an iteration early."""
 
 
-class Tracer(Machine):
-    """The interpreter, on an address program. A grid that would cost more than `budget` is traced in part."""
+class Tracer(Recorder):
+    """Records every grid on random arguments. A grid that would cost more than `budget` is traced in part."""
 
     def __init__(
         self, addresses: AddressProgram, problem: Problem, tiles: Mapping[str, int], seed: int, budget: int
@@ -116,15 +166,12 @@ class Tracer(Machine):
         def argument(parameter: object, spec: TensorSpec | float) -> Any:
             if not isinstance(spec, TensorSpec):
                 return spec
-            return arena.argument(spec, generator) if parameter in addresses.inputs else _shape_only(spec.shape)
+            return arena.argument(spec, generator) if parameter in addresses.inputs else spec.meta()
 
         arguments = list(map(argument, problem.program.parameters, problem.specs))
-        sizes = tile_sizes(problem.program, tiles)
-        super().__init__(addresses.program, arguments, sizes, float64=False, empty=arena.empty, sample=None)
-        self.inputs, self.budget = addresses.inputs, budget
+        super().__init__(addresses, arguments, tile_sizes(problem.program, tiles))
+        self.budget = budget
         self.longest: dict[str, int] = {}  # the most elements that a loop covered, by the name of its tiles
-        self.accesses: list[Access] = []
-        self.iteration: tuple[int, ...] = ()
         self.spent = self.allowed = 0
 
     def traces(self) -> Iterator[GridTrace]:
@@ -174,41 +221,6 @@ class Tracer(Machine):
             return indices()
 
         return measured, enter
-
-    def allocate(self, op: Empty) -> None:
-        if op.tensor in self.inputs:
-            super().allocate(op)
-        else:
-            self.tensors[op.tensor] = _shape_only(self.reader(op.tensor.sizes)())
-
-    def prepare(self, op: Op) -> Step:
-        if not isinstance(op, Record):
-            return super().prepare(op)
-        readers = list(map(self.index_reader, op.indices, self.tensors[op.tensor].shape))
-
-        vectors = [dim for dim, index in enumerate(op.indices) if not isinstance(index, Span) and index.shape]
-        sizes, dims = self.tensors[op.tensor].shape, tile_dims(op.indices)
-
-        def record() -> None:
-            indices = [reader() for reader in readers]
-            for dim in vectors:
-                along = numpy.asarray(indices[dim])
-                kept = (along >= 0) & (along < sizes[dim])
-                indices = [each[kept] if dims[at] == dims[dim] else each for at, each in enumerate(indices)]  # type: ignore[call-overload]
-            if all(map(len, indices)):
-                self.accesses.append(Access(op, self.iteration, tuple(indices), tuple(dims)))
-
-        return record
-
-    def index_reader(self, index: Index, size: int) -> Callable[[], Indices]:
-        values = self.values
-        if isinstance(index, Span):
-            offset, count = self.slot(index.offset), self.slot(index.axis)
-            return lambda: _clipped(values[offset], values[count], size)
-        slot = self.slot(index)
-        if index.shape:
-            return lambda: values[slot].numpy()
-        return lambda: _clipped(values[slot], 1, size)
 
 
 def _clipped(start: int, count: int, size: int) -> range:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilec.interpreter import Machine, Step, tile_sizes_of
+from tilec.interpreter import Machine, Sample, Step, tile_sizes_of
 from tilec.ir import I64, Custom, Detach, Empty, Fold, Load, Map, Op, Program, Store, Tensor, Value
 from tilec.ir.functions import FUNCTIONS
 from tilec.ir.tensors import fold
@@ -26,12 +26,11 @@ def reference_gradients(
         each.name: value.detach().double() if isinstance(each, Tensor) and each.dtype.kind == "float" else value
         for each, value in zip(program.parameters, arguments, strict=True)
     }
-    machine = _Recording(program, list(named.values()), tile_sizes_of(program, tiles), True, torch.zeros, None)
+    machine = _Recording(program, list(named.values()), tile_sizes_of(program, tiles), True, torch.zeros)
     machine.wanted = set(wanted)
     found = {name: torch.zeros(named[name].shape, dtype=torch.float64) for name in wanted}
     with torch.enable_grad():
-        for grid in machine.launches():
-            machine.prepare(grid)()
+        machine.run(Sample({}))
         results = [
             each for each in program.new_results if each.name in incoming and machine.tensors[each].requires_grad
         ]

@@ -11,6 +11,7 @@ import torch
 from tilec.harness.compare import compare, index_of_most, least_error, tile_of
 from tilec.harness.memory import Arena
 from tilec.harness.problems import LARGE, Problem
+from tilec.harness.sampling import choose_sample
 from tilec.harness.workers import computing_reference
 from tilec.interpreter import Sample, interpret
 from tilec.ir import Program, Store, Tensor
@@ -110,19 +111,22 @@ def _reference(problem: Problem, device: torch.device, sampled: bool) -> _Refere
     tiles = interpreter_tiles(program, problem.tiles or large)
     stored = written(program.body)
     outputs = {each.name for each in (*stored, *program.returned)}
+    sample = Sample({})
+    if sampled:
+        sample = choose_sample(program, problem.arguments(Arena(device)), tiles, SAMPLED_ITERATIONS)
 
-    def interpreted(float64: bool) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-        arena, sample = Arena(device), Sample(SAMPLED_ITERATIONS)
+    def interpreted(float64: bool) -> dict[str, torch.Tensor]:
+        arena = Arena(device)
         arguments = [
             value.double() if float64 and each in stored and each.dtype.kind == "float" else value
             for each, value in zip(program.parameters, problem.arguments(arena))
         ]
-        options: dict[str, Any] = {"float64": float64, "empty": arena.empty, "sample": sample if sampled else None}
-        return _by_name(program, arguments, interpret(program, arguments, tiles, **options)), sample.written
+        returned = interpret(program, arguments, tiles, float64=float64, empty=arena.empty, sample=sample)
+        return _by_name(program, arguments, returned)
 
-    (exact, known), (rounded, _) = interpreted(float64=True), interpreted(float64=False)
-    exact = {name: tensor for name, tensor in exact.items() if name in outputs}
-    _last[key] = _Reference(exact, rounded, {name: mask for name, mask in known.items() if name in exact})
+    exact = {name: tensor for name, tensor in interpreted(float64=True).items() if name in outputs}
+    known = dict(sample.written)
+    _last[key] = _Reference(exact, interpreted(float64=False), known)
     return _last[key]
 
 

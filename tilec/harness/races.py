@@ -16,7 +16,7 @@ from tilec.errors import ArgumentError, TilecError
 from tilec.harness.accesses import Access, AddressProgram, GridTrace, Indices, Tracer
 from tilec.harness.memory import TensorSpec
 from tilec.harness.problems import LARGE, OTHER_TILE, Problem
-from tilec.ir import Grid, Load, Tensor
+from tilec.ir import Grid, Load, Store, Tensor
 from tilec.ir.walk import walk
 from tilec.passes import tilings
 from tilec.runtime.launchers import INTERPRETER_TILE, interpreter_tiles
@@ -45,8 +45,13 @@ class _Conflict:
     element: tuple[int, ...]
 
 
+def _may_race(grid: Grid) -> set[Tensor]:
+    """A tensor that a grid only reads cannot. Nor can one that it gives atomics, as it then has no other access."""
+    return {op.tensor for op in walk(grid.body) if isinstance(op, Store) and not op.atomic}
+
+
 def traceable(problem: Problem) -> bool:
-    return AddressProgram.of(problem.program).input_elements(problem) <= _MOST_INPUT_ELEMENTS
+    return AddressProgram.of(problem.program, _may_race).input_elements(problem) <= _MOST_INPUT_ELEMENTS
 
 
 def find_race(problems: Sequence[Problem], pinned: Mapping[str, int]) -> Race | None:
@@ -63,7 +68,7 @@ def _traces(
     problem: Problem, pinned: Mapping[str, int], seeds: Iterator[int]
 ) -> Iterator[tuple[Mapping[str, int], GridTrace]]:
     """The grids' traces at several tile sizes, with other random values each time."""
-    program, addresses = problem.program, AddressProgram.of(problem.program)
+    program, addresses = problem.program, AddressProgram.of(problem.program, _may_race)
     budget = LARGE_BUDGET if problem.elements > LARGE else SMALL_BUDGET
     longest: dict[str, int] = {}
     traced: list[Mapping[str, int]] = []

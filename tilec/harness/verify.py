@@ -122,9 +122,13 @@ def verify(
     by_size = sorted(trials, key=lambda trial: -trial.problem.elements)
     queue: list[RaceCheck | Trial] = [*race_checks, *by_size]
     tasks = [*(partial(run_race_check, each) for each in race_checks), *(partial(run_trial, each) for each in by_size)]
+    groups = [
+        *map(id, race_checks),
+        *((each.problem.identity, each.part) for each in by_size),
+    ]  # that share a reference
     outcomes: dict[int, Outcome] = {}  # by the `id` of what was queued
     with Workers(jobs, limit) as workers:
-        for position, result in workers.each(tasks):
+        for position, result in workers.each(tasks, groups):
             queued = queue[position]
             if isinstance(result, Failure):
                 result = _outcome_of(queued, result)

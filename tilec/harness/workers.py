@@ -15,12 +15,13 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from threading import Lock, Thread
 from typing import Any, Self, TypeVar
 
 import torch
@@ -96,17 +97,42 @@ class Workers:
         finally:
             self._idle.put(child)
 
-    def each(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[tuple[int, Result | Failure]]:
-        """Each task's position and result, as they finish."""
+    def each(
+        self, tasks: Iterable[Callable[[], Result]], groups: Sequence[Hashable] | None = None
+    ) -> Iterator[tuple[int, Result | Failure]]:
+        """Each task's position and result, as they finish.
+
+        Tasks of one group share work that a child keeps, so they go to one child unless another would be idle.
+        """
+        listed = list(tasks)
+        backlog = _Backlog(range(len(listed)) if groups is None else groups)
         if not self.jobs:
-            yield from enumerate(map(self.run, tasks))
+            yield from ((position, _attempt(listed[position])) for position in backlog.take())
             return
-        threads = ThreadPoolExecutor(self.jobs)
+        finished: queue.SimpleQueue[tuple[int, Result | Failure] | BaseException] = queue.SimpleQueue()
+
+        def work() -> None:
+            child = self._idle.get()
+            try:
+                for position in backlog.take():
+                    finished.put((position, child.run(listed[position], self.seconds)))
+            except BaseException as error:
+                finished.put(error)
+            finally:
+                self._idle.put(child)
+
+        threads = [Thread(target=work) for _ in range(min(self.jobs, len(listed)))]
+        for thread in threads:
+            thread.start()
         try:
-            futures = {threads.submit(self.run, task): position for position, task in enumerate(tasks)}
-            yield from ((futures[future], future.result()) for future in as_completed(futures))
+            for _ in listed:
+                if isinstance(item := finished.get(), BaseException):
+                    raise item
+                yield item
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            backlog.clear()
+        for thread in threads:
+            thread.join()
 
     def __enter__(self) -> Self:
         return self
@@ -117,6 +143,33 @@ class Workers:
             child.kill()
         for child in self._children:
             child.stop()
+
+
+class _Backlog:
+    """The positions of the tasks that have not begun, by group."""
+
+    def __init__(self, groups: Sequence[Hashable]) -> None:
+        by_group: dict[Hashable, deque[int]] = {}
+        for position, group in enumerate(groups):
+            by_group.setdefault(group, deque()).append(position)
+        self._groups, self._lock = list(by_group.values()), Lock()
+        self._untouched = iter(self._groups)
+
+    def take(self) -> Iterator[int]:
+        """One child's tasks: the rest of its group, then a group that none has begun, and last the longest rest."""
+        group: deque[int] = deque()
+        while True:
+            with self._lock:
+                group = group or next(self._untouched, group) or max(self._groups, key=len, default=group)
+                if not group:
+                    return
+                position = group.popleft()
+            yield position
+
+    def clear(self) -> None:
+        with self._lock:
+            for group in self._groups:
+                group.clear()
 
 
 class _Child:
