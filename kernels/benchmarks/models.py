@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -23,6 +24,7 @@ _MODELS: dict[str, dict[str, Any]] = {
 # Without these, transformers runs slow reference code, which is no peer.
 _USUAL = {"mamba2": ("mamba-ssm", "mamba_ssm"), "qwen3_next": ("fla", "fla"), "llama": ("cuBLAS", "torch")}
 _PROMPT = 128  # before decoding
+_REFERENCE_CHUNK = 64  # At Mamba-2's own 256, transformers' torch code takes 43 GB for one long row.
 # Not cuDNN's, which makes a plan for each new length, and would charge that to whichever contender got there first.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -50,7 +52,8 @@ def layer_case(name: str, settings: dict[str, Any], batch: int, length: int) -> 
 def _case(name: str, settings: dict[str, Any], make: Callable[[torch.device], Inputs], in_graph: bool) -> Case:
     label, package = _USUAL[settings["model_type"]]
     peer = Peer(f"with {label}", partial(_usual, package), compile_parts=1 if package == "torch" else 3)
-    return Case(name, make, _switched, (peer,), _expected, eager=not in_graph)
+    exact, rounded = partial(_reference, torch.float32), partial(_reference, torch.bfloat16)
+    return Case(name, make, _switched, (peer,), exact, eager=not in_graph, rounded=rounded)
 
 
 def _layer_inputs(settings: dict[str, Any], batch: int, length: int, device: torch.device) -> Inputs:
@@ -86,8 +89,27 @@ def _step(inputs: Inputs) -> Callable[[], Any]:
     return step
 
 
-def _expected(inputs: Inputs) -> Any:
-    return _step(inputs)()
+def _reference(dtype: torch.dtype, inputs: Inputs) -> torch.Tensor:
+    """The step by transformers' own torch code, on the same weights. It takes a row at a time, to save memory."""
+    model = copy.deepcopy(inputs["model"])
+    if dtype == torch.float32:  # A conversion to bf16 would also round the buffers that the model keeps in f32.
+        model.float()
+    for module in model.modules():
+        if hasattr(module, "chunk_size"):
+            module.chunk_size = _REFERENCE_CHUNK
+    if "hidden" in inputs:
+        rows = [{"hidden": row.to(dtype)} for row in inputs["hidden"].split(1)]
+    else:
+        tokens, prompt = inputs["tokens"], inputs["prompt"]
+        rows = [
+            {"tokens": tokens[n : n + 1], "prompt": None if prompt is None else prompt[n : n + 1]}
+            for n in range(len(tokens))
+        ]
+    # As for an export, transformers then passes over mamba-ssm and fla-core, which multiply f32 matrices as tf32.
+    with patch("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True):
+        result = torch.cat([_step(row | {"model": model})() for row in rows])
+    torch.cuda.empty_cache()  # which the allocator cannot do for itself while a graph is captured
+    return result
 
 
 def _usual(package: str, inputs: Inputs) -> Callable[[], Any]:

@@ -33,6 +33,7 @@ Setup = Callable[[Inputs], Callable[[], Any]]
 
 TOLERANCE = 0.02  # of a relative error by norm. It catches a wrong call; `verify` is the strict check.
 WORST_TOLERANCE = 0.1  # of the largest error, over the largest element
+ROUNDING_MARGIN = 1.25  # Two calls that round as often, but in other places, differ this much in their errors.
 SHORT = 50  # microseconds. A call that is quicker gains much from overlapping the next, so it is also timed apart.
 _SPACERS = 200  # in the graph that times the spacer alone
 
@@ -61,11 +62,19 @@ class Case:
     host: bool = False  # time the host's share of an eager call, and not the GPU's
     eager: bool = False  # time whole eager calls, host and GPU together, and not replays of a graph
     schedules: Mapping[str, Schedule | str | None] = field(default_factory=lambda: {"": None})  # by label
+    # What `expected` gives at the contenders' dtypes, for a case so deep that rounding alone may pass the tolerance.
+    rounded: Callable[[Inputs], Any] | None = None
 
     def with_schedules(self, schedules: Sequence[Schedule | str | None]) -> Case:
         """The same case with a contender for each schedule. None stands for tilec's own choice."""
         labels = [format_schedule(each) if isinstance(each, Schedule) else each or "" for each in schedules]
         return replace(self, schedules=dict(zip(labels, schedules)))
+
+
+@dataclass(frozen=True)
+class Expected:
+    outputs: tuple[torch.Tensor, ...]
+    tolerance: float = TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -181,27 +190,31 @@ def contenders(case: Case, backends: Sequence[str], peers: Sequence[str] | None 
     return ours + [Contender(peer.name, peer.setup, peer.compile_parts) for peer in wanted]
 
 
-def expected_outputs(case: Case, device: torch.device) -> tuple[torch.Tensor, ...]:
+def expected_outputs(case: Case, device: torch.device) -> Expected:
     with computing_reference():
-        return as_tuple(case.expected(seeded_inputs(case, device)))
+        exact = Expected(as_tuple(case.expected(seeded_inputs(case, device))))
+        if case.rounded is None:
+            return exact
+        rounding_error, _ = accuracy(case.rounded(seeded_inputs(case, device)), exact)
+    return replace(exact, tolerance=max(TOLERANCE, ROUNDING_MARGIN * rounding_error))
 
 
-def check(case: Case, contender: Contender, expected: Sequence[torch.Tensor], device: torch.device) -> Entry:
+def check(case: Case, contender: Contender, expected: Expected, device: torch.device) -> Entry:
     """Runs a contender once on the inputs that gave `expected`."""
     with contender.selected(), _choices() as chosen:
         error, problem = accuracy(contender.setup(seeded_inputs(case, device))(), expected)
     return Entry(contender.name, bool(contender.backend), None, error, "; ".join(chosen), problem)
 
 
-def accuracy(outputs: Any, expected: Sequence[torch.Tensor]) -> tuple[float, str]:
+def accuracy(outputs: Any, expected: Expected) -> tuple[float, str]:
     """The greatest relative error by norm, and what is wrong with the outputs, if anything."""
     errors = []
-    for output, want in zip(as_tuple(outputs), expected, strict=True):
+    for output, want in zip(as_tuple(outputs), expected.outputs, strict=True):
         want = want.detach().float()
         difference = output.detach().reshape(want.shape).float() - want
         errors.append(torch.stack([difference.norm(p) / want.norm(p).clamp_min(1e-30) for p in (2, torch.inf)]))
     error, worst = torch.stack(errors).amax(0).tolist()
-    right = error <= TOLERANCE and worst <= WORST_TOLERANCE
+    right = error <= expected.tolerance and worst <= WORST_TOLERANCE
     return error, "" if right else f"wrong: its relative error is {error:.2g} by norm and {worst:.2g} at worst"
 
 
