@@ -126,8 +126,11 @@ class Host:
                 else 'device = torch.device("cuda" if torch.cuda.is_available() else "cpu")'
             )
             spent = _spent_workspaces(self.program, grids)
+            workspaces = {op.tensor.name: op.tensor for op in allocations}
             for op in body:
-                if isinstance(op, Empty):
+                if isinstance(op, Empty) and op.reuses:
+                    out.line(f"{self.name(op.tensor)} = {self.name(workspaces[op.reuses])}  # written over it")
+                elif isinstance(op, Empty):
                     out.source(op.location)
                     shape, dtype = tuple_of(map(self.name, op.tensor.sizes)), op.tensor.dtype.torch_name
                     # By keyword, because torch parses a tuple in that place up to three times as slowly.

@@ -50,14 +50,15 @@ def start_load(
     region = None
     if moves:
         region = memory.box(op.map, (column, row + rows.start, *others), (len(rows), op.buffer.extents[1]))
-    if region:
-        group.touch_tensor(op, region, clock, None, asynchronous=True)
+    reading = group.touch_tensor(op, region, clock, None, asynchronous=True) if region else None
 
     def land(touch: Touch, part: torch.Tensor, barrier: Barrier) -> Steps:
         yield Pause()
         if moves:
             memory.read(region, _in_tensor_order(part, op.map))
         touch.done.append(barrier.ending)
+        if reading:
+            reading.done.append(barrier.ending)
         barrier.land(part.numel() * part.itemsize, clock)
 
     # Whoever moves the last rows also poisons the skipped ones.

@@ -18,12 +18,13 @@ from tilec.variant import ALIGNMENT, WORD
 def _copy_async(group: WarpGroup, op: p.CopyAsync) -> None:
     memory = group.cluster.memory
     region = memory.region(op.access, group.values, op.layout.extents)
+    touch = group.touch(op, writes=True)
     if region:
         alignment = ALIGNMENT if op.aligned else WORD
         aligned = memory.row_alignment(region, op.access, op.view.dims.index(1)) % alignment == 0
         require(aligned, ILLEGAL, f"a row of {region.tensor.name} does not start at a multiple of {alignment} bytes")
-        group.touch_tensor(op, region, group.clock, None)
-    touch = group.touch(op, writes=True)
+        reading = group.touch_tensor(op, region, group.clock, None, asynchronous=True)
+        reading.done = touch.done  # the tensor is read until the bytes have landed
     tile = group.view(touch, op.view)
     group.unfenced.remove(touch)  # a fence of this thread's would come before the bytes
     touch.done.clear()

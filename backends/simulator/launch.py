@@ -40,7 +40,9 @@ def simulate(
     host = _evaluated(program, inputs)
     tensors = {each: given for each, given in zip(program.parameters, arguments) if isinstance(each, Tensor)}
     for op in program.body:
-        if isinstance(op, Empty):
+        if isinstance(op, Empty) and op.reuses:
+            tensors[op.tensor] = next(made for each, made in tensors.items() if each.name == op.reuses)
+        elif isinstance(op, Empty):
             shape = tuple(host[size] for size in op.tensor.sizes)
             tensors[op.tensor] = empty(shape, dtype=torch_dtype(op.tensor.dtype), device=torch.device("cpu"))
             if op.fill:

@@ -80,6 +80,9 @@ class GlobalMemory:
         self.touches: list[tuple[Hashable, Touch | None]] = [(None, None)]
         # For reads and for writes: each element's latest touch, and the thread that made it.
         self.latest = {tensor: np.zeros((2, 2, *tensors[tensor].shape), np.int32) for tensor in written}
+        # A workspace that another one reuses has the same elements.
+        shared = {id(tensors[tensor]): touches for tensor, touches in self.latest.items()}
+        self.latest |= {tensor: shared[id(made)] for tensor, made in tensors.items() if id(made) in shared}
 
     def region(
         self, access: p.Access, values: Mapping[Value, Any], extents: Sequence[int], shift: Sequence[int] = ()

@@ -208,13 +208,14 @@ class WarpGroup:
 
     def touch_tensor(
         self, op: Op, region: Region, clock: Clock, layout: Layout | None, asynchronous: bool = False
-    ) -> None:
+    ) -> Touch:
         """`layout` says which single thread touches each element, if that is known."""
         require(
             self.follows_previous, EARLY_READ, f"{region.tensor.name} is used while the previous kernel may still run"
         )
         touch = self.touch(op, writes=region.tensor in op.writes, asynchronous=asynchronous)
         self.cluster.memory.record(region, self.block, touch, clock, layout)
+        return touch
 
     def shared(
         self,

@@ -24,7 +24,8 @@ def written_once(body: Block, bounds: Bounds) -> set[Tensor]:
     def moves_with(store: Store, loop: Range) -> bool:
         spans = [index.offset for index in store.indices if isinstance(index, Span) and index.axis == loop.axis]
         starts = spans + [index for index in store.indices if isinstance(index, Value) and not index.shape]
-        starts += [position for start in starts if (position := numbered(start, loop))]
+        changing = ([term for term in _terms(start, defined) if term in varying] for start in list(starts))
+        starts += [position for terms in changing if len(terms) == 1 and (position := numbered(terms[0], loop))]
         return any([t for t in _terms(start, defined) if t in varying] == [loop.index] for start in starts)
 
     def numbered(index: Value, loop: Range) -> Value | None:

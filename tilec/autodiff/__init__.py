@@ -14,6 +14,7 @@ from tilec.autodiff.distribute import distribute
 from tilec.autodiff.draft import Draft, NotDifferentiable
 from tilec.autodiff.fusion import fuse_loops
 from tilec.autodiff.invariance import free_tensors, separate_tilings
+from tilec.autodiff.overlay import overlay_tapes
 from tilec.autodiff.rescaling import settle_rescaled_sums
 from tilec.autodiff.reverse import REPLAY, Reversal, reverse, without_steering
 from tilec.autodiff.sums import accumulate, store_plainly, sum_in_blocks
@@ -52,7 +53,7 @@ class Derivation:
     saved: tuple[str, ...]  # the parameters of the backward that the forward pass computes
     dimensions: tuple[Dimension, ...]  # of the kernel, which the backward takes as integers
     checks: tuple[Location, ...]  # the loops whose saved states may not have fitted, which a last element of 0 means
-    notes: tuple[tuple[Location, str], ...]  # where the backward is slower than it might be, and why
+    notes: tuple[tuple[Location, str], ...]  # where the backward is slower than it might be, or reuses memory
 
 
 def derive(program: Program, wanted: Collection[str]) -> Derivation:
@@ -104,6 +105,8 @@ def _notes(backward: Program, found: Reversal) -> Iterator[tuple[Location, str]]
             yield op.location, f"`{op.tensor.name}` is summed by atomics, so its last bits may differ between runs"
         elif isinstance(op, For) and op.range.index.name == REPLAY:
             yield op.location, found.replays[op.location]
+        elif isinstance(op, Empty) and op.reuses:
+            yield op.location, f"`{op.tensor.name}` is written over `{op.reuses}`, and takes no memory of its own"
 
 
 def _improve(draft: Draft, narrow: Mapping[str, DType]) -> None:
@@ -115,6 +118,7 @@ def _improve(draft: Draft, narrow: Mapping[str, DType]) -> None:
         sum_in_blocks,
         accumulate,
         separate_tilings,
+        overlay_tapes,
     )
     for step in steps:
         before = _census(draft)

@@ -9,7 +9,8 @@ A sum leaves if it is a product that iterations share: the ranges that name its 
 become loops, over which `sums` then keeps it in an accumulator. A recurrence's products leave too. What remains of the
 recurrence only stores each iteration's carried values, and after that its iterations are independent.
 
-What stays is the first grid. It also puts on tapes what the later ones would otherwise compute many times.
+What stays is the first grid, unless `stagger` has some sums run before it. It also puts on tapes what the later ones
+would otherwise compute many times.
 """
 
 from __future__ import annotations
@@ -18,8 +19,10 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 
+from tilec.analysis.dataflow import Dataflow, closure
 from tilec.autodiff.draft import Draft, only_sums
 from tilec.autodiff.interchange import Piece, Roles, interchanged, roles_of
+from tilec.autodiff.stagger import Staggered, staggered
 from tilec.autodiff.symbolic import Facts
 from tilec.autodiff.tapes import Tape, Tapes, operand_dtype
 from tilec.ir import Arrange, Block, Dot, Fold, For, Grid, If, Load, Map, Op, Range, Reduce, Scan, Store, Value
@@ -28,8 +31,16 @@ from tilec.ir.walk import blocks, defines, expand, free_values, map_blocks, resu
 
 
 def distribute(draft: Draft) -> None:
-    parts = [_Distributor(draft, grid).grids() if only_sums(grid) else [grid] for grid in draft.grids]
+    parts = [_distributed(draft, grid) if only_sums(grid) else [grid] for grid in draft.grids]
     draft.grids = [grid for part in parts for grid in part]
+
+
+def _distributed(draft: Draft, grid: Grid) -> list[Grid]:
+    hoisted = replace(grid, body=expand(grid.body, _hoisted))
+    for order in (*staggered(Facts(draft, hoisted)), Staggered(hoisted)):
+        if grids := _Distributor(draft, order).grids():
+            return grids
+    return [grid]
 
 
 def _hoisted(op: Op) -> Iterable[Op]:
@@ -60,8 +71,8 @@ class _Slice:
 
 
 class _Distributor:
-    def __init__(self, draft: Draft, grid: Grid) -> None:
-        self.draft, self.original, self.grid = draft, grid, replace(grid, body=expand(grid.body, _hoisted))
+    def __init__(self, draft: Draft, order: Staggered) -> None:
+        self.draft, self.order, self.grid = draft, order, order.grid
         self.facts = Facts(draft, self.grid)
         self.tapes = Tapes(self.facts)
         self.taped: dict[Value, Tape] = {}
@@ -69,16 +80,33 @@ class _Distributor:
         self.slices = {op: self._slice(op) for op in walk(self.grid.body) if isinstance(op, Store)}
 
     def grids(self) -> list[Grid]:
+        """There are none if no store leaves, or if they cannot be staggered as asked."""
         by_block: dict[Hashable, list[Store]] = {}
         for store, needed in self.slices.items():
             if all(self.tapes.can_hold(self._nest_of(value)) for value in needed.cuts):
-                by_block.setdefault(self.facts.paths[store], []).append(store)
+                by_block.setdefault((self.facts.paths[store], store in self.order.early), []).append(store)
         pieces = [piece for stores in by_block.values() for piece in self._pieces(stores)]
-        if not pieces:
-            return [self.original]
-        later = interchanged(self.facts, self.tapes, [(piece, self._operations(piece)) for piece in pieces])
         gone = {store for piece in pieces for store in piece.stores}
-        return [*self.tapes.preparation, replace(self.grid, body=self._remainder(self.grid.body, gone)), *later]
+        if not pieces or not self._can_stagger(gone):
+            return []
+        early = [piece for piece in pieces if piece.stores[0] in self.order.early]
+        before, after = (
+            interchanged(self.facts, self.tapes, [(piece, self._operations(piece)) for piece in group])
+            for group in (early, [piece for piece in pieces if piece not in early])
+        )
+        remainder = replace(self.grid, body=self._remainder(self.grid.body, gone))
+        return [*self.tapes.preparation, *before, remainder, *after]
+
+    def _can_stagger(self, gone: set[Store]) -> bool:
+        """The early stores must need nothing from the recurrence and the others no state, and no dot may run twice."""
+        early = [self.slices[store] for store in self.order.early]
+        late = [self.slices[store] for store in gone - self.order.early]
+        if not self.order.early <= gone or any(each.cuts for each in early):
+            return False
+        dots = {op for each in early for op in walk(each.ops) if isinstance(op, Dot)}
+        flow = Dataflow(self.grid.body)
+        kept = {self.facts.defined.get(value) for value in closure(self.order.kept, flow.inputs)}
+        return dots.isdisjoint(kept) and all((dots | self.order.states).isdisjoint(walk(each.ops)) for each in late)
 
     def _loops(self, op: Op) -> list[For]:
         return [outer for outer, _ in self.facts.paths[op] if isinstance(outer, For)]
@@ -100,7 +128,7 @@ class _Distributor:
             if op is None or op in ops or value in facts.ranges:
                 continue
             is_outer = len(self._loops(op)) < len(loops) or (not loops and isinstance(op, For))
-            if op in loops or (is_outer and not _only_moves(op) and self.is_costly(value)):
+            if op in loops or value in self.order.kept or (is_outer and not _only_moves(op) and self.is_costly(value)):
                 cuts.add(value)
             else:
                 ops.add(op)
@@ -127,6 +155,7 @@ class _Distributor:
         carried = {value for loop in loops for value in loop.carried}
         multiplying = [store for store in stores if self.slices[store].has_dot]
         recurrent = bool(multiplying) and any(carried & self.slices[store].cuts for store in stores)
+        recurrent |= stores[0] in self.order.early
         pieces: dict[Hashable, Piece] = {}
         for store in stores:
             roles = roles_of(facts, store, self._without_cuts(store))
@@ -182,8 +211,11 @@ class _Distributor:
                 if (op.function, op.operands, value.dtype) == (twin.function, twin.operands, other.dtype):
                     return tape
         if value not in self.taped:
-            dtype = operand_dtype(self.facts, value) if isinstance(op, For) and value in op.carried else None
+            is_state = isinstance(op, For) and value in op.carried
+            dtype = operand_dtype(self.facts, value) if is_state else None
             self.taped[value] = self.tapes.make(value, self._nest_of(value), op.location, dtype)
+            if is_state:
+                self.draft.states.add(self.taped[value].tensor.name)
         return self.taped[value]
 
     def _remainder(self, block: Block, gone: set[Store], carried: tuple[Value, ...] = ()) -> Block:

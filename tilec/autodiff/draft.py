@@ -78,6 +78,7 @@ class Draft:
         self.names |= {each.value.name for each in program.dimensions} | dict(program.whole).keys()
         self.tiling_names = {tiling.name for tiling in tilings(program)}
         self.mirrors: set[str] = set()  # gradients whose loads are transposed stores, and so free of races
+        self.states: set[str] = set()  # the tapes of carried values
         self.pools: dict[str, Location] = {}  # see `tapes.Pool`; with the loop that each serves
         self._open(program)
         self.grids = [replace(grid, body=expand(grid.body, self._on_host)) for grid in self.grids]

@@ -175,6 +175,7 @@ class _GridReverser:
         for value in loop.carried:
             tape = self.tapes.make(value, nest, loop.location, operand_dtype(self.facts, value), innermost)
             tape.store(build, value)
+            self.draft.states.add(tape.tensor.name)
             if innermost:
                 at = tape.indexers.index(innermost[1])
                 clamped = (*tape.indexers[:at], lambda build: self._slot(build, loop), *tape.indexers[at + 1 :])

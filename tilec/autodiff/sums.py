@@ -10,14 +10,15 @@ grid %m:                                    grid %m:
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
+from tilec.autodiff.coverage import covers
 from tilec.autodiff.draft import Draft, ceil_div
 from tilec.autodiff.invariance import is_free
-from tilec.autodiff.overlap import follows_its_tile, gathers, interval, may_meet, offset_of
-from tilec.autodiff.symbolic import ONE, ZERO, Facts, Poly
-from tilec.ir import F32, I64, Block, Const, Dot, DType, For, Grid, If, Load, Map, Op, Span, Store, Tensor, Value
+from tilec.autodiff.overlap import gathers, may_meet, offset_of
+from tilec.autodiff.symbolic import Facts
+from tilec.ir import F32, I64, Block, Const, Dot, DType, For, Grid, If, Load, Map, Op, Store, Tensor, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, map_blocks, walk
 
@@ -113,7 +114,7 @@ def store_plainly(draft: Draft, narrow: Mapping[str, DType]) -> None:
             adding |= dict.fromkeys(stores, position > 0)
         new[tensor] = replace(tensor, dtype=narrow.get(tensor.name, F32) if all(exclusive) else F32)
         del draft.allocations[tensor]
-        fill = None if _covers(*writers[0]) else allocation.fill
+        fill = None if covers(*writers[0]) else allocation.fill
         draft.allocations[new[tensor]] = replace(allocation, tensor=new[tensor], fill=fill)
 
     def rewritten(op: Op) -> Block:
@@ -148,46 +149,6 @@ def _is_read_before(grids: list[Facts], writer: Facts, tensor: Tensor) -> bool:
 def _are_exclusive(facts: Facts, stores: list[Store]) -> bool:
     pairs = itertools.combinations_with_replacement(stores, 2)
     return not any(map(gathers, stores)) and not any(may_meet(facts, *pair) for pair in pairs)
-
-
-def _covers(facts: Facts, stores: list[Store]) -> bool:
-    """Whether the stores, which never meet, reach every element: their boxes lie end to end along one axis."""
-    sizes = [facts.poly(size) for size in stores[0].tensor.sizes]
-    boxes = [box for store in stores if (box := list(_box(facts, store))) and len(box) == len(sizes)]
-    for dim, size in enumerate(sizes):
-        whole = [(ZERO, each) for each in sizes]
-        spans = [box[dim] for box in boxes if box[:dim] + box[dim + 1 :] == whole[:dim] + whole[dim + 1 :]]
-        reached = ZERO
-        while following := [span for span in spans if span[0] == reached]:
-            spans.remove(following[0])
-            reached = following[0][1]
-        if reached == size:
-            return True
-    return False
-
-
-def _box(facts: Facts, store: Store) -> Iterator[tuple[Poly, Poly]]:
-    """The elements that a store reaches along each axis. It ends early if they are not a box."""
-    nest = {each.index: each for each in facts.nest(store)}
-    if any(isinstance(outer, If) for outer, _ in facts.paths[store]) or any(map(facts.parents, nest.values())):
-        return
-    spans = []
-    for index in store.indices:
-        start, stop = interval(facts, index)
-        tile, is_whole = follows_its_tile(facts, index), not isinstance(index, Span) or not index.axis.tiling
-        moving = [nest.pop(source, None) for source in facts.sources(start)]
-        if not moving and is_whole:
-            spans.append((start, stop))
-            continue
-        each = moving[0] if len(moving) == 1 else None
-        parts = each and start.linear_in(each.index)
-        if not each or not parts or facts.sources(parts[1]):
-            return
-        if not (each == tile or (is_whole and not each.axis and parts[0] == stop - start)):
-            return
-        spans.append((parts[0] * facts.poly(each.start) + parts[1], parts[0] * facts.poly(each.stop) + parts[1]))
-    if all(facts.poly(each.stop) - facts.poly(each.start) == ONE for each in nest.values()):
-        yield from spans
 
 
 def sum_in_blocks(draft: Draft) -> None:

@@ -143,6 +143,34 @@ class Facts:
         choices = self.upper(poly * -1, steps=steps)
         return any(all(self._is_natural(bound * -1) for bound in choice) for choice in choices)
 
+    def at_least_zero_on_host(self, poly: Poly) -> bool:
+        """The same of the host's scalars, knowing that `a // d * d > a - d` and that `maximum(a, b) >= a`."""
+        if not self.on_host(*poly.atoms):
+            return False
+        for atom in poly.atoms:
+            op, parts = self.definition(atom), poly.linear_in(atom)
+            if not isinstance(op, Map) or not parts or atom.dtype != I64:
+                continue
+            (factor, rest), operands = parts, [self.poly(operand) for operand in op.operands]
+            if op.function == "floordiv" and factor == operands[1] and self.is_positive(factor):
+                return self.at_least_zero_on_host(rest + operands[0] - factor + 1)
+            if op.function == "maximum" and factor == ONE:
+                return any(self.at_least_zero_on_host(rest + operand) for operand in operands)
+        return self._is_natural(poly)
+
+    def is_positive(self, poly: Poly) -> bool:
+        """Whether it is a positive constant, a tile size, or a scalar that the kernel requires to be positive."""
+        known = [Poly.of(atom) for atom in poly.atoms if self._is_positive(atom)]
+        conditions = [each.condition for each in self.draft.requirements]
+        while conditions:
+            op = self.definition(conditions.pop())
+            if isinstance(op, Map) and op.function == "and":
+                conditions += op.operands
+            elif isinstance(op, Map) and op.function in _ORDERS and op.operands[0].dtype == I64:
+                sign, gap = _ORDERS[op.function]
+                known.append((self.poly(op.operands[0]) - self.poly(op.operands[1])) * sign - gap + 1)
+        return any(self._is_natural(poly - each) for each in (ONE, *known))
+
     def host_bound(self, poly: Poly) -> Value | None:
         """A new scalar of the host that `poly` never exceeds."""
         host = self.draft.host

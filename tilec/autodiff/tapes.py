@@ -2,6 +2,7 @@
 
 A tape has an axis for each of those loops, and then the value's own. Where the value has a loop's tile as an axis and
 the host bounds that loop, the two are one axis of positions, so `acc[m, n]` of a matmul is kept as an M x N matrix.
+If that makes too many axes for TMA, the outermost are merged.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from tilec.ir.walk import walk
 from tilec.variant import ALIGNMENT
 
 Indexer = Callable[[Builder], Index]
+
+_MOST_AXES = 5  # of a tensor that TMA can copy
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,8 @@ class Tapes:
             if each.axis not in by_axis and each.index not in shared:
                 axes.append(self._iterations(each, pools.get(each.index)))
         axes += [innermost] if innermost else []
+        while len(axes) + len(shape) > _MOST_AXES and len(axes) > 2:  # the last stays, as its index may be out of range
+            axes[:2] = [self._merged(*axes[:2])]
         for axis in shape:
             over = by_axis.pop(axis, None)
             size = host.map("maximum", host.map("sub", over.stop, over.start), 0) if over else self.draft.step(axis)
@@ -92,6 +97,14 @@ class Tapes:
             sizes[-1] = host.map("mul", ceil_div(host, sizes[-1], row), row)
         tensor = self.draft.allocate(f"{value.name or 'value'}_tape", dtype, sizes, location)
         return Tape(tensor, tuple(indexer for _, indexer in axes))
+
+    def _merged(self, outer: tuple[Value, Indexer], inner: tuple[Value, Indexer]) -> tuple[Value, Indexer]:
+        def index(build: Builder) -> Value:
+            first, second = outer[1](build), inner[1](build)
+            assert isinstance(first, Value) and isinstance(second, Value)
+            return build.map("add", build.map("mul", first, inner[0]), second)
+
+        return self.draft.host.map("mul", outer[0], inner[0]), index
 
     def _iterations(self, each: Range, pool: Pool | None) -> tuple[Value, Indexer]:
         def index(build: Builder) -> Value:

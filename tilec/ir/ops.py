@@ -360,10 +360,15 @@ class If(Op):
 
 @dataclass(frozen=True, eq=False)
 class Empty(Op):
-    """Allocates a contiguous tensor. Host only. `fill` is an f32, i64 or bool scalar for every element."""
+    """Allocates a contiguous tensor. Host only. `fill` is an f32, i64 or bool scalar for every element.
+
+    It may be given the memory of the workspace that `reuses` names, which has its dtype and sizes. The program has read
+    each element of that for the last time before it writes the same element of this.
+    """
 
     tensor: Tensor
     fill: Value | None = None
+    reuses: str = ""
     ordered = True
 
 

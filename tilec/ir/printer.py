@@ -150,7 +150,8 @@ class Printer:
                 )
                 yield from indented(self.block(op.combiner.steps, op.combiner.yields))
             case Empty():
-                yield f"empty {self.declare(op.tensor)}" + (f" filled with {self.name(op.fill)}" if op.fill else "")
+                filled = f" filled with {self.name(op.fill)}" if op.fill else ""
+                yield f"empty {self.declare(op.tensor)}{filled}" + (f" in {op.reuses}" if op.reuses else "")
             case Grid():
                 yield f"grid {self.list(op.ranges)}{' for each ' * bool(op.loops)}{self.list(op.loops)}:"
                 yield from indented(self.block(op.body))
