@@ -5,7 +5,8 @@ import weakref
 import pytest
 import torch
 
-from tests.autodiff.test_derivation import outline, problem_of, verdict_of
+import tilec as tc
+from tests.autodiff.test_derivation import ROOT, outline, problem_of, verdict_of
 from tests.language.sources import kernel
 from tilec.autodiff import derive, overlay
 from tilec.backends import simulator
@@ -119,3 +120,14 @@ def test_a_gradient_is_zeroed_unless_its_segments_reach_all_of_it(requirement, s
     assert x.grad.tolist() == ([1] * 10 if reached == "all" else reached)
     backward = derive_all(bind(copy.definition, {"x": x, "span": 4}).program).backward
     assert (allocations(backward)["dx"].fill is None) == (reached == "all")
+
+
+def test_a_recurrence_inside_another_loop_is_overlaid():
+    """The gradient of the initial states is a sum over segments, which then become a loop of the grid."""
+    definition = tc.load(ROOT / "kernels/mamba2.tile").mamba2.definition
+    x, B = torch.empty(1, 256, 2, 64), torch.empty(1, 256, 1, 128)
+    given = {"x": x, "dt": x[..., 0], "A": x[0, 0, :, 0], "B": B, "C": B, "span": 128}
+    defaults = dict.fromkeys(("D", "D_channel", "z", "dt_bias", "seq_idx", "cu_seqlens"))
+    defaults |= {"keep_final": False, "softplus": False, "dt_min": 0.0, "dt_max": 1.0}
+    call = bind(definition, given | defaults | {"initial_states": torch.empty(1, 2, 64, 128)})
+    assert allocations(derive_all(call.program).backward)["dstate_tape"].reuses

@@ -24,7 +24,7 @@ from tilec.autodiff.draft import Draft, only_sums
 from tilec.autodiff.interchange import Piece, Roles, interchanged, roles_of
 from tilec.autodiff.stagger import Staggered, staggered
 from tilec.autodiff.symbolic import Facts
-from tilec.autodiff.tapes import Tape, Tapes, operand_dtype
+from tilec.autodiff.tapes import Tape, Tapes
 from tilec.ir import Arrange, Block, Dot, Fold, For, Grid, If, Load, Map, Op, Range, Reduce, Scan, Store, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import blocks, defines, expand, free_values, map_blocks, results, uses, walk, written
@@ -212,10 +212,7 @@ class _Distributor:
                     return tape
         if value not in self.taped:
             is_state = isinstance(op, For) and value in op.carried
-            dtype = operand_dtype(self.facts, value) if is_state else None
-            self.taped[value] = self.tapes.make(value, self._nest_of(value), op.location, dtype)
-            if is_state:
-                self.draft.states.add(self.taped[value].tensor.name)
+            self.taped[value] = self.tapes.make(value, self._nest_of(value), op.location, is_state)
         return self.taped[value]
 
     def _remainder(self, block: Block, gone: set[Store], carried: tuple[Value, ...] = ()) -> Block:

@@ -51,7 +51,7 @@ def _pairs(draft: Draft, position: int) -> Iterator[tuple[For, Load, Store, int]
     grid = draft.grids[position]
     earlier, later = (accessed(tuple(grids)) for grids in (draft.grids[:position], draft.grids[position + 1 :]))
     taken = {name for op in draft.allocations.values() if op.reuses for name in (op.reuses, op.tensor.name)}
-    for loop in (op for op in grid.body if isinstance(op, For)):
+    for loop in (op for op in walk(grid.body) if isinstance(op, For)):
         accesses = [op for op in loop.body if isinstance(op, (Load, Store)) and op.tensor.name in draft.states - taken]
         accesses = [op for op in accesses if _is_only_access(grid, op)]
         loads = [op for op in accesses if isinstance(op, Load) and op.tensor not in later]

@@ -22,7 +22,7 @@ from tilec.autodiff.folds import transpose_fold
 from tilec.autodiff.overlap import gathers, may_meet, shared_iterations
 from tilec.autodiff.rules import Transposer
 from tilec.autodiff.symbolic import Facts
-from tilec.autodiff.tapes import Tape, Tapes, operand_dtype
+from tilec.autodiff.tapes import Tape, Tapes
 from tilec.errors import Location
 from tilec.ir import (
     F16,
@@ -173,9 +173,8 @@ class _GridReverser:
         else:
             return ()
         for value in loop.carried:
-            tape = self.tapes.make(value, nest, loop.location, operand_dtype(self.facts, value), innermost)
+            tape = self.tapes.make(value, nest, loop.location, is_state=True, innermost=innermost)
             tape.store(build, value)
-            self.draft.states.add(tape.tensor.name)
             if innermost:
                 at = tape.indexers.index(innermost[1])
                 clamped = (*tape.indexers[:at], lambda build: self._slot(build, loop), *tape.indexers[at + 1 :])

@@ -2,7 +2,7 @@
 
 A tape has an axis for each of those loops, and then the value's own. Where the value has a loop's tile as an axis and
 the host bounds that loop, the two are one axis of positions, so `acc[m, n]` of a matmul is kept as an M x N matrix.
-If that makes too many axes for TMA, the outermost are merged.
+If a recurrence's states would have too many axes for TMA, the outermost are merged.
 """
 
 from __future__ import annotations
@@ -72,10 +72,13 @@ class Tapes:
         value: Value,
         nest: tuple[Range, ...],
         location: Location,
-        dtype: DType | None = None,
+        is_state: bool = False,
         innermost: tuple[Value, Indexer] | None = None,
     ) -> Tape:
-        """The nest is one that it `can_hold`. `innermost` is one more axis after the nest's, with its size."""
+        """The nest is one that it `can_hold`. `innermost` is one more axis after the nest's, with its size.
+
+        A state is a value that the nest's last loop carries.
+        """
         host, shape = self.draft.host, list(value.shape)
         pools = {each.index: self.pool(each) for each in nest if self.most_iterations(each) is None}
         shared = {pool.parent.index for pool in pools.values() if pool}
@@ -85,17 +88,20 @@ class Tapes:
             if each.axis not in by_axis and each.index not in shared:
                 axes.append(self._iterations(each, pools.get(each.index)))
         axes += [innermost] if innermost else []
-        while len(axes) + len(shape) > _MOST_AXES and len(axes) > 2:  # the last stays, as its index may be out of range
+        # The last of these axes is never merged, as its index may be out of range.
+        while is_state and len(axes) + len(shape) > _MOST_AXES and len(axes) > 2:
             axes[:2] = [self._merged(*axes[:2])]
         for axis in shape:
             over = by_axis.pop(axis, None)
             size = host.map("maximum", host.map("sub", over.stop, over.start), 0) if over else self.draft.step(axis)
             axes.append((size, lambda build, axis=axis, over=over: Span(_distance(build, over), axis)))  # type: ignore[misc]
-        sizes, dtype = [size for size, _ in axes], dtype or value.dtype
+        sizes, dtype = [size for size, _ in axes], _operand_dtype(self.facts, value) if is_state else value.dtype
         if shape:
             row = ALIGNMENT // dtype.itemsize
             sizes[-1] = host.map("mul", ceil_div(host, sizes[-1], row), row)
         tensor = self.draft.allocate(f"{value.name or 'value'}_tape", dtype, sizes, location)
+        if is_state:
+            self.draft.states.add(tensor.name)
         return Tape(tensor, tuple(indexer for _, indexer in axes))
 
     def _merged(self, outer: tuple[Value, Indexer], inner: tuple[Value, Indexer]) -> tuple[Value, Indexer]:
@@ -167,7 +173,7 @@ class Tapes:
         return Pool(parent, firsts, slots)
 
 
-def operand_dtype(facts: Facts, value: Value) -> DType:
+def _operand_dtype(facts: Facts, value: Value) -> DType:
     """The dtype in which to keep a recurrence's state: 16 bits, if the loop itself rounds it to them for its dots."""
     for op in walk(facts.grid.body) if len(value.shape) > 1 else ():
         if isinstance(op, Map) and op.function == "cast" and op.result.dtype in (F16, BF16):
