@@ -21,7 +21,7 @@ SLOW_DOT = 'this f32 dot runs without tensor cores; 16-bit operands or `precisio
 
 # Round figures for an H200, in cycles, for grids with no dots.
 _BYTES_PER_CYCLE, _MULTIPROCESSOR_BYTES_PER_CYCLE = 2800, 60
-_RESULTS_PER_CYCLE = 128
+_RESULTS_PER_CYCLE, _WARP = 128, 32
 _LOAD_LATENCY, _LAUNCH_LATENCY = 900, 3000
 _BOUNDING_SHARE = 0.6  # of the time, for which a unit must be busy to be called the limit
 _NOTABLE_SHARE = 0.03  # of a grid's loads and stores, below which a slow one costs little
@@ -174,12 +174,22 @@ def _losses(summary: Summary) -> Iterator[str]:
     cycles = (summary.prediction or _streaming(summary)).cycles
     if 2 * items < multiprocessors and cycles > 4 * _LAUNCH_LATENCY:
         yield f"line {line}: {multiprocessors - items} multiprocessors are idle; the grid needs more iterations"
+    widest = max((prod(size_of(axis, summary.tiles) for axis in step.shape) for step in _accesses(work)), default=_WARP)
+    if widest < _WARP and cycles > 4 * _LAUNCH_LATENCY:
+        moves = f"each load and store moves at most {_counted(widest, 'element')}"
+        yield f"line {line}: {moves}, so most threads are idle; index with tc.tiles, and leave their size open"
     if not summary.prediction and _waiting(summary) >= _BOUNDING_SHARE * cycles:
         for loop in work.loops:
             if not summary.loads_ahead and any(isinstance(op, Load) for op in loop.body):
                 yield f"line {loop.location.line}: each iteration waits for its own loads; too few blocks hide that"
     for loss in sorted(summary.losses, key=lambda loss: loss.line):
         yield f"line {loss.line}: {loss.text}"
+
+
+def _accesses(work: Workload) -> list[Step]:
+    """The loads and stores that take the time. Those of scalars count only in a grid that moves no tile."""
+    steps = [step for step in work.steps if isinstance(step.op, (Load, Store))]
+    return [step for step in steps if step.shape] or steps
 
 
 def _loaded_ranges(work: Workload) -> list[Range]:
@@ -191,7 +201,7 @@ def memory_bytes(work: Workload, tiles: Mapping[str, int]) -> float:
     """What a grid moves to and from memory, if the L2 serves every repeat."""
     counts = [work.count(each, tiles) for each in work.grid.ranges]
     moved: dict[tuple[Tensor, bool], float] = {}
-    for step in work.tile_steps:
+    for step in _accesses(work):
         if isinstance(op := step.op, (Load, Store)):
             varies = [isinstance(op, Store) or op.result in values for values in work.varies_with]
             key = (op.tensor, isinstance(op, Store))
@@ -208,6 +218,7 @@ def _streaming(summary: Summary) -> Prediction:
     items = work.items(tiles)
     busy_multiprocessors = min(items, work.variant.target.multiprocessors)
     results = sum(_handled(step, work, tiles) for step in work.tile_steps)
+    results += _WARP * sum(_handled(step, work, tiles) for step in _accesses(work) if not step.shape)
     moved = memory_bytes(work, tiles)
     busy = {MEMORY: moved / _BYTES_PER_CYCLE, ARITHMETIC: items * results / _RESULTS_PER_CYCLE / busy_multiprocessors}
     narrow = moved / (_MULTIPROCESSOR_BYTES_PER_CYCLE * busy_multiprocessors)
@@ -218,5 +229,7 @@ def _waiting(summary: Summary) -> float:
     """A block waits once for the loads of each iteration, unless they were issued ahead."""
     work = summary.work
     nests = {step.loops for step in work.tile_steps if isinstance(step.op, Load)}
+    if not nests:  # Loads of scalars are unrolled and cached, so only a block's first one is sure to be waited for.
+        return ceil(summary.waves) * _LOAD_LATENCY * any(isinstance(step.op, Load) for step in _accesses(work))
     iterations = sum(prod(work.count(each, summary.tiles) for each in loops) for loops in nests)
     return ceil(summary.waves) * (len(nests) if summary.loads_ahead else iterations) * _LOAD_LATENCY

@@ -36,6 +36,13 @@ def fading_maximum(a: tc.Tensor[M, K], b: tc.Tensor[K, N]):
             best = tc.maximum(best * 0.5, a[m, k] @ b[k, n])
         out[m, n] = best
     return out
+
+
+@tc.kernel
+@tc.example(M=8192, N=4096, dtype=tc.bf16)
+def by_element(x: tc.Tensor[M, N]):
+    for m, n in tc.grid(M, N):
+        x[m, n] *= 2
 """
 
 
@@ -72,6 +79,14 @@ def test_an_idle_gpu_and_a_dot_without_tensor_cores(backend, summary):
     text = summary("fading_maximum", backend)
     assert "line 21: 128 multiprocessors are idle" in text
     assert "line 24: this f32 dot runs without tensor cores" in text
+
+
+@BACKENDS
+def test_a_grid_of_scalars_is_blamed_unless_it_is_small(backend, summary):
+    text = summary("by_element", backend)
+    assert float(re.search(r"at least (\d+) µs", text)[1]) > 1000
+    assert "slow: line 32: each load and store moves at most 1 element" in text
+    assert "slow" not in summary("by_element", backend, "--set", "M=1")
 
 
 @BACKENDS
