@@ -71,6 +71,13 @@ def test_a_type_checker_rejects_only_the_wrong_calls(tmp_path):
         ("y = x[m].sum()", r"`tc.sum\(...\)`"),
         ("y = x[m].view(2, -1)", "x.reshape"),
         ("y = tc.associative_scan(x[m], 0, max)", "tc.scan"),
+        ("y = tc.softmax(x[m])", r"tc.exp\(x - tc.max"),
+        ("y = x[m].pow(2)", r"x \*\* 2"),
+        ("y = round(x[m])", "use `tc.round`"),
+        ("y = x.sum()", r"`tc.sum\(x\[...\]\)`"),
+        ("y = x.stride(0)", "works out the addresses"),
+        ("y = tc.max(x[m], 0).values", "`tc.argmax` positions"),
+        ("y = tc.dot(x[m], x[m], x[m])", r"acc \+= a @ b"),
         ("x.index_add_(0, m, 1)", "tc.atomic_add"),
     ],
 )

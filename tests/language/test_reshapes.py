@@ -81,6 +81,9 @@ def test_what_a_short_tile_lacks_stays_missing(device):
     ("line", "message"),
     [
         ("y = x[m, :].reshape(m, 5, -1)", r"cannot be reshaped to \[m, 5, -1\]"),
+        ("y = x[m, :].reshape(m, 5, 2)", r"the fixed lengths \[12\] hold 12 elements"),
+        ("y = x[m, :].reshape(2, m, 6)", "the schedule sizes `m`"),
+        ("y = x[0, :].reshape(m, 12)", "the schedule sizes `m`"),
         ("y = x[0, :].reshape(5, 2)", "hold 12 elements"),
         ("y = x[m, :].reshape(-1)", "the schedule sizes `m`"),
         ("y = x[m, :].reshape(-1, -1)", "only one length"),

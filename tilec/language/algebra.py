@@ -35,6 +35,8 @@ def transpose(cx: Context, tile: Tile) -> Tile:
 
 def dot(cx: Context, a: Any, b: Any, precision: Any = "f32") -> Tile:
     a, b = (need_tile(cx, each, "`@`", "multiply by a scalar with `*`") for each in (a, b))
+    if isinstance(precision, Tile):
+        raise cx.error("tc.dot takes no accumulator", "write `acc += a @ b`")
     if precision not in ("f32", "tf32"):
         raise cx.error(f"there is no precision {precision!r}", 'use "tf32", or leave it out for true f32')
     left, right = a.axes[-2:], b.axes[-2:]

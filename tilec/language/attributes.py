@@ -39,7 +39,7 @@ def lookup(cx: Context, name: str) -> Any:
     if name in PYTHON_BUILTINS:
         return Builtin(f"python.{name}")
     if hasattr(builtins, name):
-        hint = f"of Python's own functions it has {', '.join(PYTHON_BUILTINS)}"
+        hint = instead_of(name, f"of Python's own functions it has {', '.join(PYTHON_BUILTINS)}")
         raise cx.error(f"`{name}` is not part of the kernel language", hint)
     hint = "assign it before this line, or declare it with tc.dims if it is a dimension"
     if name in ("tc", "tilec"):
@@ -101,12 +101,16 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
 def _attribute_hint(owner: Any, name: str, known: list[str]) -> str:
     if owner is None:
         return "guard an optional argument with `if ... is not None:`"
+    if isinstance(owner, TensorRef) and name in PACKAGE:
+        return f"load a tile first: `tc.{name}({owner.tensor.name}[...])`"
     if isinstance(owner, TensorRef) and name in ("T", "to", "reshape", "permute"):
         return f"load a tile first: `{owner.tensor.name}[...].{name}`"
     if isinstance(owner, Tile) and name in PACKAGE:
         return f"call it as a function: `tc.{name}(...)`"
     if isinstance(owner, Tile) and name in tiling.ATTRIBUTES:
         return "only the variable of a loop over tc.tiles(...) has it"
+    if isinstance(owner, (Tile, tuple)) and name in ("values", "indices"):
+        return "write `values, positions = tc.topk(x, k)`; `tc.max` gives only values, and `tc.argmax` positions"
     if isinstance(owner, (Tile, TensorRef)) and name in INSTEAD:
         return INSTEAD[name]
     return suggestion(name, known, f"it has {', '.join(known)}" if known else "it has no attributes")

@@ -108,7 +108,7 @@ def reshape(cx: Context, tile: Tile, shape: list[Any]) -> Tile:
             None,
         )
         if counts is None:
-            raise _does_not_divide(cx, original, show_axes(wanted))
+            raise _does_not_divide(cx, original, shape, wanted)
         tile = _regrouped(cx, tile, done, counts[0], left[: counts[1]])
         left, done = left[counts[1] :], done + counts[1]
     found = iter(tile.axes)
@@ -125,26 +125,30 @@ def _hold_as_many(sources: Axes, targets: Axes) -> bool:
     return prod(lengths[0]) == prod(lengths[1]) > 0 or (len(sources) == 1 and sources == targets)
 
 
-def _does_not_divide(cx: Context, tile: Tile, shape: str) -> Exception:
-    lengths = [length_of(axis) for axis in tile.axes]
-    if None in lengths:
-        free = tile.axes[lengths.index(None)]
-        hint = f"the schedule sizes `{free}`, so keep it as an axis of its own, or {_FIX_THE_SIZE}"
+def _does_not_divide(cx: Context, tile: Tile, shape: list[Any], wanted: Axes) -> Exception:
+    shown = ", ".join("-1" if _is_open(size) else str(axis or 1) for size, axis in zip(shape, wanted))
+    written = [axis for size, axis in zip(shape, wanted) if not _is_open(size)]
+    lengths = [length for axis in tile.axes if (length := length_of(axis))]
+    free = [axis for axis in (*tile.axes, *wanted) if not length_of(axis)]
+    moved = [axis for axis in free if axis not in tile.axes or axis not in written]
+    if not moved and prod(lengths) != prod(length_of(axis) or 1 for axis in wanted):
+        hint = f"the fixed lengths {lengths} hold {prod(lengths)} elements, and so must the new ones"
     else:
-        hint = f"the lengths {lengths} hold {prod(each or 1 for each in lengths)} elements, and so must the new ones"
-    return cx.error(f"{describe(tile)} cannot be reshaped to {shape}", hint)
+        hint = f"the schedule sizes `{(moved or free)[0]}`, so keep it as an axis of its own, or {_FIX_THE_SIZE}"
+    return cx.error(f"{describe(tile)} cannot be reshaped to [{shown}]", hint)
+
+
+def _is_open(size: Any) -> bool:
+    return type(size) is int and size == -1
 
 
 def _wanted_axes(cx: Context, tile: Tile, shape: list[Any]) -> Axes:
-    def is_open(size: Any) -> bool:
-        return type(size) is int and size == -1
-
     def axis_of(size: Any) -> Axis | None:
         if size is None or (type(size) is int and size in (1, -1)):
             return None
         return size.axis if isinstance(size, LoopTile) else whole_axis(cx, size)
 
-    axes, gaps = tuple(map(axis_of, shape)), [dim for dim, size in enumerate(shape) if is_open(size)]
+    axes, gaps = tuple(map(axis_of, shape)), [dim for dim, size in enumerate(shape) if _is_open(size)]
     if len(gaps) > 1:
         raise cx.error("only one length of a reshape may be -1", "write the others out")
     if not gaps:
@@ -153,9 +157,7 @@ def _wanted_axes(cx: Context, tile: Tile, shape: list[Any]) -> Axes:
         return replaced(axes, gaps[0], unnamed[0])
     have, known = (prod(length_of(axis) or 1 for axis in each) for each in (tile.axes, axes))
     if have % known:
-        raise _does_not_divide(
-            cx, tile, f"[{', '.join('-1' if is_open(n) else str(a or 1) for n, a in zip(shape, axes))}]"
-        )
+        raise _does_not_divide(cx, tile, shape, axes)
     return replaced(axes, gaps[0], anonymous_axis(have // known))
 
 
