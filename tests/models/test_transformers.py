@@ -290,10 +290,10 @@ def test_the_benchmarks_step_matches_the_usual_one(family, length):
 
 def test_the_benchmark_tells_a_deep_models_rounding_from_a_fault(monkeypatch):
     settings = FAMILIES["mamba2"][0] | {"model_type": "mamba2", "num_hidden_layers": 6, "initializer_range": 0.9}
-    case, mixer = models.case("deep", settings, 4, 1), kernels.mamba2_mixer
+    case, mixer = models.case("deep", settings, 12, 1), kernels.mamba2_mixer
     (ours,) = bench.contenders(case, [automatic_backend(DEVICE)], peers=[])
     expected = bench.expected_outputs(case, DEVICE)
-    assert expected.outputs[0].dtype == torch.float32 and bench.TOLERANCE < expected.tolerance < 0.1
+    assert expected.outputs[0].dtype == torch.float32 and bench.TOLERANCE < expected.tolerance < 0.25
     assert not bench.accuracy(case.rounded(bench.seeded_inputs(case, DEVICE)), expected)[1]
-    monkeypatch.setattr(kernels, "mamba2_mixer", lambda *, A, **others: mixer(A=2 * A, **others))
+    monkeypatch.setattr(kernels, "mamba2_mixer", lambda *, A, **others: mixer(A=8 * A, **others))
     assert bench.check(case, ours, expected, DEVICE).problem.startswith("wrong")

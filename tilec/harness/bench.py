@@ -75,6 +75,7 @@ class Case:
 class Expected:
     outputs: tuple[torch.Tensor, ...]
     tolerance: float = TOLERANCE
+    worst_tolerance: float = WORST_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -192,11 +193,11 @@ def contenders(case: Case, backends: Sequence[str], peers: Sequence[str] | None 
 
 def expected_outputs(case: Case, device: torch.device) -> Expected:
     with computing_reference():
-        exact = Expected(as_tuple(case.expected(seeded_inputs(case, device))))
+        exact = as_tuple(case.expected(seeded_inputs(case, device)))
         if case.rounded is None:
-            return exact
-        rounding_error, _ = accuracy(case.rounded(seeded_inputs(case, device)), exact)
-    return replace(exact, tolerance=max(TOLERANCE, ROUNDING_MARGIN * rounding_error))
+            return Expected(exact)
+        error, worst = _errors(case.rounded(seeded_inputs(case, device)), exact)
+    return Expected(exact, max(TOLERANCE, ROUNDING_MARGIN * error), max(WORST_TOLERANCE, ROUNDING_MARGIN * worst))
 
 
 def check(case: Case, contender: Contender, expected: Expected, device: torch.device) -> Entry:
@@ -208,14 +209,19 @@ def check(case: Case, contender: Contender, expected: Expected, device: torch.de
 
 def accuracy(outputs: Any, expected: Expected) -> tuple[float, str]:
     """The greatest relative error by norm, and what is wrong with the outputs, if anything."""
+    error, worst = _errors(outputs, expected.outputs)
+    right = error <= expected.tolerance and worst <= expected.worst_tolerance
+    return error, "" if right else f"wrong: its relative error is {error:.2g} by norm and {worst:.2g} at worst"
+
+
+def _errors(outputs: Any, expected: Sequence[torch.Tensor]) -> tuple[float, float]:
     errors = []
-    for output, want in zip(as_tuple(outputs), expected.outputs, strict=True):
+    for output, want in zip(as_tuple(outputs), expected, strict=True):
         want = want.detach().float()
         difference = output.detach().reshape(want.shape).float() - want
         errors.append(torch.stack([difference.norm(p) / want.norm(p).clamp_min(1e-30) for p in (2, torch.inf)]))
     error, worst = torch.stack(errors).amax(0).tolist()
-    right = error <= expected.tolerance and worst <= WORST_TOLERANCE
-    return error, "" if right else f"wrong: its relative error is {error:.2g} by norm and {worst:.2g} at worst"
+    return error, worst
 
 
 def seeded_inputs(case: Case, device: torch.device) -> Inputs:
