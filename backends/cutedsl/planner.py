@@ -15,6 +15,7 @@ from tilec.backends.cutedsl.passes.assign_layouts import assign_layouts
 from tilec.backends.cutedsl.passes.async_copies import async_copies
 from tilec.backends.cutedsl.passes.barriers import barriers
 from tilec.backends.cutedsl.passes.complete_options import complete_options
+from tilec.backends.cutedsl.passes.constant_operands import constant_operands
 from tilec.backends.cutedsl.passes.copy_operands import copy_operands
 from tilec.backends.cutedsl.passes.delay_dots import delay_dots
 from tilec.backends.cutedsl.passes.dependent_launch import dependent_launch
@@ -42,6 +43,7 @@ from tilec.backends.cutedsl.passes.schedule import schedule
 from tilec.backends.cutedsl.passes.select_atoms import select_atoms
 from tilec.backends.cutedsl.passes.share_loads import share_loads
 from tilec.backends.cutedsl.passes.simplify import simplify
+from tilec.backends.cutedsl.passes.skip_rescales import skip_rescales
 from tilec.backends.cutedsl.passes.specialise_warps import specialise_warps
 from tilec.backends.cutedsl.passes.start_and_exit import start_and_exit
 from tilec.backends.cutedsl.passes.swap_operands import swap_operands
@@ -80,6 +82,7 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     feed_mma,
     epilogue,
     epilogue_subtiles,
+    constant_operands,
     # The order of work, and the waits
     order_dots,
     delay_dots,
@@ -100,6 +103,7 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     vectorise,
     peel,
     flatten_masks,
+    skip_rescales,
     fast_divide,
     unroll,
     prefetch,

@@ -77,6 +77,11 @@ def _tile_order(group: WarpGroup, op: p.TileOrder) -> None:
     group.values.update(zip(op.results, digits, strict=True))
 
 
+@executes(p.Rescale)
+def _rescale(group: WarpGroup, op: p.Rescale) -> None:
+    group.set(op.result, group.tensor(op.operand) * group.tensor(op.factor))
+
+
 @executes(p.Subtile)
 def _subtile(group: WarpGroup, op: p.Subtile) -> None:
     source, tile = group.get(op.operand), poisoned(op.result)

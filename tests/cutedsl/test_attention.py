@@ -120,3 +120,10 @@ def test_the_delayed_dot_compiles_without_spills_or_serialising():
     sass = disassemble(*scheduled(FILE, "attention", pinned="m=192 n=128 warps=12", D=64))
     assert "STACK:0" in sass and "gsb0, 0x1" in sass
     assert 4 * sass.count("WARPGROUP.DEPBAR") <= sass.count("HGMMA")
+
+
+def test_only_a_wide_accumulator_skips_its_rescaling():
+    wide = attention(D=256)
+    assert all(inside(loop, p.Rescale) for loop in loops_with_dots(wide))
+    assert not attention(D=128).ops(p.Rescale)
+    wide.check()

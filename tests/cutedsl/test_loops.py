@@ -132,3 +132,13 @@ def test_ptxas_does_not_serialise_the_dots(name, instruction):
     sass = disassemble(*scheduled(FILE, name, pinned="m=64 n=64 k=64 warps=4 blocks=1"))
     assert re.search(instruction, sass)
     assert 2 * sass.count("WARPGROUP.DEPBAR") <= sass.count("HGMMA")
+
+
+@pytest.mark.parametrize("columns", [16, 64])
+def test_a_constant_operand_is_made_once_in_shared_memory(columns):
+    plan = loop("chunk_sums", f"n={columns} warps=4 split=1")
+    [store] = plan.ops(p.StoreShared)
+    assert store in plan.plans[0].compute.body
+    assert all(store.view in (dot.a, dot.b) for dot in plan.ops(p.Mma))
+    plan.check()
+    assert plan.without("compute", p.ProxyFence).fault()

@@ -7,7 +7,7 @@ from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.layout import spread
 from tilec.backends.cutedsl.targets.sm90 import WGMMA
 from tilec.errors import ScheduleError
-from tilec.ir import For, Value
+from tilec.ir import For, Map, Value
 from tilec.ir.walk import walk
 from tilec.kernels.benchmarks.orders import reordered
 
@@ -180,6 +180,13 @@ def test_dots_run_in_one_order_however_they_are_written(order, tmp_path):
     plan = planned("mamba2", "t=64 chunk=64 warps=4 blocks=2", **SMALL_SCAN | {"file": str(file)})
     assert dots(plan) == ["CB", "C_state", "state", "out"]
     plan.check()
+
+
+def test_a_fence_comes_just_before_the_barrier_that_it_is_for():
+    plan = planned("mamba2", "t=64 chunk=64 warps=4 blocks=2", **SMALL_SCAN)
+    body = list(walk(plan.plans[-1].compute.body))
+    after = [following for op, following in zip(body, body[1:]) if isinstance(op, p.ProxyFence)]
+    assert after and not any(isinstance(op, (Map, p.MmaWait, p.StoreShared)) for op in after)
 
 
 @pytest.mark.parametrize("name", ["w4a16", "mxfp4"])

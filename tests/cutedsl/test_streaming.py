@@ -7,6 +7,7 @@ from tilec.backends.cutedsl import plan as p
 from tilec.ir import If
 
 PLAIN, STREAMING = "tests/cutedsl/plain.tile", "examples/streaming.tile"
+EVERYDAY = "kernels/benchmarks/everyday.tile"
 
 
 def interior_branches(plan):
@@ -43,4 +44,26 @@ def test_a_grid_that_cuts_no_axis_into_tiles_has_no_interior():
 def test_a_loop_asks_for_its_next_tiles(length):
     plan = planned("recurrence", "t=64 c=64 warps=4", file=STREAMING, B=2, T=length, C=72)
     assert {op.access.tensor.name for op in plan.ops(p.PrefetchGlobal)} == {"a", "x"}
+    plan.check()
+
+
+@pytest.mark.parametrize("length", [100, 32, 5])
+def test_an_unrolled_loop_asks_for_its_next_rows_at_once(length):
+    plan = planned("linear_scan", "c=32 warps=1", file=EVERYDAY, B=2, T=length, C=40)
+    asked = {(op.access.tensor.name, op.layout.extents) for op in plan.ops(p.PrefetchGlobal)}
+    assert asked == {("a", (32, 32)), ("x", (32, 32))}
+    plan.check()
+
+
+def test_only_a_block_that_computes_much_asks_for_a_later_blocks_tile():
+    plan = planned("conv1d_seqidx", "t=16 c=256 warps=4", file=EVERYDAY, T=70, C=520)
+    [branch] = interior_branches(plan)
+    assert [op.access.tensor.name for op in branch.then if isinstance(op, p.PrefetchGlobal)] == ["x"]
+    plan.check()
+    assert not planned("stencil", "m=16 n=256 warps=4", file=PLAIN, M=100, N=1024).ops(p.PrefetchGlobal)
+
+
+def test_a_reversed_loop_asks_for_its_next_tiles_too():
+    plan = planned("backwards_sums", "m=16 n=256 warps=4", file=PLAIN, M=100, N=520)
+    assert {op.access.tensor.name for op in plan.ops(p.PrefetchGlobal)} == {"x"}
     plan.check()

@@ -19,6 +19,7 @@ from tilec.ir.walk import blocks, defines, definitions, expand, ranges, sizes_al
 from tilec.variant import Variant
 
 UNKNOWN_LENGTH = 512  # assumed for a loop over tiles whose bounds are loaded
+UNEVEN_BAND = 4  # rows of a grid that run together if its tiles take unequal times, so that their longest start first
 
 
 def axes_of(grid: Grid) -> list[Axis]:

@@ -57,6 +57,14 @@ def lay_out_shared(plan: Plan) -> SharedLayout:
     return laid_out(stages)
 
 
+def mainloop_depth(plan: Plan) -> int:
+    """The stages that the main loop would get, or -1 if the plan does not fit."""
+    try:
+        return lay_out_shared(plan).mainloop_stages
+    except ScheduleError:
+        return -1
+
+
 def _largest(buffers: list[Buffer], stages: Mapping[Pipeline, int]) -> str:
     counts = {buffer: stages[buffer.pipeline] if buffer.pipeline else 1 for buffer in buffers}
     largest = sorted(buffers, key=lambda buffer: -buffer.bytes * counts[buffer])[:4]

@@ -5,7 +5,7 @@
 
 It tracks what has been read and written since the last barrier, round loops until nothing changes. A pipeline's
 stages are ordered by its own mbarriers. They need only a fence, before TMA may overwrite what threads have read,
-and before the tensor cores read what `cp.async` has written.
+and before the tensor cores read what `cp.async` has written. A fence sinks below the arithmetic after it.
 
 It also gives each copy of a role of several warps a named barrier.
 """
@@ -15,8 +15,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from tilec.backends.cutedsl.passes.schedule import SINKING
 from tilec.backends.cutedsl.plan import (
     AcrossWarps,
+    Advance,
     Buffer,
     ConsumerRelease,
     ConsumerWait,
@@ -25,6 +27,7 @@ from tilec.backends.cutedsl.plan import (
     LoadGlobal,
     LoadShared,
     Mma,
+    MmaWait,
     Pipeline,
     Plan,
     ProxyFence,
@@ -107,7 +110,7 @@ class _Synchroniser:
                     since = self.after(each, since)
                 continue
             ops.append(op)
-        return tuple(ops), since
+        return _with_late_fences(ops), since
 
     def loop(self, loop: For, since: _Since) -> tuple[Op, _Since]:
         while True:
@@ -141,3 +144,19 @@ class _Synchroniser:
             buffer.pipeline for buffer in read if buffer.pipeline and buffer.pipeline.producer == "tma"
         )
         return since | _Since(frozenset(self.touches(op)), pipelines)
+
+
+def _with_late_fences(ops: list[Op]) -> Block:
+    """A fence waits for the stores before it, so it goes as near as it can to the barrier that it is for."""
+    ordered: list[Op] = []
+    fence: Op | None = None
+    for op in ops:
+        if isinstance(op, ProxyFence):
+            fence = op
+            continue
+        may_cross = isinstance(op, (*SINKING, MmaWait, StoreShared, Advance))
+        is_unrelated = isinstance(op, ConsumerRelease) and op.pipeline.producer == "warps"
+        if fence and not (may_cross or is_unrelated):
+            ordered, fence = [*ordered, fence], None
+        ordered.append(op)
+    return (*ordered, fence) if fence else tuple(ordered)

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import gcd, lcm, prod
 
-from tilec.backends.cutedsl.passes.allocate_shared import lay_out_shared
+from tilec.backends.cutedsl.passes.allocate_shared import mainloop_depth
 from tilec.backends.cutedsl.plan import (
     Access,
     Buffer,
@@ -44,7 +44,6 @@ from tilec.backends.cutedsl.plan.pipelines import counter
 from tilec.backends.cutedsl.plan.rewriting import shared_pipelines_in
 from tilec.backends.cutedsl.plan.tma import origin_of, tensor_map
 from tilec.backends.summary import Loss
-from tilec.errors import ScheduleError
 from tilec.ir import BOOL, I32, Block, For, If, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import expand, walk
@@ -100,10 +99,7 @@ def _obstacle(op: StoreGlobal, plan: Plan) -> str | None:
 
 
 def _mainloop_depth(plan: Plan) -> int:
-    try:
-        return min(lay_out_shared(plan).mainloop_stages, DEEP_ENOUGH)
-    except ScheduleError:
-        return -1
+    return min(mainloop_depth(plan), DEEP_ENOUGH)
 
 
 def _come_last(stores: set[StoreGlobal], plan: Plan) -> bool:

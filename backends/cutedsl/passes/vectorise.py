@@ -12,7 +12,7 @@ from dataclasses import replace
 from math import gcd
 
 from tilec.backends.cutedsl.plan import LoadGlobal, Plan, Slice, StoreGlobal, layout_of
-from tilec.backends.cutedsl.plan.shifts import displacement
+from tilec.backends.cutedsl.plan.shifts import as_sum
 from tilec.ir import I32, Block, Const, If, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
@@ -44,8 +44,9 @@ def _vectorised(body: Block, plan: Plan) -> Block:
         index = op.access.indices[op.access.tiled[dim]]
         assert isinstance(index, Slice)
         run = layout_of(op.result if isinstance(op, LoadGlobal) else op.value).run(dim)
-        origin, shift = displacement(index.offset, defined, plan.bounds)
-        offset, shift = (origin, shift) if plan.bounds.multiple(origin) % run == 0 else (index.offset, 0)
+        terms, shift = as_sum(index.offset, defined, plan.bounds, run)
+        is_known = all(plan.bounds.multiple(term) % run == 0 for term, _ in terms)
+        offset, shift = (None, shift) if is_known else (index.offset, 0)
         limits = [limit for limit in (offset, index.low, index.high) if limit]
         known = {each: int(constants[each]) if each in constants else plan.bounds.constant(each) for each in limits}
         vector = gcd(run, ALIGNMENT // tensor.dtype.itemsize, shift, *(number or 0 for number in known.values()))

@@ -260,6 +260,15 @@ class MaskTail(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Rescale(Op):
+    """`operand * factor`, in f32. A warp whose factors are all exactly 1 branches round the multiplications."""
+
+    result: Value
+    operand: Value
+    factor: Value
+
+
+@dataclass(frozen=True, eq=False)
 class Subtile(Op):
     """`result[i] = operand[i + first]` along `dim`, where each thread already holds those elements.
 

@@ -2,47 +2,70 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilec.analysis.bounds import Bounds
 from tilec.backends.cutedsl.plan.memory import Slice
 from tilec.backends.cutedsl.plan.operations import LoadGlobal
 from tilec.ir import Const, Map, Op, Value
 
+MOST_TERMS = 64  # that are looked at, as a sum may share its parts many times over
+
 
 @dataclass(frozen=True)
 class Stencil:
-    """Loads whose offsets along the tile's axis `dim` are one value plus their shifts, and otherwise the same."""
+    """Loads whose indices on the tensor's axis `position` are one value plus their shifts, and otherwise the same."""
 
-    dim: int
+    position: int
     shifts: dict[LoadGlobal, int]
 
-
-def displacement(value: Value, defined: Mapping[Value, Op], bounds: Bounds) -> tuple[Value, int]:
-    """An integer as another one and a constant that is added to it."""
-    op = defined.get(value)
-    if not isinstance(op, Map) or op.function not in ("add", "sub"):
-        return value, 0
-    for term, rest in (op.operands[::-1], op.operands)[: 2 if op.function == "add" else 1]:
-        maker = defined.get(term)
-        constant = int(maker.value) if isinstance(maker, Const) else bounds.constant(term)
-        if constant:
-            origin, shift = displacement(rest, defined, bounds)
-            return origin, shift + (constant if op.function == "add" else -constant)
-    return value, 0
+    @property
+    def dim(self) -> int:
+        """The tile's axis at that position, unless the indices are scalars."""
+        return next(iter(self.shifts)).access.tiled.index(self.position)
 
 
-def stencils(ops: Iterable[Op], defined: Mapping[Value, Op], bounds: Bounds) -> list[Stencil]:
+class Sum(NamedTuple):
+    """An integer as other ones, each with its factor, and a constant."""
+
+    terms: frozenset[tuple[Value, int]]
+    constant: int
+
+
+def as_sum(value: Value, defined: Mapping[Value, Op], bounds: Bounds, grain: int = 0) -> Sum:
+    """A term that is known to be a multiple of a `grain` is not taken apart, as less may be known of its parts."""
+    factors: Counter[Value] = Counter()
+    pending, total = [(value, 1)], 0
+    for _ in range(MOST_TERMS):
+        if not pending:
+            break
+        term, sign = pending.pop()
+        op = defined.get(term)
+        if (constant := int(op.value) if isinstance(op, Const) else bounds.constant(term)) is not None:
+            total += sign * constant
+        elif isinstance(op, Map) and op.function in ("add", "sub") and (not grain or bounds.multiple(term) % grain):
+            pending += [(op.operands[0], sign), (op.operands[1], sign if op.function == "add" else -sign)]
+        else:
+            factors[term] += sign
+    for term, sign in pending:
+        factors[term] += sign
+    return Sum(frozenset(factors.items()), total)
+
+
+def stencils(ops: Iterable[Op], defined: Mapping[Value, Op], bounds: Bounds, scalars: bool = False) -> list[Stencil]:
+    """Those along a tile's axes, or with `scalars` those of loads that each take one index of the axis."""
     found: dict[object, Stencil] = {}
     for op in ops:
         if not isinstance(op, LoadGlobal):
             continue
         access = op.access
-        places = [each.offset if isinstance(each, Slice) else each for each in access.indices]
-        for dim, position in enumerate(access.tiled):
-            if isinstance(index := access.indices[position], Slice):
-                origin, shift = displacement(index.offset, defined, bounds)
-                key = (access.tensor, access.shape, dim, origin, *places[:position], *places[position + 1 :])
-                found.setdefault(key, Stencil(dim, {})).shifts[op] = shift
+        starts = [each.offset if isinstance(each, Slice) else each for each in access.indices]
+        places = [as_sum(each, defined, bounds) if isinstance(each, Value) else each for each in starts]
+        for position, (place, dim) in enumerate(zip(places, access.dims, strict=True)):
+            if isinstance(place, Sum) and (dim is None) == scalars:
+                key = (access.tensor, access.shape, position, place.terms, *places[:position], *places[position + 1 :])
+                found.setdefault(key, Stencil(position, {})).shifts[op] = place.constant
     return [each for each in found.values() if len(set(each.shifts.values())) > 1]

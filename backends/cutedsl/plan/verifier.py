@@ -161,6 +161,8 @@ def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:
             yield from ((operand, of(op.result)) for operand in op.operands)
         case p.MaskTail() | Scan():
             yield op.operand, of(op.result)
+        case p.Rescale():
+            yield from ((operand, of(op.result)) for operand in (op.operand, op.factor))
         case p.Subtile():
             yield op.operand, of(op.result).resized(op.dim, of(op.operand).extents[op.dim])
         case p.ThreadSum():

@@ -31,6 +31,7 @@ from tilec.variant import ALIGNMENT, WORD
 LANES = 128
 LONG_STREAM = 12 * 2**20  # bytes, over which neighbouring blocks drift so far apart that they miss the L2
 SPILL_FACTOR = 3
+MULTICAST_GAIN = 0.15  # of a chain's time on a full GPU, if all of its loads were spared. The L2 then answers sooner.
 LIVE_OPERANDS = 4  # a longer chain of computed operands reuses their memory
 STAGING_BYTES = 8192
 SPARE_REGISTERS = 24
@@ -303,6 +304,8 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
         total *= 1 + rates.drift * from_l2 / tensor
     if stages * blocks == 2 and work.sums_products and one.iterations > 2 * split:
         total *= 1 + rates.two_stages
+    if not (work.sums_products or work.delays_a_dot) and items >= 2 * multiprocessors and shares.blocks == 1:
+        total *= 1 - MULTICAST_GAIN * shares.saved / one.loaded
     if groups > 1 and work.sums_products and inner > dots:
         total *= 1 + rates.in_step
     if split > 1 and work.split_loop and work.split_loop.carried:

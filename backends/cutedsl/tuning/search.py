@@ -11,7 +11,7 @@ from functools import lru_cache
 from math import inf, prod
 
 from tilec.analysis.bounds import Bounds
-from tilec.analysis.grid import free_tiling, size_of
+from tilec.analysis.grid import UNEVEN_BAND, free_tiling, size_of
 from tilec.backends.cutedsl.plan.pipelines import MOST_STAGES
 from tilec.backends.cutedsl.plan.registers import launch_registers, register_pressure, registers_for
 from tilec.backends.cutedsl.plan.structure import shared_budget
@@ -43,7 +43,6 @@ RAGGED_WAVES, FEWEST_RAGGED_PARTS, MOST_RAGGED_PARTS = 18, 3, 8
 SMALL_SIZE = 512  # sizes below this are rounded up, so that a changing batch has few schedules:
 SMALL_STEP = 64  # to a power of two as far as this, and then to its multiples
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
-UNEVEN_BAND = 4  # so that the longest tiles of several rows of the grid start first
 PAIRED_WAVES, PAIRED_ITERATIONS = 6, 24
 TRIES = 6
 WARPGROUP_ROWS = 64
@@ -299,8 +298,10 @@ def _ranked(
     shapes = [GridSchedule(warps=warps, blocks=blocks, pingpong=pingpong) for warps, blocks, pingpong in WARP_LAYOUTS]
     shapes = list(dict.fromkeys(_pin(shape, pinned) for shape in shapes if work.accumulates_only or not shape.pingpong))
     timed = sorted((each for free in menu for each in _timed(work, tiles, free, shapes)), key=_by_cycles)
-    # What decides between the best products is how evenly they fill the GPU. Threads copy odd sizes unevenly.
-    if timed and work.sums_products and not work.ragged_range and not _footprint(work, tiles, timed[0]).copies:
+    # What decides between the best products is how evenly they fill the GPU. Threads copy odd sizes unevenly, and
+    # unpack a tile's padding too.
+    is_plain = work.sums_products and not work.ragged_range and not work.unpacks
+    if timed and is_plain and not _footprint(work, tiles, timed[0]).copies:
         for seed, name in itertools.product(_varied(timed)[:REFINED], _own_tilings(work, tiles)):
             shape = _pin(replace(seed.options, persistent=None, group=None), pinned)
             for size in _nearby(work, name, seed.tiles[name], largest):

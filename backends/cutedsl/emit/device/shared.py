@@ -257,10 +257,14 @@ def element_of(buffer: Shared, number: Scalar) -> list[Scalar]:
 
 
 def clear_shared(buffer: Shared, dim: int, count: Scalar, warp_group: WarpGroup) -> None:
-    with loop(warp_group.thread, math.prod(buffer.extents), warp_group.threads) as number:
+    """Whole rows go 16 bytes at a time, and the ends of rows element by element."""
+    rows, columns = buffer.extents
+    vector = 1 if buffer.dims[dim] else math.gcd(columns, 16 // itemsize(buffer.dtype))
+    first = 0 if buffer.dims[dim] else extreme("max", count, 0) * columns
+    with loop(first + warp_group.thread * vector, rows * columns, warp_group.threads * vector) as number:
         index = element_of(buffer, number)
         address = buffer.address + offset_in(buffer, index)
-        store_vector("shared", address, buffer.dtype, [convert(0, buffer.dtype)], index[dim] >= count)
+        store_vector("shared", address, buffer.dtype, [convert(0, buffer.dtype)] * vector, index[dim] >= count)
 
 
 def copy_to_global(

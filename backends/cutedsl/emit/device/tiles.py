@@ -219,6 +219,17 @@ def mask_short(x: Tile, dim: int, count: Scalar, fill: Scalar, layout: Layout, t
     return where(arrange(real, (dim,), layout), x, filler)  # type: ignore[no-any-return]
 
 
+def scale_unless_one(x: Tile, factor: Tile, layout: Layout) -> Tile:
+    """`x * factor`. A warp branches past the multiplications if they would change nothing."""
+    changes = Boolean(False)
+    for register in {id(each): each for each in factor.registers.flat}.values():
+        changes = changes | differs(register, 1.0)
+    result = Variable(Float32, layout, x)
+    with when(cute.arch.vote_any_sync(changes)):
+        assign(result, x * factor)
+    return value(result)  # type: ignore[no-any-return]
+
+
 def log_one_plus(x: Scalar) -> Scalar:
     """log(1 + x) as 2 atanh(s) near zero, where the hardware logarithm has only absolute accuracy."""
     s = x * instruction("rcp.approx.ftz.f32", x + 2.0)

@@ -83,6 +83,11 @@ def mask_tail(op: p.MaskTail, printer: Printer) -> str:
 
 
 @spell.register
+def rescale(op: p.Rescale, printer: Printer) -> str:
+    return call("scale_unless_one", printer.text(op.operand), printer.text(op.factor), printer.layout(op.result))
+
+
+@spell.register
 def reduce(op: Reduce, printer: Printer) -> str:
     operand, layout = printer.text(op.operand), printer.layout(op.operand)
     return call("reduce", repr(op.kind), operand, op.dim, layout, "warp_group", scratch=_scratch(op, printer))
