@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tilec.analysis.grid import GridAnalysis, Workload, free_tiling, lengths_at, size_of
+from tilec.analysis.grid import UNEVEN_BAND, GridAnalysis, Workload, free_tiling, lengths_at, size_of
 from tilec.backends.plain import BYTES_IN_FLIGHT, LIVE_TILES, LONG_LOOP, VARIATIONS, plain_schedule
 from tilec.backends.spills import Alternative
 from tilec.backends.summary import Prediction
@@ -252,9 +252,13 @@ class _GridChooser:
         return [parts for parts in _PARTS if parts == 1 or (has_few_blocks and 4 * parts <= iterations)]
 
     def group(self) -> int:
-        """Bands help where the last two axes are both tiled, so that neighbours along each share their loads."""
+        """Bands help where the last two axes are both tiled, so that neighbours along each share their loads.
+
+        If the tiles take unequal times, as under a causal mask, they also let the longest of several rows start first.
+        """
         last = self.survey.grid.ranges[-2:]
-        return _GROUP if len(last) == 2 and all(each.axis in self.survey.dot_axes for each in last) else 1
+        is_tiled = all(each.axis in self.survey.dot_axes for each in last)
+        return 1 if len(last) < 2 else _GROUP if is_tiled else 1 if self.workload.is_even else UNEVEN_BAND
 
     def streaming(self, given: Mapping[str, int], pinned: GridSchedule, scale: float = 1) -> _Choice:
         sizes, options = plain_schedule(self.workload, given, scale=scale)

@@ -17,7 +17,7 @@ from tilec.ir import F32, Dot, For, Load
 from tilec.ir.walk import walk
 from tilec.passes import lower
 from tilec.schedule import Schedule
-from tilec.variant import Variant
+from tilec.variant import WORD, Variant
 
 
 def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) -> list[Summary]:
@@ -56,12 +56,15 @@ def _losses(plan: Plan, work: Workload, tiles: Mapping[str, int]) -> Iterator[Lo
         elif isinstance(op, Await):
             yield Loss(line, "the dot is waited for at once, or Triton could overwrite an operand that it still reads")
         elif isinstance(op, Load) and op.result in plan.survey.loaded_operands and step.loops:
-            if reason := _why_not_pipelined(plan, step):
+            if reason := _why_not_pipelined(plan, step, work.variant):
                 yield Loss(line, f"`{op.tensor.name}` is loaded without a pipeline: {reason}")
 
 
-def _why_not_pipelined(plan: Plan, step: Step) -> str | None:
+def _why_not_pipelined(plan: Plan, step: Step, variant: Variant) -> str | None:
+    assert isinstance(step.op, Load)
     if plan.survey.is_pipelined(step):
+        if max(variant.storage_of(step.op.tensor).alignment, step.op.tensor.dtype.itemsize) < WORD:
+            return f"its rows are not known to start at multiples of {WORD} bytes"
         return None if plan.stages > 1 else "the schedule has one stage"
     loop = next(each for each in plan.survey.loops if each.range is step.loops[-1])
     if step.op not in loop.body:

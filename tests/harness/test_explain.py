@@ -74,6 +74,11 @@ def test_a_gather_along_rows_is_blamed(backend, summary):
     assert "launch 1 (line 12): not launched at these sizes" in text
 
 
+def test_rows_that_triton_cannot_pipeline_are_blamed(summary):
+    text = summary("matmul", "triton", "--set", "K=4097", file=ROOT / "kernels/matmul.tile")
+    assert "`a` is loaded without a pipeline: its rows are not known to start at multiples of 4 bytes" in text
+
+
 @BACKENDS
 def test_an_idle_gpu_and_a_dot_without_tensor_cores(backend, summary):
     text = summary("fading_maximum", backend)

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from tilec.backends import triton
 from tilec.backends.triton.schedule import predictions
 from tilec.harness.problems import example_call
 from tilec.kernels.benchmarks.sources import HERE
 from tilec.language import load_file
 from tilec.runtime.devices import target_named
 from tilec.runtime.launchers import read_schedule
+from tilec.schedule import Schedule
 from tilec.variant import describe
 
 TIMINGS = json.loads((Path(__file__).parent / "timings.json").read_text())["microseconds"]
@@ -25,3 +27,9 @@ def test_the_schedule_that_it_ranks_first_was_within_a_tenth_of_the_fastest(case
     variant, timed = describe(call.program, call.arguments, target_named("sm_90a")), TIMINGS[case]
     first = min(timed, key=lambda text: predictions(variant, call.sizes, read_schedule(call.program, text))[0].cycles)
     assert timed[first] <= 1.1 * min(timed.values())
+
+
+def test_causal_tiles_of_several_heads_run_together():
+    call, _ = example_call(KERNELS["attention"], KERNELS["attention"].examples[0], {})
+    variant = describe(call.program, call.arguments, target_named("sm_90a"))
+    assert triton.choose_schedule(variant, call.sizes, Schedule()).grid(0).group == 4
