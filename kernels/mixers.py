@@ -20,9 +20,10 @@ _real_tokens = tc.load(Path(__file__).with_name("segments.tile")).real_tokens
 
 _GATES = {"silu": tc.silu, "swish": tc.silu, "sigmoid": tc.sigmoid}
 _WIDEST_CHANNEL_TILE = 1024
-_SHORT_BLOCK, _LONGEST_BLOCK = 32768, 131072  # elements of state that one block of a decode step goes through
+_PIECE = 8192  # elements of state in a tile of a decode step
+_LONGEST_BLOCK = 32768  # elements of state that one block takes, which fill half of a multiprocessor's registers
 _MANY_BLOCKS = 48  # that draw much of the memory's bandwidth
-_FUSED_PIECE, _SPLIT_PIECE = 8192, 4096  # elements of state in a tile, when a step takes one launch and two
+_LARGE_STEP = 2**25  # elements of state. A smaller step in two launches gains from tiles of half the size.
 
 
 class _Sequences(NamedTuple):
@@ -75,7 +76,7 @@ def mamba2_mixer(
         fuses = norm_groups == groups and _decodes_in_one_launch(tokens * groups, norm_width * state_size)
         return _steps.mamba2_step(
             xBC, dt, z, conv_weight, A, D, dt_bias, conv_states, states, (heads_per_group, width, state_size, taps),
-            norm_width, _rows_at_once(width, state_size, fuses), fuses, conv_bias, norm_weight, slots,
+            norm_width, _rows_at_once(tokens * heads, width, state_size, fuses), fuses, conv_bias, norm_weight, slots,
             has_initial_state, token_mask, bool(norm_before_gate), eps, *dt_limit,
         )  # fmt: skip
 
@@ -152,8 +153,8 @@ def delta_mixer(
         gates = (None, None, a, dt_bias) if is_kda else (a, dt_bias, None, None)
         return _steps.delta_step(
             qkv, b, z, conv_weight, A_log, norm_weight, conv_states, states, (heads_per_key, width, key_width, taps),
-            _rows_at_once(width, key_width, fuses), fuses, *gates, conv_bias, slots, has_initial_state, _GATES[gate],
-            most_beta, lower_bound, eps,
+            _rows_at_once(tokens * heads, width, key_width, fuses), fuses, *gates, conv_bias, slots, has_initial_state,
+            _GATES[gate], most_beta, lower_bound, eps,
         )  # fmt: skip
 
     _check_floats(
@@ -192,11 +193,11 @@ def _convolve(
 
 def _decodes_in_one_launch(blocks: int, elements: int) -> bool:
     """Whether to give each of these blocks that many elements of state. A few long ones would outlast two launches."""
-    return elements <= _SHORT_BLOCK or (elements <= _LONGEST_BLOCK and blocks >= _MANY_BLOCKS)
+    return elements <= _PIECE or (elements <= _LONGEST_BLOCK and blocks >= _MANY_BLOCKS)
 
 
-def _rows_at_once(rows: int, columns: int, fused: bool) -> int:
-    most = max((_FUSED_PIECE if fused else _SPLIT_PIECE) // columns, 1)
+def _rows_at_once(states: int, rows: int, columns: int, fused: bool) -> int:
+    most = max((_PIECE if fused or states * rows * columns >= _LARGE_STEP else _PIECE // 2) // columns, 1)
     return max(part for part in range(1, most + 1) if rows % part == 0)
 
 

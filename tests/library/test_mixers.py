@@ -56,7 +56,7 @@ def check(arguments):
 @pytest.mark.parametrize(("kind", "launches"), [("mamba2", 1), ("mamba2", 2), ("delta", 1), ("delta", 2), ("kda", 1)])
 def test_a_decode_step(device, kind, launches, monkeypatch):
     monkeypatch.setattr(mixers, "_decodes_in_one_launch", lambda *_: launches == 1)
-    monkeypatch.setattr(mixers, "_FUSED_PIECE" if launches == 1 else "_SPLIT_PIECE", 256)
+    monkeypatch.setattr(mixers, "_PIECE", 256 * launches)
     arguments = layer(kind, device, 3, slots=[3, -1, 0], has_initial_state=[True, True, False])
     arguments["z"][1] = arguments["states"][0] = arguments["conv_states"][0] = math.nan
     assert not check(arguments)[1].any()

@@ -52,6 +52,12 @@ def test_alike_keys_and_strong_decay(device):
     check_prefill(arguments | {"g": arguments["g"] * 2000})
 
 
+def test_a_gate_of_exactly_zero_forgets_the_state(device):
+    arguments = prefill_arguments(device, length=128)
+    arguments["g"][:, [0, 40, 41, 127]] = -torch.inf
+    assert all(each.isfinite().all() for each in check_prefill(arguments))
+
+
 @pytest.mark.parametrize("v_first", [False, True])
 def test_decode_continues_from_the_final_state(device, v_first):
     whole = decode_arguments(device, batch=1, steps=70, heads=1, value_heads=2, slots=1)
