@@ -12,7 +12,7 @@ from tilec.autodiff import derive, overlay
 from tilec.backends import simulator
 from tilec.backends.host import Host
 from tilec.backends.naming import Writer
-from tilec.harness.gradients import backward_problem, derive_all
+from tilec.harness.gradients import backward_problem, derive_all, memory_report
 from tilec.harness.judge import judge
 from tilec.ir import Empty
 from tilec.passes import canonical
@@ -84,6 +84,11 @@ def test_a_backend_writes_gradients_over_states(device, flip):
         schedule = backend.choose_schedule(variant, backward.sizes, Schedule())
         verdict = judge(backward, backend.load(variant, schedule), schedule.tiles, device)
     assert verdict.compared and not verdict.fault, verdict
+
+
+def test_a_tape_that_is_written_over_another_is_reported_once():
+    report = memory_report(backward_problem(problem_of("linear_attention")), {})
+    assert "  state_tape:" in report and "  dstate_tape:" not in report
 
 
 def test_the_simulator_notices_a_state_that_is_overwritten_too_soon(monkeypatch):

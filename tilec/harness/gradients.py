@@ -110,7 +110,9 @@ def memory_report(problem: BackwardProblem, tiles: Mapping[str, int]) -> str:
         ],
         "saved by the forward pass": [t for t in tensors if t.name in derivation.saved and t.name not in results],
         "workspaces of the backward": [
-            op.tensor for op in program.body if isinstance(op, Empty) and op.tensor not in program.returned
+            op.tensor
+            for op in program.body
+            if isinstance(op, Empty) and op.tensor not in program.returned and not op.reuses
         ],
     }
     lines = [f"gradients of {', '.join(derivation.wanted)}"]
