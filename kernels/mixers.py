@@ -23,7 +23,7 @@ _WIDEST_CHANNEL_TILE = 1024
 _PIECE = 8192  # elements of state in a tile of a decode step
 _LONGEST_BLOCK = 32768  # elements of state that one block takes, which fill half of a multiprocessor's registers
 _MANY_BLOCKS = 48  # that draw much of the memory's bandwidth
-_LARGE_STEP = 2**25  # elements of state. A smaller step in two launches gains from tiles of half the size.
+_LARGE_STEP = 2**25  # elements of state, whose traffic dwarfs a second launch. Smaller steps gain from smaller tiles.
 
 
 class _Sequences(NamedTuple):
@@ -192,8 +192,12 @@ def _convolve(
 
 
 def _decodes_in_one_launch(blocks: int, elements: int) -> bool:
-    """Whether to give each of these blocks that many elements of state. A few long ones would outlast two launches."""
-    return elements <= _PIECE or (elements <= _LONGEST_BLOCK and blocks >= _MANY_BLOCKS)
+    """Whether to give each of these blocks that many elements of state.
+
+    A few long blocks would outlast two launches, and in a large step short ones keep the memory busier.
+    """
+    is_middling = blocks >= _MANY_BLOCKS and blocks * elements < _LARGE_STEP
+    return elements <= _PIECE or (elements <= _LONGEST_BLOCK and is_middling)
 
 
 def _rows_at_once(states: int, rows: int, columns: int, fused: bool) -> int:
