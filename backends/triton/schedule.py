@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from tilec.analysis.grid import UNEVEN_BAND, GridAnalysis, Workload, free_tiling, lengths_at, size_of
-from tilec.backends.plain import BYTES_IN_FLIGHT, LIVE_TILES, LONG_LOOP, VARIATIONS, plain_schedule
+from tilec.backends.plain import BLOCKS_EACH, BYTES_IN_FLIGHT, LIVE_TILES, LONG_LOOP, VARIATIONS, plain_schedule
 from tilec.backends.spills import Alternative
 from tilec.backends.summary import Prediction
 from tilec.backends.triton.cost_model import Tiled
@@ -31,6 +31,7 @@ _DOT_TILES, _OTHER_TILES = (16, 32, 64, 128, 256), (1, 8, 64)
 _SEARCHED_TILINGS = 4  # in one grid; any more take a middling size
 _PARTS = (1, 2, 3, 4, 6, 8, 16, 32)
 _MOST_WARPS = 16
+_FOUR_WARPS_HOLD = 8192  # elements of loaded matrices, with no spills
 _MOST_STREAMING_STAGES = 32
 _GROUP = 8
 _CANDIDATES = 24
@@ -262,7 +263,8 @@ class _GridChooser:
 
     def streaming(self, given: Mapping[str, int], pinned: GridSchedule, scale: float = 1) -> _Choice:
         sizes, options = plain_schedule(self.workload, given, scale=scale)
-        warps = min(max((options.warps or 4) * 32 // lanes_of(self.target), 1), _MOST_WARPS)
+        wanted = min(options.warps or 4, 4 if self.has_many_short_blocks({**given, **sizes}) else 32)
+        warps = min(max(wanted * 32 // lanes_of(self.target), 1), _MOST_WARPS)
         stages = 1
         if loads := self.serial_loads():
             sizes = self.in_words(loads, given, sizes, pinned.warps or warps)
@@ -270,6 +272,13 @@ class _GridChooser:
         chosen = {"warps": warps, "stages": stages, "group": 1, "split": options.split or 1}
         unpinned: dict[str, Any] = {key: n for key, n in chosen.items() if getattr(pinned, key) is None}
         return _Choice({**given, **sizes}, replace(pinned, **unpinned))
+
+    def has_many_short_blocks(self, tiles: Mapping[str, int]) -> bool:
+        """Such blocks gain from fewer threads. Each thread has its own scalars, so more blocks then fit at once."""
+        work, size = self.workload, self.tiled(tiles).size
+        loads = [step.op for step in work.tile_steps if isinstance(step.op, Load) and len(step.shape) > 1]
+        fits = 0 < sum(elements(op.result, size) for op in loads) <= _FOUR_WARPS_HOLD
+        return fits and not work.loops and work.items(tiles) >= BLOCKS_EACH * self.target.multiprocessors
 
     def serial_loads(self) -> list[Load]:
         """The tiles that a long loop over integers loads. Its tiles cannot grow to put more bytes in flight."""
