@@ -9,7 +9,7 @@ import pytest
 from tests.cutedsl.compiled import disassemble, scheduled
 from tests.simulator.plans import ROOT, kernels_of
 from tilec.backends import cutedsl
-from tilec.schedule import format_schedule
+from tilec.schedule import format_schedule, parse_schedule
 
 SHIPPED = [path for path in sorted(ROOT.glob("*/schedules/*.json")) if "cutedsl" in path.read_text()]
 PLAIN = "tests/cutedsl/plain.tile"
@@ -69,4 +69,6 @@ def test_every_shipped_schedule_can_be_planned(path):
     file = f"{path.parts[-3]}/{path.name.split('.')[0]}.tile"
     assert content["kernel"] in kernels_of(file)
     for text in set(content["schedules"]["cutedsl"].values()):
-        assert set(text.split()) <= set(format_schedule(scheduled(file, content["kernel"], pinned=text)[1]).split())
+        chosen = scheduled(file, content["kernel"], pinned=text)[1]
+        stored = format_schedule(parse_schedule(text, len(chosen.grids)))  # which has no `0.` if there is one grid
+        assert set(stored.split()) <= set(format_schedule(chosen).split())
