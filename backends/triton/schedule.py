@@ -258,12 +258,17 @@ class _GridChooser:
         If the tiles take unequal times, as under a causal mask, they also let the longest of several rows start first.
         """
         last = self.survey.grid.ranges[-2:]
-        is_tiled = all(each.axis in self.survey.dot_axes for each in last)
-        return 1 if len(last) < 2 else _GROUP if is_tiled else 1 if self.workload.is_even else UNEVEN_BAND
+        if len(last) < 2:
+            return 1
+        if all(each.axis in self.survey.dot_axes for each in last):
+            return _GROUP
+        return 1 if self.workload.is_even else UNEVEN_BAND
 
     def streaming(self, given: Mapping[str, int], pinned: GridSchedule, scale: float = 1) -> _Choice:
         sizes, options = plain_schedule(self.workload, given, scale=scale)
-        wanted = min(options.warps or 4, 4 if self.has_many_short_blocks({**given, **sizes}) else 32)
+        wanted = options.warps or 4
+        if wanted > 4 and self.has_many_short_blocks({**given, **sizes}):
+            wanted = 4
         warps = min(max(wanted * 32 // lanes_of(self.target), 1), _MOST_WARPS)
         stages = 1
         if loads := self.serial_loads():

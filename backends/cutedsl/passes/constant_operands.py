@@ -21,6 +21,7 @@ from tilec.ir.walk import definitions, expand, results, uses, walk
 from tilec.passes.rebuild import rebuild
 
 DEEP_ENOUGH = 3  # stages of the main loop
+PURE = (Const, Iota, Arrange, Map)
 
 
 def constant_operands(plan: Plan) -> Plan:
@@ -41,14 +42,14 @@ def _constants(plan: Plan) -> set[Value]:
     """The values that are the same in every iteration of every loop, and in every block."""
     found = set(plan.bounds.host_values)
     for op in walk(plan.compute.body):
-        if isinstance(op, (Const, Iota, Arrange, Map)) and found.issuperset(uses(op)):
+        if isinstance(op, PURE) and found.issuperset(uses(op)):
             found.update(results(op))
     return found
 
 
 def _hoisted(plan: Plan, operand: Value) -> Plan:
     body, layout = plan.compute.body, layout_of(operand)
-    flat = tuple(op for op in walk(body) if isinstance(op, (Const, Iota, Arrange, Map)))
+    flat = tuple(op for op in walk(body) if isinstance(op, PURE))
     making = Dataflow(flat).slice(lambda op: operand in results(op))
     order = sorted((0, 1), key=lambda dim: any(digit.stride == 1 for digit in layout.axes[dim]))
     stored = tuple(operand.shape[dim] for dim in order)

@@ -63,7 +63,7 @@ def _with_later_block(body: Block, plan: Plan) -> Block:
     if not isinstance(block, Identity):
         return body
     loads = _predictable_loads(tuple(rest), block.result, ())[1]
-    size = sum(filter(lambda size: size >= LEAST_BYTES, (_bytes(op.access, plan) for op in _distinct(loads, plan))))
+    size = sum(_bytes(op.access, plan) for op in _large_and_distinct(loads, plan))
     maps = (op for op in rest if isinstance(op, Map) and op.result.dtype.kind == "float" and op.function != "cast")
     arithmetic = sum(prod(layout_of(op.result).extents) * SLOW_FUNCTIONS.get(op.function, 1) for op in maps)
     if not size or arithmetic < LEAST_ARITHMETIC * size or _rows(loads, plan):
@@ -110,10 +110,9 @@ def _footprints(loads: list[LoadGlobal], builder: Builder, plan: Plan) -> Iterat
         builder.location = first.location
         yield _rows_from(first.access, rows.position, len(set(rows.shifts.values())), builder, plan)
         loads = [op for op in loads if op not in rows.shifts]
-    for op in _distinct(loads, plan):
-        if _bytes(op.access, plan) >= LEAST_BYTES:
-            builder.location = op.location
-            yield op.access
+    for op in _large_and_distinct(loads, plan):
+        builder.location = op.location
+        yield op.access
 
 
 def _rows(loads: list[LoadGlobal], plan: Plan) -> list[Stencil]:
@@ -123,13 +122,13 @@ def _rows(loads: list[LoadGlobal], plan: Plan) -> list[Stencil]:
     return [each for each, shifts in spans if max(shifts) - min(shifts) + 1 == len(shifts) >= LEAST_ROWS]
 
 
-def _distinct(loads: list[LoadGlobal], plan: Plan) -> list[LoadGlobal]:
-    """Without those that mostly overlap one further on."""
+def _large_and_distinct(loads: list[LoadGlobal], plan: Plan) -> list[LoadGlobal]:
+    """Without the small ones, and those that mostly overlap one further on."""
     for stencil in stencils(loads, definitions(plan.compute.body), plan.bounds):
         last = max(stencil.shifts, key=stencil.shifts.__getitem__)
         near = stencil.shifts[last] - last.access.shape[stencil.dim].capacity // 2
         loads = [op for op in loads if op is last or stencil.shifts.get(op, near) <= near]
-    return loads
+    return [op for op in loads if _bytes(op.access, plan) >= LEAST_BYTES]
 
 
 def _extents(access: Access, plan: Plan) -> tuple[int, ...]:
