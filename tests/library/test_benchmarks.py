@@ -122,3 +122,9 @@ def test_the_chunked_expectation_is_the_recurrence(case):
 def test_cases_can_go_to_a_child_process(workload):
     names = [case.name for case in pickle.loads(pickle.dumps(benchmarks.select(workload)))]
     assert names and len(set(names)) == len(names)
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+def test_a_small_mamba2_step_finds_its_stored_schedule(batch):
+    (case,) = benchmarks.select("mamba2_mixer", f"decode b={batch} ")
+    assert [job.stored for job in case_jobs(case, "cutedsl", torch.device("meta"))] == ["0.warps=8"]
