@@ -57,6 +57,7 @@ class Summary:
     losses: Sequence[Loss]
     loads_ahead: bool = False  # whether a loop's loads are issued before their iteration
     role_registers: Sequence[int] = ()  # if the roles reallocate them
+    spread: int = 1  # the blocks of a cluster that share each iteration
 
     @property
     def resident(self) -> int:
@@ -72,7 +73,7 @@ class Summary:
 
     @property
     def waves(self) -> float:
-        return self.work.items(self.tiles) / (self.resident * self.work.variant.target.multiprocessors)
+        return self.work.items(self.tiles) * self.spread / (self.resident * self.work.variant.target.multiprocessors)
 
 
 def launch_workloads(variant: Variant, lowered: Program, sizes: Mapping[str, int]) -> list[Workload]:
@@ -147,7 +148,9 @@ def _blocks(summary: Summary) -> str:
     if summary.persistent_blocks:
         blocks = f"{_counted(min(items, summary.persistent_blocks), 'persistent block')} {threads} for {items} tiles"
     else:
-        blocks = f"{_counted(items, 'block')} {threads}"
+        blocks = f"{_counted(items * summary.spread, 'block')} {threads}"
+    if summary.spread > 1:
+        blocks += f", {summary.spread} to each iteration"
     return f"{blocks}; {summary.waves:.2f} waves, at {summary.resident} on each of {multiprocessors} multiprocessors"
 
 
@@ -166,7 +169,7 @@ def _memory(summary: Summary) -> str:
 
 def _losses(summary: Summary) -> Iterator[str]:
     work = summary.work
-    line, items = work.grid.location.line, work.items(summary.tiles)
+    line, items = work.grid.location.line, work.items(summary.tiles) * summary.spread
     multiprocessors = work.variant.target.multiprocessors
     if summary.resources and summary.resources.spilled:
         yield f"line {line}: its tiles do not fit in registers; use smaller tiles or more warps, or keep fewer live"

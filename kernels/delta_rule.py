@@ -8,10 +8,11 @@ import torch
 
 import tilec as tc
 from tilec.kernels.keywords import check_keywords, warn
-from tilec.kernels.segments import delta_span
+from tilec.kernels.segments import delta_span, solves_on_chip
 
 _kernels = tc.load(Path(__file__).with_name("gdn_decode.tile"))
 gdn_prefill = tc.load(Path(__file__).with_name("gdn_prefill.tile")).gdn_prefill
+_on_chip = tc.load(Path(__file__).with_name("gdn_on_chip.tile")).gdn_on_chip
 kda_prefill = tc.load(Path(__file__).with_name("kda_prefill.tile")).kda_prefill
 
 # The keywords of other libraries' functions of these names that would change the result, and their neutral values.
@@ -239,6 +240,10 @@ def _prefill(
         initial_state = initial_state.mT
     if scale is None:
         scale = max(k.shape[-1], 1) ** -0.5
-    choices, span = (most_beta, bool(normalise), bool(keep_final), keys_first), delta_span(v, *inputs, initial_state)
-    result = kernel(*inputs, scale, initial_state, cu_seqlens, *gate_parameters, *choices, span, **options)
+    choices, tensors = (most_beta, bool(normalise), bool(keep_final), keys_first), (*inputs, initial_state)
+    if kernel is gdn_prefill and cu_seqlens is None and solves_on_chip(k, v, *tensors, *gate_parameters):
+        result = _on_chip(*inputs, scale, initial_state, *gate_parameters, *choices)
+    else:
+        span = delta_span(v, *tensors)
+        result = kernel(*inputs, scale, initial_state, cu_seqlens, *gate_parameters, *choices, span, **options)
     return result if keep_final else (result, None)

@@ -1,11 +1,15 @@
-"""How long the segments of segments.tile are. The host knows only the number of tokens, not how sequences share them.
+"""How a prefill is divided among blocks: the length of the segments of segments.tile, and where chunks are solved.
 
-So a segment gets an even share of all the work, and only a sequence of two shares or more is cut.
+The host knows only the number of tokens, not how packed sequences share them. So a segment gets an even share of all
+the work, and only a sequence of two shares or more is cut.
 """
 
 from __future__ import annotations
 
 import torch
+
+from tilec.runtime.devices import automatic_backend, target_of
+from tilec.runtime.selection import chosen_schedule, named_backend
 
 _SCAN_BLOCKS_PER_SM = 2
 _LEAST_SCAN_SPAN = 512  # Shorter segments gain less than the launch that finds their states costs.
@@ -14,6 +18,8 @@ _DELTA_COLUMNS = 64  # of the state, in one block
 _LEAST_DELTA_SEGMENTS = 3  # A cut sequence is walked twice, so two segments gain nothing.
 _LEAST_DELTA_TOKENS = 2048
 _LEAST_DELTA_SPAN = 256
+_ON_CHIP_WIDTH = 128  # of keys and values
+_ON_CHIP_PERCENT = 90  # of its waves that a batch must fill, since a launch of their own spreads the solves evenly
 
 
 def multiprocessors(device: torch.device) -> int:
@@ -27,6 +33,27 @@ def scan_span(tokens: int, heads: int, device: torch.device) -> int:
 
 def _trains(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def solves_on_chip(k: torch.Tensor, v: torch.Tensor, *others: torch.Tensor | None) -> bool:
+    """Whether a batch of equal sequences is faster in gdn_on_chip.tile, whose blocks each take a multiprocessor."""
+    if not (v.is_cuda and k.ndim == v.ndim == 4 and v.dtype == torch.bfloat16) or _trains(k, v, *others):
+        return False
+    blocks, at_once = len(v) * v.shape[2], multiprocessors(v.device)
+    places = (blocks + at_once - 1) // at_once * at_once
+    if not (k.shape[3] == v.shape[3] == _ON_CHIP_WIDTH and 100 * blocks > _ON_CHIP_PERCENT * places):
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        from tilec.runtime.dynamo import asked_once
+
+        return asked_once(_looks_ahead, v.device)
+    return _looks_ahead(v.device)
+
+
+def _looks_ahead(device: torch.device) -> bool:
+    """Only CuTe DSL on Hopper has a lookahead role. A pinned schedule may name the grids of gdn_prefill.tile."""
+    backend = named_backend() or automatic_backend(device)
+    return backend == "cutedsl" and target_of(device).arch == "sm_90a" and chosen_schedule.get() is None
 
 
 def delta_span(v: torch.Tensor, *others: torch.Tensor | None) -> int | None:

@@ -10,7 +10,7 @@ Checks.after_every_pass = True
 
 # By test, words in the names of its longest cases. Other tests run the same kernels, and other cases the same checks.
 SLOW = {
-    "test_the_library_and_the_examples_verify": ("mixer_decode", "prefill", "mamba2_backward", "flash"),
+    "test_the_library_and_the_examples_verify": ("mixer_decode", "prefill", "mamba2_backward", "on_chip", "flash"),
     "test_no_other_kernel_spills": ("mamba2_backward", "mamba2_packed", "prefill", "convolution"),
     "test_planning_and_emitting_are_linear_too": ("lines2-cutedsl",),
     "test_a_long_chain_bounds_a_loop": ("1200",),

@@ -38,6 +38,7 @@ class GridSchedule:
     pingpong: bool | None = None  # two consumers take alternate iterations
     split: int | None = None  # parts of the reduction loop, summed in a fixed order
     overlap_launch: bool | None = None  # programmatic dependent launch
+    lookahead: bool | None = None  # a further warpgroup runs a recurrence's dots that do not need its state
 
     def __post_init__(self) -> None:
         for name, (least, most) in _LIMITS.items():
@@ -84,7 +85,8 @@ def parse_schedule(text: str, grids: int) -> Schedule:
         if not match:
             raise ScheduleError(f"cannot read {entry!r} in the schedule", hint="write it like 'm=128 stages=4'")
         scope, name, value = match.group("scope", "name", "value")
-        if scope == "tile" or (scope is None and name not in _OPTIONS):
+        # Schedules that were stored before `lookahead` was an option may size a loop of that name.
+        if scope == "tile" or (scope is None and (name not in _OPTIONS or (name == "lookahead" and value.isdigit()))):
             tiles[name] = _integer(name, value, 1, LARGEST_TILE)
             continue
         if name not in _OPTIONS:

@@ -29,6 +29,8 @@ from tilec.backends.cutedsl.passes.flatten_masks import flatten_masks
 from tilec.backends.cutedsl.passes.hoist_loads import hoist_loads
 from tilec.backends.cutedsl.passes.interior import interior
 from tilec.backends.cutedsl.passes.launch_control import launch_control
+from tilec.backends.cutedsl.passes.lookahead import lookahead
+from tilec.backends.cutedsl.passes.merge_windows import merge_windows
 from tilec.backends.cutedsl.passes.mma_warp import mma_warp
 from tilec.backends.cutedsl.passes.order_dots import order_dots
 from tilec.backends.cutedsl.passes.pack_ctas import pack_ctas
@@ -73,10 +75,12 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     pad,
     # Memory accesses, work items and roles
     predicate,
+    merge_windows,
     async_copies,
     tile_scheduler,
     specialise_warps,
     vector_warps,
+    lookahead,
     assign_layouts,
     mma_warp,
     feed_mma,
@@ -133,7 +137,7 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
     """`grid` is from a lowered program, which `bounds` describes."""
     if after not in (None, *PASS_NAMES):
         raise TilecError(f"the planner has no pass called {after!r}", hint=f"its passes are {', '.join(PASS_NAMES)}")
-    compute = Role("compute", options.warps or 4, grid.body)
+    compute = Role("compute", options.warps or 4, grid.body, computes=True)
     plan = Plan(grid, options, variant, bounds, architecture_of(variant.target), roles=(compute,))
     for run in PASSES:
         before, plan = plan, run(plan)

@@ -55,7 +55,7 @@ def _tile(value: Value) -> str:
 
 def _describe(op: Op) -> str | None:
     match op:
-        case p.Mma():
+        case p.Mma() | p.WarpMma():
             a = op.b if op.tiled.swapped else op.a
             place = "shared memory" if isinstance(a, p.View) else "registers"
             return f"dot {_tile(op.result)} by {op.tiled}, A in {place}"

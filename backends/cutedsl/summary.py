@@ -54,6 +54,7 @@ def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) ->
             losses=[*plan.losses, *_losses(plan, work, schedule.tiles)],
             loads_ahead=len(plan.roles) > 1,
             role_registers=[role.registers for role in plan.roles if role.registers],
+            spread=plan.spread,
         )
         summaries.append(summary)
     return summaries
@@ -62,11 +63,11 @@ def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) ->
 def _prediction(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedule) -> Prediction | None:
     if not work.dots:
         return None
-    one, multiprocessors = model.footprint(work, tiles, options.warps or 4), work.variant.target.multiprocessors
+    one, multiprocessors = model.footprint(work, tiles, options), work.variant.target.multiprocessors
     memory_rate = model_sm100.MEMORY_BYTES_PER_CYCLE if work.uses_tmem else RATES.memory_bytes_per_cycle
     share = one.items / multiprocessors
     busy = {
-        TENSOR_CORES: share * one.tensor,
+        TENSOR_CORES: share * (one.tensor + (one.ahead.tensor if one.ahead else 0)),
         ARITHMETIC: share * one.arithmetic,
         MEMORY: memory_bytes(work, tiles) / memory_rate,
     }

@@ -170,7 +170,10 @@ def product(a: torch.Tensor, b: torch.Tensor, accumulator: torch.Tensor | None, 
     return total.float() if a.is_floating_point() else total.long().int()
 
 
-@executes(p.FmaDot)
-def _fma_dot(group: WarpGroup, op: p.FmaDot) -> None:
-    a, b = (group.view(group.touch(op, writes=False), view) for view in (op.a, op.b))
+@executes(p.FmaDot, p.WarpMma)
+def _synchronous_dot(group: WarpGroup, op: p.FmaDot | p.WarpMma) -> None:
+    a, b = (
+        group.get(each) if isinstance(each, Value) else group.view(group.touch(op, writes=False), each)
+        for each in (op.a, op.b)
+    )
     group.set(op.result, product(a, b, group.get(op.accumulator) if op.accumulator else None))

@@ -61,7 +61,7 @@ _MOST_THREADS = 1024  # in a block
 _FEWEST_REGISTERS, _REGISTER_UNIT = 24, 8  # that ptxas gives a thread
 _TMA_RANK, _TMA_BOX = 5, 256
 _SMALLEST_TMA_BYTES = 8192  # below this, a descriptor costs the host more than it saves the device
-_UNSUPPORTED = {"cluster": "clusters", "pingpong": "ping-pong"}
+_UNSUPPORTED = {"cluster": "clusters", "pingpong": "ping-pong", "lookahead": "lookahead"}
 _DEEP_PIPELINE = 16  # stages
 
 

@@ -24,6 +24,7 @@ from tilec.kernels.benchmarks import (
     prefill,
     scaled,
     scan,
+    short,
     streaming,
 )
 
@@ -61,6 +62,7 @@ WORKLOADS: dict[str, Callable[[], list[Case]]] = {
     "memory-bound": examples.memory_bound,
     "fused": fused.cases,
     "fused-other": fused.others,
+    "short-dots": short.cases,
     "derived": derived.cases,
     "models": models.cases,
     "overhead": gemm.overhead,

@@ -42,9 +42,11 @@ def test_the_instructions(file, name, arch):
     assert ("UTC" in sass) == bool(INSTRUCTIONS[file, name])
 
 
-@pytest.mark.parametrize(
-    ("file", "name"), [(file, name) for file in FILES for name in kernels_of(file) if (file, name) not in INSTRUCTIONS]
-)
+KERNELS = [(file, name) for file in FILES for name in kernels_of(file)]
+HOPPER_ONLY = ("kernels/gdn_on_chip.tile", "gdn_on_chip")  # The library calls it nowhere else.
+
+
+@pytest.mark.parametrize(("file", "name"), [each for each in KERNELS if each not in (*INSTRUCTIONS, HOPPER_ONLY)])
 def test_no_other_kernel_spills(file, name):
     """With the schedule that a call on that GPU gets, which gives way to another if it spills."""
     sass = disassemble(*scheduled(file, name, "sm_100a", assembles=True))

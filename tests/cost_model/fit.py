@@ -72,7 +72,7 @@ def _case(file, kernel, example, sizes, rows):
     for row in rows:
         schedule = read_schedule(call.program, row["schedule"])
         options = schedule.grid(position)
-        one = footprint(work, schedule.tiles, options.warps)
+        one = footprint(work, schedule.tiles, options)
         if cycles(work, one, options) and spare_registers(work, one, options) >= SPARE_REGISTERS:  # it is offered
             schedules.append((one, options))
             times.append(float(row["microseconds"]))

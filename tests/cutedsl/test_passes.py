@@ -209,3 +209,10 @@ def test_copies_take_a_ragged_grids_tiles_in_turn():
 
 def alternates(loop):
     return any(isinstance(op, p.Advance) and op.pipeline.name == "rotation" for op in loop.body)
+
+
+@pytest.mark.parametrize("order", ["as written", "last first", "shuffled"])
+def test_the_loader_first_fetches_what_has_furthest_to_go(order, tmp_path):
+    (path := tmp_path / "scan.tile").write_text(reordered((ROOT / SMALL_SCAN["file"]).read_text(), order))
+    first = planned("mamba2", "t=64 chunk=64 warps=4", **SMALL_SCAN | {"file": path, "span": 128}).plans[0]
+    assert [op.map.tensor.name for op in first.ops if isinstance(op, p.TmaLoad)] == ["x", "B"]

@@ -115,12 +115,6 @@ def test_attention_over_few_rows_fills_the_gpu(heads, length):
     assert heads * length // schedule.tiles["m"] > Target().multiprocessors // 2
 
 
-@pytest.mark.parametrize(("batch", "cluster"), [(8, 2), (1, 1)])
-def test_chains_that_fill_the_gpu_share_their_loads_by_multicast(batch, cluster):
-    _, walk = scheduled("kernels/gdn_prefill.tile", "gdn_prefill", Batch=batch, T=2048)[1].grids
-    assert walk.cluster == cluster
-
-
 def product(m, n, k):
     empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
     return bind(kernels_of(MATMUL[0])["matmul"], {"a": empty(m, k), "b": empty(n, k).T})

@@ -13,6 +13,7 @@ from tests.generated.gradients import derivation_verdict, without_side_effects
 from tests.generated.large import judge_large, write_large_program
 from tests.generated.programs import write_program
 from tilec.autodiff import NotDifferentiable
+from tilec.backends.cutedsl.plan.lookahead import stateless_dots
 from tilec.errors import ScheduleError, TilecError
 from tilec.harness.gradients import backward_problem
 from tilec.harness.judge import judge
@@ -68,6 +69,9 @@ def random_schedule(random, program, backend, large=False):
         for op in program.body
         if isinstance(op, Grid)
     ]
+    for options, grid in zip(grids, (op for op in program.body if isinstance(op, Grid)), strict=True):
+        if OPTIONS[backend] is PLANNED and stateless_dots(grid.body) and random.random() < 0.7:
+            options["lookahead"] = True
     return Schedule(tiles, tuple(GridSchedule(**options) for options in grids))
 
 

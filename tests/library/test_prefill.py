@@ -4,6 +4,7 @@ import torch
 import tilec
 from tests.library.calls import assert_close, check_prefill, decode_arguments, prefill_arguments
 from tilec import kernels
+from tilec.kernels import delta_rule, segments
 
 
 def test_a_models_heads_with_no_states(device):
@@ -93,3 +94,33 @@ def test_decode_continues_from_the_final_state(device, v_first):
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         kernels.chunk_gated_delta_rule(**prefill_arguments("cpu", **change))
+
+
+def test_a_full_batch_solves_its_chunks_on_chip(device, monkeypatch):
+    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda *_: True)
+    check_prefill(prefill_arguments(device, batch=2, length=70))
+
+
+def test_the_options_on_chip(monkeypatch):
+    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda *_: True)
+    gates = {"use_gate_in_kernel": True, "A_log": torch.randn(2) - 2, "use_beta_sigmoid_in_kernel": True}
+    arguments = prefill_arguments("cpu", use_qk_l2norm_in_kernel=False, initial_state=None, state_v_first=True, **gates)
+    check_prefill(arguments | {"k": arguments["k"] / 6})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_batch_is_solved_on_chip_only_where_that_is_faster(compiled):
+    def chosen(heads):
+        v = torch.empty(1, 8, heads, 128, dtype=torch.bfloat16, device="cuda")
+        torch.compiler.reset()
+        ask = torch.compile(segments.solves_on_chip, backend="eager", fullgraph=True)
+        return (ask if compiled else segments.solves_on_chip)(v, v)
+
+    full, is_hopper = segments.multiprocessors(torch.device("cuda")), torch.cuda.get_device_capability() == (9, 0)
+    with tilec.use_backend("cutedsl"):
+        assert [chosen(full), chosen(full + 8), chosen(2 * full - 8)] == [is_hopper, False, is_hopper]
+        with tilec.use_schedule("1.stages=2"):
+            assert not chosen(full)
+    with tilec.use_backend("triton"):
+        assert not chosen(full)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tilec import kernels
-from tilec.kernels import reference
+from tilec.kernels import delta_rule, reference
 
 
 def repeated_keys(device, dtype, beta, noise, length=200, heads=2, width=64):
@@ -67,3 +67,11 @@ def test_on_each_backend(device, dtype, noise):
 )
 def test_other_strengths_and_lengths(dtype, beta, noise, length):
     check(repeated_keys("cpu", dtype, beta, noise, length))
+
+
+@pytest.mark.parametrize(
+    ("beta", "noise", "length"), [(1.9, 0.0, 200), (0.9, 0.0, 200), (2.0, 0.0, 130), (2.0, 0.1, 64)]
+)
+def test_with_the_chunks_solved_on_chip(beta, noise, length, monkeypatch):
+    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda *_: True)
+    check(repeated_keys("cpu", torch.bfloat16, beta, noise, length))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tilec.backends import simulator
+from tilec.backends.cutedsl.build import load_module
 from tilec.backends.cutedsl.emit.module import emit_module
 from tilec.backends.cutedsl.plan.rewriting import with_properties
 from tilec.harness.judge import judge
@@ -15,11 +16,13 @@ from tilec.harness.problems import Problem, example_call
 from tilec.ir import Program
 from tilec.ir.walk import expand, walk
 from tilec.language import load_text
+from tilec.runtime.devices import default_device
 from tilec.runtime.launchers import read_schedule
 from tilec.schedule import Schedule
 from tilec.variant import Target, describe
 
 ROOT = Path(__file__).parents[2]
+ON_BOTH = pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])  # for `Planned.check`
 SAMPLES = """\
 import tilec as tc
 
@@ -91,11 +94,12 @@ class Planned:
     def roles(self):
         return [role.name for role in self.plans[-1].roles]
 
-    def check(self, seed=0):
+    def check(self, seed=0, on_gpu=False):
         def run(*arguments, empty):
             return simulator.simulate(self.program, self.plans, arguments, empty=empty, seed=seed)
 
-        verdict = judge(replace(self.problem, tiles=self.tiles), run, self.tiles, torch.device("cpu"))
+        run, device = (load_module(self.source), default_device()) if on_gpu else (run, torch.device("cpu"))
+        verdict = judge(replace(self.problem, tiles=self.tiles), run, self.tiles, device)
         assert not verdict.fault, verdict.fault
 
     def fault(self, seed=0):

@@ -6,6 +6,7 @@ Importing this module imports Dynamo, so it is imported only while Dynamo traces
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,6 +44,12 @@ def _encoded(value: Any) -> Any:
 def _remembered(value: object, identity: int) -> str:
     _objects[token := f"{_OBJECT}{identity}"] = value
     return token
+
+
+@torch.compiler.assume_constant_result
+def asked_once(question: Callable[[torch.device], bool], device: torch.device) -> bool:
+    """For a question that Dynamo cannot trace, and whose answer changes only the speed."""
+    return question(device)
 
 
 def _decoded(value: Any) -> Any:

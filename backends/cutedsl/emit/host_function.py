@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.emit.printer import Printer
 from tilec.backends.cutedsl.emit.signature import Signature, name_of
-from tilec.backends.cutedsl.emit.syntax import TYPES, call
+from tilec.backends.cutedsl.emit.syntax import TYPES, call, scaled
 from tilec.ir import F32, I32, Tensor, Value
 
 
@@ -51,12 +51,12 @@ def _annotation(item: Tensor | Value) -> str:
 def _launch(printer: Printer) -> str:
     plan, packing = printer.plan, printer.plan.packing
     # Cluster launch control signals its cluster's first block even if that is the only one.
-    clustered = plan.cluster > 1 or any(isinstance(op, p.TryCancel) for op in plan.ops)
+    clustered = plan.options.cluster_size > 1 or any(isinstance(op, p.TryCancel) for op in plan.ops)
     return call(
         "kernel.launch",
-        grid=f"({printer.text(plan.blocks)}, 1, 1)",
+        grid=f"({scaled(printer.text(plan.blocks), plan.spread)}, 1, 1)",
         block=(plan.warps * 32, packing.count, 1),
-        cluster=clustered and (plan.cluster, 1, 1),
+        cluster=clustered and (plan.options.cluster_size, 1, 1),
         smem=plan.memory.bytes + packing.shared_bytes * (packing.count - 1),
         min_blocks_per_mp=plan.options.blocks and plan.resident // packing.count,
         preferred_smem_carveout=_carveout(plan),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.emit.printer import Printer
@@ -61,7 +62,7 @@ def _write_shared_memory(printer: Printer) -> None:
         out.line(f"packed = packed_index()  # {packing.count} CTAs are launched as one block")
         out.line(f"shared = shared_memory() + packed * {packing.shared_bytes}")
     elif memory.bytes:
-        out.line(f"shared = {call('shared_memory', clustered=printer.plan.cluster > 1)}")
+        out.line(f"shared = {call('shared_memory', clustered=printer.plan.options.cluster_size > 1)}")
     _write_buffers(printer, "shared", (buffer for buffer in memory.offsets if not buffer.private))
 
 
@@ -77,21 +78,27 @@ def _write_buffers(printer: Printer, base: str, buffers: Iterable[p.Buffer]) -> 
 
 def _write_roles(printer: Printer) -> None:
     out = printer.out
-    compute, *producers = printer.plan.roles
-    if not producers:
+    compute, producers = printer.plan.compute, [role for role in printer.plan.roles if not role.computes]
+    if len(printer.plan.roles) == 1:
         _write_role(printer, compute)
         return
-    with out.block(f"if warp < {compute.all_warps}:  # {compute.name}"):
-        if compute.registers:
-            out.line(f"cute.arch.setmaxregister_increase({compute.registers})")
-        _write_role(printer, compute)
+    for role in printer.plan.computing:
+        with _branch_for(printer, role, "if" if role is compute else "elif"):
+            if role is compute and role.registers:
+                out.line(f"cute.arch.setmaxregister_increase({role.registers})")
+            _write_role(printer, role)
+    if not producers:
+        return
     with out.block("else:"):
         if compute.registers:
             out.line(f"cute.arch.setmaxregister_decrease({producers[0].registers})")
         for role in producers:
-            keyword = "if" if role is producers[0] else "elif"
-            with out.block(f"{keyword} warp < {_first_warp(printer.plan, role) + role.all_warps}:  # {role.name}"):
+            with _branch_for(printer, role, "if" if role is producers[0] else "elif"):
                 _write_role(printer, role)
+
+
+def _branch_for(printer: Printer, role: p.Role, keyword: str) -> AbstractContextManager[None]:
+    return printer.out.block(f"{keyword} warp < {_first_warp(printer.plan, role) + role.all_warps}:  # {role.name}")
 
 
 def _first_warp(plan: p.Plan, role: p.Role) -> int:
@@ -107,9 +114,11 @@ def _write_role(printer: Printer, role: p.Role) -> None:
         barrier = f"{role.barrier} + {scaled('packed', plan.packing.barriers)}"
     first, copies = _first_warp(plan, role), role.copies > 1 and role.copies
     joined = call("join_role", "warp", f"first={first}", warps=role.warps, copies=copies, barrier=barrier)
+    if plan.spread > 1:
+        joined = call("join_cluster", "warp", warps=plan.warps, blocks=plan.spread)
     out.line(f"warp_group, copy = {joined}")
-    private = [buffer for buffer in plan.memory.offsets if buffer.private]
-    if role is plan.compute and private:
+    used = {buffer for op in walk(role.body) for buffer in p.buffers_of(op)}
+    if private := [buffer for buffer in plan.memory.offsets if buffer.private and buffer in used]:
         if step := plan.memory.private_bytes:
             out.line(f"private = shared + copy * {step}")
         _write_buffers(printer, "private" if step else "shared", private)

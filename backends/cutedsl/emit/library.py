@@ -20,6 +20,7 @@ MODULES = (
     "cp_async",
     "tma",
     "hopper",
+    "mma_sync",
     "blackwell",
     "pipelines",
     "launching",

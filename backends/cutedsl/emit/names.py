@@ -79,7 +79,7 @@ class ValueNames:
                 return op.access.tensor.name
             case p.LoadShared() | p.LoadTmem():
                 return self._operand_subject(op.view)
-            case p.Mma() | p.FmaDot():
+            case p.Mma() | p.WarpMma() | p.FmaDot():
                 return self._operand_subject(op.a)
             case Iota():
                 return value.shape[0].name
@@ -119,7 +119,7 @@ class ValueNames:
                 return op.kind
             case Iota():
                 return "indices"
-            case p.Mma() | p.FmaDot():
+            case p.Mma() | p.WarpMma() | p.FmaDot():
                 return f"dot_{self._operand_subject(op.b)}"
             case p.LoadGlobal() | p.LoadShared() | p.LoadTmem():
                 return "tile" if value.shape else "element"

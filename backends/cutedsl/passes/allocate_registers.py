@@ -3,7 +3,7 @@
     8 compute warps and a loader start with 168 each      ->      compute: 232, loader and 3 idle warps: 40
 
 The pool is what the block's warps start with. `setmaxnreg` waits until the pool has what it asks for, so asking for
-more would hang.
+more would hang. The role `lookahead` keeps what it starts with.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ FOR_CORRECTION = 96  # ptxas overlaps the subtiles that it rescales, and with fe
 
 
 def allocate_registers(plan: Plan) -> Plan:
-    architecture, (compute, *producers) = plan.architecture, plan.roles
+    architecture, (compute, *ahead), producers = plan.architecture, plan.computing, plan.roles[len(plan.computing) :]
     equal_share = launch_registers(architecture, plan.warps, plan.resident)
     if plan.warps > architecture.most_warps or equal_share < LEAST_AT_LAUNCH:
         message = f"{plan.resident} resident blocks of {plan.warps} warps do not fit"
@@ -45,7 +45,7 @@ def allocate_registers(plan: Plan) -> Plan:
 
     takers, givers = compute.all_warps // 4, -(-sum(role.all_warps for role in producers) // 4)  # warpgroups
     kept = 40 if len(producers) > 1 or takers < 3 else 32
-    gained = reallocated_registers(architecture, compute.all_warps, plan.resident, kept, givers)
+    gained = reallocated_registers(architecture, plan.options, kept, givers)
     if pressure + len(producers) * ADDRESS_REGISTERS > gained:
         kept = LEAST_REALLOCATED if len(producers) == 1 else 32  # a loader works mostly in uniform registers
     for role in producers:
@@ -53,11 +53,11 @@ def allocate_registers(plan: Plan) -> Plan:
             kept = max(kept, -(-(register_pressure(role.body) + ADDRESS_REGISTERS) // 8) * 8)
         if any(isinstance(op, StoreTmem) for op in walk(role.body)):
             kept = max(kept, FOR_CORRECTION)
-    gained = reallocated_registers(architecture, compute.all_warps, plan.resident, kept, givers)
+    gained = reallocated_registers(architecture, plan.options, kept, givers)
     if gained <= equal_share:
         return plan
+    at_launch = launch_registers(architecture, 4 * (takers + len(ahead) + givers), plan.resident)
     if givers > 1:  # the compute role may be unable to use all that two warpgroups could give
-        at_launch = launch_registers(architecture, 4 * (takers + givers), plan.resident)
         kept = (at_launch * (takers + givers) - gained * takers) // givers // 8 * 8
-    roles = (replace(compute, registers=gained), *(replace(role, registers=kept) for role in producers))
-    return replace(plan, roles=roles)
+    counts = [gained] + [at_launch] * len(ahead) + [kept] * len(producers)
+    return replace(plan, roles=tuple(replace(role, registers=n) for role, n in zip(plan.roles, counts, strict=True)))

@@ -32,13 +32,15 @@ def lay_out_shared(plan: Plan) -> SharedLayout:
     options, budget = plan.options, plan.shared_budget
     buffers = list(dict.fromkeys(buffer for op in plan.ops for buffer in shared_buffers_of(op)))
     stages = {each: (options.stages or 2) if each.mainloop else each.least_stages for each in plan.pipelines}
-    lifetimes: Lifetimes = {buffer: (0, 1) for buffer in buffers if not buffer.pipeline}
+    lifetimes: list[Lifetimes] = [{buffer: (0, 1) for buffer in buffers if not buffer.pipeline}]
 
     def laid_out(stages: dict[Pipeline, int]) -> SharedLayout:
         return _lay_out(buffers, stages, lifetimes, copies=2 if options.pingpong else 1)
 
+    if plan.ahead:  # Its loads are held for a stage longer, so it has more use for the memory.
+        lifetimes = [_alternating(_lifetimes(role.body)) for role in plan.computing]
     if laid_out(stages).bytes > budget:
-        lifetimes = _lifetimes(plan.compute.body)
+        lifetimes = [_lifetimes(role.body) for role in plan.computing]
     if (needed := laid_out(stages).bytes) > budget:
         message = f"the schedule needs {needed} bytes of shared memory and a block has {budget}"
         hint = "use smaller tiles, or fewer stages or resident blocks"
@@ -75,7 +77,7 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _lay_out(buffers: list[Buffer], stages: dict[Pipeline, int], lifetimes: Lifetimes, copies: int) -> SharedLayout:
+def _lay_out(buffers: list[Buffer], stages: dict[Pipeline, int], by_role: list[Lifetimes], copies: int) -> SharedLayout:
     strides = {buffer: _round_up(buffer.bytes, buffer.alignment) for buffer in buffers}
     buffers = sorted(buffers, key=lambda buffer: -buffer.alignment)
 
@@ -85,10 +87,12 @@ def _lay_out(buffers: list[Buffer], stages: dict[Pipeline, int], lifetimes: Life
     strides |= dict.fromkeys(staged, stage_bytes)
     staging_end = max((stage_bytes * stages[buffer.pipeline] for buffer in staged if buffer.pipeline), default=0)
     overlays = any(pipeline.overlays for pipeline in stages)
-    start = 0 if overlays else staging_end
+    end = 0 if overlays else staging_end
 
-    scratch = _place_scratch([buffer for buffer in buffers if not buffer.pipeline], lifetimes, start)
-    end = max((offset + buffer.bytes for buffer, offset in scratch.items()), default=start)
+    scratch: dict[Buffer, int] = {}
+    for lifetimes in by_role:
+        scratch |= _place_scratch([each for each in buffers if each in lifetimes and not each.pipeline], lifetimes, end)
+        end = max((offset + buffer.bytes for buffer, offset in scratch.items()), default=end)
     staging_start = _round_up(end, LARGEST_ALIGNMENT) if overlays else 0
     offsets = dict.fromkeys(staged, staging_start) | scratch
     private_bytes = _round_up(end, LARGEST_ALIGNMENT) if copies > 1 else 0
@@ -111,13 +115,22 @@ def _place_scratch(buffers: list[Buffer], lifetimes: Lifetimes, start: int) -> d
     """Each at the lowest offset where it meets no buffer that is live at the same time."""
     offsets: dict[Buffer, int] = {}
     for buffer in buffers:
-        (first, last), offset = lifetimes[buffer], start
+        (first, last), offset = lifetimes[buffer], _round_up(start, buffer.alignment)
         for other in sorted(offsets, key=offsets.__getitem__):
             live_together = lifetimes[other][0] <= last and first <= lifetimes[other][1]
             if live_together and offsets[other] < offset + buffer.bytes:
                 offset = max(offset, _round_up(offsets[other] + other.bytes, buffer.alignment))
         offsets[buffer] = offset
     return offsets
+
+
+def _alternating(lifetimes: Lifetimes) -> Lifetimes:
+    """Each buffer lasts until the next is filled, whose barrier then also says that this one has been read."""
+    starts = sorted(first for buffer, (first, _) in lifetimes.items() if not buffer.pipeline)
+    return {
+        buffer: (first, next((start for start in starts if start > last), last))
+        for buffer, (first, last) in lifetimes.items()
+    }
 
 
 def _lifetimes(body: Block) -> Lifetimes:

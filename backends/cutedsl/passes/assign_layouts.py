@@ -32,6 +32,7 @@ from tilec.backends.cutedsl.plan import (
     StoreShared,
     Subtile,
     View,
+    WarpMma,
     layout_of,
 )
 from tilec.backends.cutedsl.plan.layout import Layout
@@ -176,7 +177,8 @@ class _Rewriter:
         in_registers = op in self.inferred.in_registers
         first = self.get(a, self.geometry.register_operand(op)) if in_registers else self.views[a]
         left, right = (self.views[b], first) if tiled.swapped else (first, self.views[b])
-        return Mma(result, left, right, accumulator, tiled, location=op.location)
+        kind = Mma if tiled.atom.asynchronous else WarpMma
+        return kind(result, left, right, accumulator, tiled, location=op.location)
 
     def collective(self, op: Reduce | Scan) -> Op:
         layout = layout_of(op.operand)

@@ -1,4 +1,4 @@
-"""Puts barriers between accesses by different threads of the compute role, and fences where proxies meet.
+"""Puts barriers between accesses by different threads of a computing role, and fences where proxies meet.
 
     store_shared p;  mma p, v           ->      store_shared p;  proxy_fence;  sync;  mma p, v
     store x[i];  load x[j]              ->      store x[i];  sync;  load x[j]
@@ -7,7 +7,8 @@ It tracks what has been read and written since the last barrier, round loops unt
 stages are ordered by its own mbarriers. They need only a fence, before TMA may overwrite what threads have read,
 and before the tensor cores read what `cp.async` has written. A fence sinks below the arithmetic after it.
 
-It also gives each copy of a role of several warps a named barrier.
+It also gives each copy of a role of several warps a named barrier. A role that is spread over a cluster uses the
+cluster's.
 """
 
 from __future__ import annotations
@@ -31,25 +32,29 @@ from tilec.backends.cutedsl.plan import (
     Pipeline,
     Plan,
     ProxyFence,
+    Role,
+    Slice,
     StoreGlobal,
     StoreShared,
     Sync,
     Umma,
+    WarpMma,
     layout_of,
     shared_buffers_of,
 )
 from tilec.backends.cutedsl.plan.layout import WARP
-from tilec.ir import Block, For, If, Op, Tensor
+from tilec.ir import Block, Const, For, If, Op, Tensor, Value
 from tilec.ir.walk import walk
 
 
 @dataclass(frozen=True)
 class _Touch:
-    """Touches of a tensor with equal `owners` give each element to the same single thread."""
+    """Touches of a tensor with equal `owners` give each element that both reach to the same single thread."""
 
     place: Buffer | Tensor
     writes: bool
     owners: Hashable = None
+    constants: tuple[int | None, ...] = ()  # the scalar indices that are known
 
 
 @dataclass(frozen=True)
@@ -62,18 +67,33 @@ class _Since:
 
 
 def barriers(plan: Plan) -> Plan:
-    body, _ = _Synchroniser(plan).block(plan.compute.body, _Since())
+    plan = plan.map_computing(lambda role: _Synchroniser(plan, role).block(role.body, _Since())[0])
+    if plan.spread > 1 and _ends_unordered(plan.compute.body):
+        plan = plan.with_compute((*plan.compute.body, Sync()))
     roles, unused = [], 1  # barrier 0 is the whole block's
-    for role in plan.with_compute(body).roles:
+    for role in plan.roles:
         roles.append(replace(role, barrier=unused) if role.warps > 1 else role)
         unused += role.copies if role.warps > 1 else 0
     return replace(plan, roles=tuple(roles))
 
 
+def _ends_unordered(body: Block) -> bool:
+    """Whether a store to the shared memory of a cluster's other blocks may still be on its way when those exit."""
+    for op in reversed(body):
+        if isinstance(op, (Sync, AcrossWarps)):
+            return False
+        if any(isinstance(each, StoreShared) for each in walk([op])):
+            return True
+    return False
+
+
 class _Synchroniser:
-    def __init__(self, plan: Plan) -> None:
-        ops = list(walk(plan.compute.body))
-        self.threads, self.memory = plan.compute.warps * WARP, plan.memory
+    def __init__(self, plan: Plan, role: Role) -> None:
+        ops = [op for each in plan.computing for op in walk(each.body)]
+        self.plan, self.threads, self.memory = plan, role.warps * WARP, plan.memory
+        self.constants = {
+            op.result: int(op.value) for op in ops if isinstance(op, Const) and op.result.dtype.kind == "int"
+        }
         self.ordered = {op.access.tensor for op in ops if isinstance(op, StoreGlobal) and not op.unordered}
         self.operands = {buffer for op in ops if isinstance(op, (Mma, Umma)) for buffer in op.reads}
         pipelines = {buffer.pipeline for buffer in self.operands}
@@ -82,11 +102,23 @@ class _Synchroniser:
     def touches(self, op: Op) -> set[_Touch]:
         if isinstance(op, (LoadGlobal, StoreGlobal)) and op.access.tensor in self.ordered:
             layout = layout_of(op.result if isinstance(op, LoadGlobal) else op.value)
-            starts = tuple(getattr(index, "offset", index) for index in op.access.indices)
+            placed = zip(op.access.indices, op.access.dims, strict=True)
+            starts = tuple(None if dim is None else self.start(index, layout.extents[dim]) for index, dim in placed)
+            constants = tuple(self.constant(each) if isinstance(each, Value) else None for each in op.access.indices)
             gathers = any(isinstance(index, Gather) for index in op.access.indices)
             one_thread_each = (layout.holders == self.threads or isinstance(op, StoreGlobal)) and not gathers
-            return {_Touch(op.access.tensor, bool(op.writes), (starts, layout) if one_thread_each else None)}
+            return {_Touch(op.access.tensor, bool(op.writes), (starts, layout) if one_thread_each else None, constants)}
         return {_Touch(buffer, buffer in op.writes) for buffer in shared_buffers_of(op) if not buffer.pipeline}
+
+    def start(self, index: Slice | Gather | Value, size: int) -> Hashable:
+        """What decides an element's thread. Tiles that start at multiples of their size meet whole or not at all."""
+        if not isinstance(index, Slice):
+            return None
+        offset, known = index.offset, self.constant(index.offset)
+        return "whole" if (self.plan.bounds.multiple(offset) if known is None else known) % size == 0 else offset
+
+    def constant(self, value: Value) -> int | None:
+        return self.constants.get(value, self.plan.bounds.constant(value))
 
     def conflict(self, a: _Touch, b: _Touch) -> bool:
         if not (a.writes or b.writes):
@@ -94,7 +126,8 @@ class _Synchroniser:
         if isinstance(a.place, Buffer) and isinstance(b.place, Buffer):
             first, second = self.memory.offsets[a.place], self.memory.offsets[b.place]
             return first < second + b.place.bytes and second < first + a.place.bytes
-        return a.place is b.place and (a.owners is None or a.owners != b.owners)
+        are_apart = any(None not in pair and pair[0] != pair[1] for pair in zip(a.constants, b.constants))
+        return a.place is b.place and not are_apart and (a.owners is None or a.owners != b.owners)
 
     def block(self, block: Block, since: _Since) -> tuple[Block, _Since]:
         ops: list[Op] = []
@@ -139,7 +172,7 @@ class _Synchroniser:
                 return replace(since, unfenced=frozenset())
             case AcrossWarps():  # it has a barrier between its writes and its reads
                 return replace(since, touches=frozenset({_Touch(op.scratch, writes=False)}))
-        read = op.reads if isinstance(op, (LoadShared, FmaDot)) else []
+        read = op.reads if isinstance(op, (LoadShared, FmaDot, WarpMma)) else []
         pipelines = frozenset(
             buffer.pipeline for buffer in read if buffer.pipeline and buffer.pipeline.producer == "tma"
         )

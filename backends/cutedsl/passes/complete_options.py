@@ -2,7 +2,8 @@
 
     warps=8            ->     warps=8 blocks=1 persistent=false cluster=1 overlap_launch=true
 
-Nothing is open if the schedule came from the search.
+Nothing is open if the schedule came from the search. A grid with no dots has no loads to multicast, so its cluster
+is one CTA with all the blocks' warps. It also finds the dots that the option `lookahead` is for.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.backends.cutedsl.plan import Plan
+from tilec.backends.cutedsl.plan.lookahead import lookahead_obstacle, stateless_dots
 from tilec.errors import ScheduleError
 
 
@@ -24,6 +26,11 @@ def complete_options(plan: Plan) -> Plan:
         raise ScheduleError(f"a cluster has {sizes} blocks, and not {plan.cluster}", location)
     if options.pingpong and options.persistent is False:
         raise ScheduleError("ping-pong needs a persistent grid", location)
+    if options.lookahead and (obstacle := lookahead_obstacle(plan.compute.body, plan.architecture, options)):
+        raise ScheduleError(f"nothing can look ahead: {obstacle}", location, "use lookahead=false")
+    if not has_dots and isinstance(options.cluster, int):
+        spread = replace(plan.compute, warps=warps * options.cluster)
+        plan = replace(plan, roles=(spread,), spread=options.cluster)
     persistent = bool(options.persistent or options.pingpong)
     completed = replace(
         options,
@@ -33,4 +40,5 @@ def complete_options(plan: Plan) -> Plan:
         persistent=persistent,
         overlap_launch=options.overlap_launch is not False,
     )
-    return replace(plan, options=completed)
+    ahead = stateless_dots(plan.compute.body) if options.lookahead else frozenset()
+    return replace(plan, options=completed, ahead=ahead)

@@ -20,7 +20,11 @@ OPERAND_WORDS = 4
 
 
 def copy_operands(plan: Plan) -> Plan:
-    defined = definitions(plan.compute.body)
+    return plan.map_computing(lambda role: _with_copies(role.body))
+
+
+def _with_copies(body: Block) -> Block:
+    defined = definitions(body)
     stored: set[Value] = set()
 
     @cache
@@ -37,7 +41,7 @@ def copy_operands(plan: Plan) -> Plan:
         return len(tile.shape) == 2
 
     zeros: dict[Value, int] = {}
-    for op in walk(plan.compute.body):
+    for op in walk(body):
         if isinstance(op, (StoreGlobal, StoreShared)):
             stored.add(_origin(op.value, defined))
         elif isinstance(op, Mma) and isinstance(operand := instruction_operands(op)[0], Value):
@@ -46,7 +50,7 @@ def copy_operands(plan: Plan) -> Plan:
     def rewrite(op: Op) -> Block:
         return (replace(op, zeros=zeros[op.result]),) if isinstance(op, Mma) and op.result in zeros else (op,)
 
-    return plan.with_compute(expand(plan.compute.body, rewrite))
+    return expand(body, rewrite)
 
 
 def _origin(value: Value, defined: Mapping[Value, Op]) -> Value:

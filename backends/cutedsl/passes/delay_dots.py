@@ -29,7 +29,7 @@ from tilec.backends.cutedsl.plan import Advance, Mma, Plan, View, layout_of
 from tilec.backends.cutedsl.plan.dots import instruction_operands
 from tilec.backends.cutedsl.plan.operations import is_scalar_arithmetic
 from tilec.backends.cutedsl.plan.registers import compute_registers, register_pressure
-from tilec.backends.cutedsl.plan.rewriting import shared_pipelines_in
+from tilec.backends.cutedsl.plan.rewriting import renamed, shared_pipelines_in
 from tilec.backends.summary import Loss
 from tilec.ir import F16, Block, Dot, For, If, Map, Op, Value
 from tilec.ir.builder import Builder
@@ -44,7 +44,7 @@ Values = tuple[Value, ...]
 
 
 def delay_dots(plan: Plan) -> Plan:
-    if not plan.atoms or plan.uses_tmem or plan.options.stages == 1:
+    if not plan.atoms or plan.uses_tmem or plan.ahead or plan.options.stages == 1:
         return plan
     delayer = _Delayer(plan)
     body = delayer.block(plan.compute.body)
@@ -152,17 +152,13 @@ def _with_its_stage(loop: For, dot: Mma) -> list[Op]:
     return [*steps, *touching] if steps and not any(results(op) for op in touching if op is not dot) else []
 
 
-def _renamed(parts: Any, own: Mapping[Value, Op], entering: Mapping[Value, Value]) -> Any:
-    return rebuild(parts, lambda item: entering[item] if item in entering else replace(item) if item in own else item)
-
-
 def _entering(loop: For) -> dict[Value, Value]:
     return {loop.range.index: loop.range.start, **dict(zip(loop.carried, loop.initial, strict=True))}
 
 
 def _at_most_once(loop: For) -> Block:
     """A loop that has one iteration or none, as a branch."""
-    then, yields = _renamed((loop.body, loop.yields), definitions((loop,)), _entering(loop))
+    then, yields = renamed((loop.body, loop.yields), definitions((loop,)), _entering(loop))
     builder = Builder(loop.location)
     runs = builder.map("lt", loop.range.start, loop.range.stop, name="runs")
     return (*builder.finish(), If(loop.results, runs, then, yields, (), loop.initial, location=loop.location))
@@ -216,7 +212,7 @@ class _Rotation:
     def first(self) -> tuple[Block, Values]:
         """The early part of the first iteration, and the state after it."""
         state = (*self.others(self.loop.yields), *self.crossing)
-        return _renamed((self.early, state), self.own, _entering(self.loop))  # type: ignore[no-any-return]
+        return renamed((self.early, state), self.own, _entering(self.loop))  # type: ignore[no-any-return]
 
     def steady(self, start: Value, state: Values) -> For:
         """The iterations from `start` on. In them, the late dot gives what the early part used to find carried."""
@@ -230,14 +226,14 @@ class _Rotation:
         # A branch between two running dots would make ptxas wait for the first, so the stage is made ready before both.
         issue = self.late.index(self.dot)
         body = (*previous[:issue], *first[:after_dots], *previous[issue:], *first[after_dots:], *last)
-        body, yields = _renamed((body, (*self.others(loop.yields), *self.crossing)), {}, {accumulator: product})
+        body, yields = renamed((body, (*self.others(loop.yields), *self.crossing)), {}, {accumulator: product})
         finals, carried = tuple(replace(value) for value in yields), (*self.others(loop.carried), *before)
         return For(finals, replace(loop.range, start=start), state, carried, body, yields, location=loop.location)
 
     def owed(self, operands: Values) -> tuple[Block, Value]:
         """The late part of an iteration, and the sum after it."""
         entering = dict(zip(self.crossing, operands, strict=True))
-        return _renamed((self.late, self.dot.result), self.own, entering)  # type: ignore[no-any-return]
+        return renamed((self.late, self.dot.result), self.own, entering)  # type: ignore[no-any-return]
 
 
 def _rotated(chain: list[For]) -> Block:
@@ -263,7 +259,7 @@ def _rotated(chain: list[For]) -> Block:
     ends = (*steady.results[: head.position], total, *steady.results[head.position : kept])
 
     skipping = dict(zip(leader.results, leader.initial, strict=True))
-    rest, unchanged = _renamed((tuple(followers), order), definitions(tuple(followers)), skipping)
+    rest, unchanged = renamed((tuple(followers), order), definitions(tuple(followers)), skipping)
     otherwise = _rotated(list(rest)) if len(rest) > 1 else rest
     runs = outer.map("lt", each.start, each.stop, name="runs")
     branch = If(order, runs, (*then.finish(), *closing), ends, otherwise, unchanged, location=leader.location)

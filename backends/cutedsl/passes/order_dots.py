@@ -50,10 +50,13 @@ _IN_ORDER = "in order"  # stands for what barriers, fences and staged stores all
 
 
 def order_dots(plan: Plan) -> Plan:
-    if plan.uses_tmem or sum(isinstance(op, Mma) for op in walk(plan.compute.body)) < 2:
+    if plan.uses_tmem or sum(isinstance(op, Mma) for op in plan.ops) < 2:
         return plan
-    room = compute_registers(plan) - ADDRESS_REGISTERS
-    sizes = tile_registers(plan.compute.body)
+    return plan.map_computing(lambda role: _in_best_order(role.body, compute_registers(plan, role)))
+
+
+def _in_best_order(body: Block, registers: int) -> Block:
+    room, sizes = registers - ADDRESS_REGISTERS, tile_registers(body)
 
     def inside(op: Op, kept: set[Value]) -> Op:
         if isinstance(op, For) and not final_accumulation(op):  # which `delay_dots` orders
@@ -73,7 +76,7 @@ def order_dots(plan: Plan) -> Plan:
             kept = kept - {value for op in run for value in results(op)} | set(free_values(run))
         return ops
 
-    return plan.with_compute(ordered(plan.compute.body, set()))
+    return ordered(body, set())
 
 
 def _runs(block: Block) -> Iterator[Block]:

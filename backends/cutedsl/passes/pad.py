@@ -16,6 +16,7 @@ from math import gcd
 from tilec.analysis.grid import axes_of
 from tilec.backends.cutedsl.plan import Plan, TiledMma
 from tilec.backends.cutedsl.plan.geometry import Geometry
+from tilec.backends.cutedsl.plan.lookahead import LOOKAHEAD_WARPS
 from tilec.backends.cutedsl.plan.registers import widest_instruction
 from tilec.backends.cutedsl.targets import MmaAtom
 from tilec.ir import Axis, Dot, Value
@@ -27,7 +28,7 @@ def pad(plan: Plan) -> Plan:
     atoms = {dot: plan.atoms[dot.result] for dot in plan.dots}
     widest = widest_instruction(plan.architecture, plan.options)
     sizes = {axis: axis.capacity for axis in axes_of(plan.grid)}
-    return replace(plan, geometry=padded_geometry(sizes, atoms, plan.swapped, plan.compute.warps, widest))
+    return replace(plan, geometry=padded_geometry(sizes, atoms, plan.swapped, plan.compute.warps, widest, plan.ahead))
 
 
 def padded_geometry(
@@ -36,6 +37,7 @@ def padded_geometry(
     swapped: frozenset[Value],
     warps: int,
     widest: int | None = None,
+    ahead: frozenset[Value] = frozenset(),
 ) -> Geometry:
     mma_axes = {dot: dot.result.shape[:: -1 if dot.result in swapped else 1] for dot in atoms}
     multiples: dict[Axis, int] = {}
@@ -53,7 +55,9 @@ def padded_geometry(
     mmas: dict[Value, TiledMma] = {}
     widths: dict[Axis, int] = {}
     for dot, (rows, columns) in mma_axes.items():
-        tiled = TiledMma.divide(atoms[dot], padded[rows], padded[columns], warps // 4, widest, dot.result in swapped)
+        groups = (LOOKAHEAD_WARPS if dot.result in ahead else warps) // atoms[dot].group_warps
+        tiled = TiledMma.divide(atoms[dot], padded[rows], padded[columns], groups, widest, dot.result in swapped)
         mmas[dot.result] = tiled
-        widths[columns] = gcd(widths.get(columns, 0), tiled.width)
+        if atoms[dot].issuer != "warp":
+            widths[columns] = gcd(widths.get(columns, 0), tiled.width)
     return Geometry(padded, mmas, widths)

@@ -20,7 +20,10 @@ from tilec.ir.walk import definitions, expand, walk
 
 
 def peel(plan: Plan) -> Plan:
-    return plan.with_compute(expand(plan.compute.body, lambda op: (peeled(op) if isinstance(op, For) else ()) or (op,)))
+    def rewrite(op: Op) -> Block:
+        return (peeled(op) if isinstance(op, For) else ()) or (op,)
+
+    return plan.map_computing(lambda role: expand(role.body, rewrite))
 
 
 def _counts(loop: For) -> set[Value]:

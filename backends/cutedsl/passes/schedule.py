@@ -1,4 +1,4 @@
-"""Orders the compute role's work and places its waits, so that the tensor cores and the producers run ahead.
+"""Orders each computing role's work and places its waits, so that the tensor cores and the producers run ahead.
 
 Loads, stores and dots keep the order of the source. Arithmetic sinks to its first use, and so does every wait. A
 stage is released after its last reader:
@@ -6,7 +6,7 @@ stage is released after its last reader:
     s = q @ k;  p = exp(s);  u = a @ b;  o = p @ v      ->      mma s;  mma u;  wait for s;  p = exp(s);  mma o
 
 A loop that only accumulates leaves its dots running into the next iteration, and releases each stage one late.
-So does one that accumulates only when a condition holds.
+So does one that accumulates only when a condition holds. `overlap_products` and `make_room` adjust the order first.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tilec.backends.cutedsl.passes.make_room import make_room
+from tilec.backends.cutedsl.passes.overlap_products import overlap_products
 from tilec.backends.cutedsl.plan import (
     Advance,
     ConsumerRelease,
@@ -28,12 +30,14 @@ from tilec.backends.cutedsl.plan import (
     Plan,
     ProducerAcquire,
     ProducerCommit,
+    Role,
     StoreShared,
     StoreTmem,
     ThreadSum,
     View,
     buffers_of,
 )
+from tilec.backends.cutedsl.plan.registers import compute_registers
 from tilec.ir import I32, Arrange, Block, Const, For, If, Iota, Map, Op, Reduce, Scan, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import free_values, map_blocks, results, uses, walk
@@ -42,13 +46,20 @@ SINKING: tuple[type[Op], ...] = (Const, Map, Iota, Arrange, MaskTail, LoadShared
 
 
 def schedule(plan: Plan) -> Plan:
-    body = plan.compute.body
+    return plan.map_computing(lambda role: _scheduled(role, plan))
+
+
+def _scheduled(role: Role, plan: Plan) -> Block:
+    body = role.body
     # Reducing early frees registers for the dots. With no dots, it is better to have all loads in flight first.
     sinking = SINKING if any(isinstance(op, Mma) for op in walk(body)) else (*SINKING, Reduce, Scan, ThreadSum)
     body = sink(body, sinking)
     # A late release needs a second stage, and `allocate_tmem` needs each dot to finish in its own iteration.
     may_run_on = plan.options.stages != 1 and not plan.uses_tmem
-    return plan.with_compute(_Scheduler(body, may_run_on).block(body))
+    if may_run_on and plan.atoms:
+        registers = compute_registers(plan, role)
+        body = make_room(overlap_products(body, registers), registers)
+    return _Scheduler(body, may_run_on).block(body)
 
 
 def sink(block: Block, sinking: tuple[type[Op], ...]) -> Block:
@@ -104,6 +115,9 @@ class _Scheduler:
     def with_mma_waits(self, block: Block, running: list[Mma]) -> list[Op]:
         ops: list[Op] = []
         for op in block:
+            if isinstance(op, MmaWait):  # from `make_room`
+                ops += [_finish(running, len(running))] if running else []
+                continue
             needed = set(free_values((op,)))
             if isinstance(op, Mma):
                 needed -= {mma.result for mma in running if self.continues(op, mma.result, mma)}
@@ -211,9 +225,21 @@ def _release_held(pipelines: list[Pipeline], stages: tuple[Value, ...]) -> Block
     return builder.finish()
 
 
+def _stages_finished(ops: list[Op]) -> dict[Value, int]:
+    """For the stages that dots read, the position of the wait for the last. The next stage may have come by then."""
+    running, finished = list[Mma](), dict[Value, int]()
+    for position, op in enumerate(ops):
+        if isinstance(op, Mma):
+            running.append(op)
+        while isinstance(op, MmaWait) and len(running) > op.pending:
+            finished |= dict.fromkeys(uses(running.pop(0)), position)
+    return finished
+
+
 def _with_waits_and_releases(ops: list[Op], released_late: Iterable[Pipeline] = ()) -> Block:
     touched = [{buffer.pipeline for each in walk([op]) for buffer in buffers_of(each)} for op in ops]
     advanced = [_advanced(op) for op in ops]
+    finished = _stages_finished(ops)
     before: dict[int, list[Op]] = {}
     after: dict[int, list[Op]] = {}
     for position, op in enumerate(ops):
@@ -223,7 +249,8 @@ def _with_waits_and_releases(ops: list[Op], released_late: Iterable[Pipeline] = 
             readers = [n for n in range(position, end) if op.pipeline in touched[n]] or [position + 1]
             fills = op.pipeline.producer == "warps" and isinstance(ops[readers[0]], (StoreShared, StoreTmem))
             wait, arrive = (ProducerAcquire, ProducerCommit) if fills else (ConsumerWait, ConsumerRelease)
-            before.setdefault(readers[0], []).append(wait(op.pipeline, *op.results))
+            first = position + 1 if op.pipeline.awaited_first and not fills else readers[0]
+            before.setdefault(first, []).append(wait(op.pipeline, *op.results))
             if op.pipeline not in released_late:
-                after.setdefault(readers[-1], []).append(arrive(op.pipeline, op.stage))
+                after.setdefault(max(readers[-1], finished.get(op.stage, 0)), []).append(arrive(op.pipeline, op.stage))
     return tuple(new for n, op in enumerate(ops) for new in (*before.get(n, ()), op, *after.get(n, ())))

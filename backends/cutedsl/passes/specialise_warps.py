@@ -41,9 +41,9 @@ from tilec.backends.cutedsl.plan.cp_async import chunk_layout
 from tilec.backends.cutedsl.plan.handover import Handover, consumer_body, producer_body
 from tilec.backends.cutedsl.plan.pipelines import MOST_STAGES
 from tilec.backends.cutedsl.plan.tma import origin_of, tensor_map
-from tilec.ir import Block, For, If, Op, Value
+from tilec.ir import Arrange, Block, For, If, Op, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import blocks, defines, definitions, expand, results, users, uses, walk
+from tilec.ir.walk import blocks, defines, definitions, expand, free_values, results, users, uses, walk
 from tilec.variant import ALIGNMENT
 
 PRODUCER_WARPS = 4  # one warpgroup for all producers, as a second would take registers from the compute role
@@ -82,6 +82,15 @@ def _has_async_load(op: Op) -> bool:
     return any(isinstance(each, AsyncLoad) for each in walk([op]))
 
 
+def _ways_to_go(block: Block) -> dict[Value, int]:
+    """For each value, the most steps of arithmetic that follow from it, one after another, in this block."""
+    ways: dict[Value, int] = {}
+    for op in reversed(block):
+        way = max((ways.get(value, 0) for value in results(op)), default=0) + (not isinstance(op, Arrange))
+        ways |= {value: max(way, ways.get(value, 0)) for value in free_values((op,))}
+    return ways
+
+
 def _late_operands(body: Block) -> set[Value]:
     """The loads that only a loop's last dot reads. That may run late or in another warp, so they share no stage."""
     defined, readers = definitions(body), users(body)
@@ -115,14 +124,27 @@ class _Loads:
                     self.find(inner, in_loop or isinstance(op, For), isinstance(op, For))
             loads = [op for op in ops if isinstance(op, AsyncLoad)]
             has_operands = any(load.operand for load in loads)
+            groups = []
             for operand, late, method in itertools.product((True, False), (False, True), ("tma", "cp.async")):
                 kind = (operand, late, method)
                 if group := [load for load in loads if (load.operand, load.result in self.late, load.method) == kind]:
                     mainloop = innermost and (operand or not has_operands)
                     buffers = self.buffers(group, mainloop, most_stages, reuses=innermost and is_loop_body)
                     self.hand_over(group, buffers, in_loop)
+                    groups.append(group)
+            if in_loop:
+                self.start_in_order_of_need(loads, groups, block)
         if innermost and is_loop_body and any(map(_has_async_load, block)):
             self.spare, self.in_use = self.spare | self.in_use, {}
+
+    def start_in_order_of_need(self, loads: list[AsyncLoad], groups: list[list[AsyncLoad]], block: Block) -> None:
+        """The loader waits for each stage in turn, and that of the load with the longest way to go is free first."""
+        ways = _ways_to_go(block)
+        urgency = {load: max(ways.get(each.result, 0) for each in group) for group in groups for load in group}
+        if (ordered := sorted(loads, key=lambda load: -urgency[load])) != loads:
+            copies = tuple(op for load in ordered for op in self.handovers[load].producer)
+            for load in loads:
+                self.handovers[load] = replace(self.handovers[load], producer=copies if load is loads[-1] else ())
 
     def buffers(self, loads: list[AsyncLoad], mainloop: bool, most_stages: int, reuses: bool) -> list[Buffer]:
         method, cluster = loads[0].method, self.plan.cluster

@@ -18,7 +18,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tilec.backends.cutedsl.plan import Plan
-from tilec.backends.cutedsl.targets.sm90 import SM90, WGMMA
+from tilec.backends.cutedsl.targets import Architecture
+from tilec.backends.cutedsl.targets.sm90 import MMA_SYNC, SM90, WGMMA
 from tilec.ir import Arrange, Axis, Block, Dot, For, If, Load, Map, Mask, Op, Value
 from tilec.ir.walk import blocks
 
@@ -31,7 +32,8 @@ Sizes = Callable[[Axis], int]
 
 def swap_operands(plan: Plan) -> Plan:
     warpgroups = max(1, plan.compute.warps // 4)
-    return replace(plan, swapped=DotGroups(plan.compute.body).choose(lambda axis: axis.capacity, warpgroups))
+    groups = DotGroups(plan.compute.body, plan.architecture, plan.ahead)
+    return replace(plan, swapped=groups.choose(lambda axis: axis.capacity, warpgroups))
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ class Like:
 class DotGroups:
     """The groups of a grid's dots, as a union-find over their results. It needs no tile sizes until `choose`."""
 
-    def __init__(self, body: Block) -> None:
-        self.dots = list(_weighted_dots(body, 1))
+    def __init__(self, body: Block, architecture: Architecture, ahead: frozenset[Value] = frozenset()) -> None:
+        self.dots, self._architecture, self._ahead = list(_weighted_dots(body, 1)), architecture, ahead
         self._parents: dict[Value, Like] = {}
         self._likes: dict[Value, Like] = {}
         self._loaded: set[Value] = set()
@@ -79,23 +81,30 @@ class DotGroups:
     def _cycles(self, dot: Dot, choice: Mapping[Value, bool], size: Sizes, warpgroups: int) -> float:
         """At a 16-bit wgmma's rates, whose proportions decide alike for the other atoms."""
         height, bandwidth = WGMMA.least_rows, SM90.shared_bytes_per_cycle
+        if self._architecture.atom_for(dot).issuer == "warp":
+            height, warpgroups = MMA_SYNC.least_rows, 1
         swapped = self._is_swapped(Like(dot.result), choice)
         a, b = (dot.b, dot.a) if swapped else (dot.a, dot.b)
         rows, columns = (size(axis) for axis in dot.result.shape[:: -1 if swapped else 1])
         rows, depth = -(-rows // height) * height, size(dot.a.shape[1])
 
+        warpgroups = 1 if dot.result in self._ahead else warpgroups
         rows_divide = rows // height % warpgroups == 0  # otherwise every warpgroup reads all of A
         operand_bytes = (rows // height * columns + rows * (1 if rows_divide else warpgroups)) * depth * 2
         multiplying = max(rows * columns * depth / WGMMA.macs_per_cycle, operand_bytes / bandwidth)
 
-        stored = [] if b in self._loaded else [columns]
-        earlier = self._likes.get(a)
+        stored = [] if b in self._loaded or self._is_handed(b, dot) else [columns]
+        earlier = None if self._is_handed(a, dot) else self._likes.get(a)
         if earlier and (self._is_swapped(earlier, choice) != swapped or not rows_divide):
             stored.append(rows)
         storing = sum(BARRIER_CYCLES + 4 * extent * depth / bandwidth for extent in stored)
 
         tie_break = operand_bytes / bandwidth / 16 if swapped and (rows == columns or rows_divide) else 0
         return multiplying + storing + tie_break
+
+    def _is_handed(self, operand: Value, dot: Dot) -> bool:
+        """Whether it comes from the role `lookahead`, and so through shared memory either way."""
+        return operand in self._likes and self._likes[operand].dot in self._ahead and dot.result not in self._ahead
 
     def _root(self, like: Like) -> Like:
         while parent := self._parents.get(like.dot):

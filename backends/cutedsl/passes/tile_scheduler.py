@@ -84,8 +84,8 @@ class _Scheduler:
             items = Range(Value(I32, name="item"), self.worker, self.items)
             body = (WorkLoop((), items, (), (), self.work_on(items.index), (), location=plan.grid.location),)
         else:
-            usable = usable_multiprocessors(plan.variant.target, self.cluster)
-            resident = usable * plan.resident // self.cluster
+            usable = usable_multiprocessors(plan.variant.target, plan.options.cluster_size)
+            resident = usable * plan.resident // plan.options.cluster_size
             shares = self.host.map("udiv", self.host.map("add", self.items, 1), 2) if self.in_pairs else self.items
             workers = self.host.map("minimum", shares, resident, name="workers")
             body = (self.paired_loop(workers) if self.in_pairs else self.strided_loop(workers),)

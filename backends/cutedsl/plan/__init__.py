@@ -64,6 +64,7 @@ from tilec.backends.cutedsl.plan.operations import (
     ThreadSum,
     TileOrder,
     Turn,
+    WarpMma,
 )
 from tilec.backends.cutedsl.plan.pipelines import (
     Advance,
@@ -173,6 +174,7 @@ __all__ = [
     "Umma",
     "UmmaCommit",
     "View",
+    "WarpMma",
     "WorkLoop",
     "advance",
     "buffers_of",

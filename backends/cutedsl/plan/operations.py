@@ -340,6 +340,21 @@ class FmaDot(Op):
         return self.a.buffer, self.b.buffer
 
 
+@dataclass(frozen=True, eq=False)
+class WarpMma(Op):
+    """`a @ b + accumulator` by `mma.sync`. The threads load the operands that are views, a step at a time."""
+
+    result: Value
+    a: Value | View
+    b: Value | View
+    accumulator: Value | None
+    tiled: TiledMma
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(operand.buffer for operand in (self.a, self.b) if isinstance(operand, View))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AcrossWarps(Op):
     """The warps write their totals to `scratch`, meet at a barrier, and read each other's."""

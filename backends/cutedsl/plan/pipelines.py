@@ -41,6 +41,7 @@ class Pipeline:
     least_stages: int = 1
     most_stages: int = 1
     mainloop: bool = False  # it takes the schedule's `stages`
+    awaited_first: bool = False  # its consumer waits for a stage at once, and not only when it needs it
     overlays: bool = False  # its stages lie over those of the pipelines with barriers, once all of them are finished
 
     @property

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from math import prod
 
+from tilec.backends.cutedsl.plan.lookahead import LOOKAHEAD_WARPS
 from tilec.backends.cutedsl.plan.memory import layout_of
-from tilec.backends.cutedsl.plan.operations import MaskTail, Mma
+from tilec.backends.cutedsl.plan.operations import MaskTail, Mma, WarpMma
 from tilec.backends.cutedsl.plan.structure import Plan, Role
 from tilec.backends.cutedsl.targets import Architecture
 from tilec.ir import Arrange, Block, For, If, Op, Reshape, Value
@@ -48,7 +49,7 @@ def register_pressure(body: Block, also_at: tuple[type[Op], ...] = ()) -> int:
             if isinstance(op, If):  # only one side runs, so neither keeps the other's inputs
                 sides = ((op.then, op.then_yields), (op.otherwise, op.otherwise_yields))
                 most = max(most, size((*live, *inputs)), *(peak(side, live | set(ends)) for side, ends in sides))
-            elif blocks(op) or isinstance(op, (Mma, *also_at)) or not results(op):
+            elif blocks(op) or isinstance(op, (Mma, WarpMma, *also_at)) or not results(op):
                 across = live | (inputs - _overwritten(op))
                 yields = {*getattr(op, "yields", ()), *_carried_operands(op)}
                 most = max(most, size((*across, *results(op))), *(peak(inner, across | yields) for inner in blocks(op)))
@@ -83,28 +84,37 @@ def registers_for(plan: Plan, role: Role) -> int:
     return role.registers or launch_registers(plan.architecture, plan.warps, plan.resident)
 
 
-def reallocated_registers(architecture: Architecture, warps: int, resident: int, kept: int, givers: int = 1) -> int:
-    """What each thread of `warps` compute warps can have, once `givers` warpgroups have given up all but `kept`."""
-    takers = warps // 4
-    pool = launch_registers(architecture, warps + 4 * givers, resident) * (takers + givers)
+def reallocated_registers(architecture: Architecture, options: GridSchedule, kept: int, givers: int = 1) -> int:
+    """What each thread of the compute role can have, once `givers` warpgroups have given up all but `kept`.
+
+    The role `lookahead` keeps what it starts with.
+    """
+    takers = (options.warps or 4) * (2 if options.pingpong else 1) // 4
+    at_launch = launch_registers(architecture, computing_warps(options) + 4 * givers, options.blocks or 1)
+    pool = at_launch * (takers + givers)
     return min(MOST_REALLOCATED, (pool - kept * givers) // takers // 8 * 8)
 
 
-def compute_registers(plan: Plan) -> int:
+def computing_warps(options: GridSchedule) -> int:
+    return (options.warps or 4) * (2 if options.pingpong else 1) + LOOKAHEAD_WARPS * bool(options.lookahead)
+
+
+def compute_registers(plan: Plan, role: Role | None = None) -> int:
     """The most that `allocate_registers` could give a computing thread, for the passes that come before it."""
-    warps = plan.compute.warps * (2 if plan.options.pingpong else 1)
-    return reallocated_registers(plan.architecture, warps, plan.resident, LEAST_REALLOCATED)
+    if role and role is not plan.compute:
+        return launch_registers(plan.architecture, computing_warps(plan.options) + 4, plan.resident)
+    return reallocated_registers(plan.architecture, plan.options, LEAST_REALLOCATED)
 
 
 def most_registers(architecture: Architecture, options: GridSchedule, threads_copy: bool = False) -> int:
     """What a computing thread can have under these options, if a loader hands over those that it does not need."""
-    warps, blocks = (options.warps or 4) * (2 if options.pingpong else 1), options.blocks or 1
-    reallocated = reallocated_registers(architecture, warps, blocks, 56 if threads_copy else 32 if warps > 8 else 40)
+    warps, blocks = computing_warps(options), options.blocks or 1
+    reallocated = reallocated_registers(architecture, options, 56 if threads_copy else 32 if warps > 8 else 40)
     return min(max(launch_registers(architecture, warps + 1, blocks), reallocated), MOST_REALLOCATED)
 
 
 def widest_instruction(architecture: Architecture, options: GridSchedule) -> int:
     """ptxas fits each wgmma into the registers that a block starts with, whatever the roles reallocate later."""
-    warps = (options.warps or 4) * (2 if options.pingpong else 1) + 4
+    warps = computing_warps(options) + 4
     for_accumulator = launch_registers(architecture, warps, options.blocks or 1) - 32
     return max(8, min(max(atom.most_columns for atom in architecture.atoms), 2 * for_accumulator))

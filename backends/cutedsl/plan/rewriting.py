@@ -49,6 +49,11 @@ def without_carried(loop: For, positions: Iterable[int]) -> For:
     return replace(loop, **{name: tuple(values[n] for n in kept) for name, values in lists.items()})  # type: ignore[arg-type]
 
 
+def renamed(parts: Any, own: Mapping[Value, Op], entering: Mapping[Value, Value]) -> Any:
+    """A copy of some operations and values, with new values for their `own` and others for those that enter."""
+    return rebuild(parts, lambda item: entering[item] if item in entering else replace(item) if item in own else item)
+
+
 def copy_of(loop: For) -> For:
     """The same loop, with new values for all that it defines."""
     own = definitions((loop,))

@@ -27,6 +27,7 @@ class Role:
     copies: int = 1
     registers: int | None = None  # for each thread, if the roles reallocate registers by `setmaxnreg`
     barrier: int | None = None  # the first copy's named barrier, if it has several warps
+    computes: bool = False  # it is the compute role, or has a share of that role's dots
 
     @property
     def all_warps(self) -> int:
@@ -57,6 +58,7 @@ class Plan:
     roles: tuple[Role, ...]  # the compute role first
 
     atoms: Mapping[Value, MmaAtom] = field(default_factory=dict)  # by each dot's result
+    ahead: frozenset[Value] = frozenset()  # the results of the dots that the role `lookahead` runs
     swapped: frozenset[Value] = frozenset()  # the results of the dots that are computed as `(b.T @ a.T).T`
     geometry: Geometry = Geometry()
     host: Block = ()  # scalars that the host computes for the launch
@@ -66,6 +68,7 @@ class Plan:
     prologue: Block = ()
     epilogue: Block = ()
     packing: Packing = Packing()
+    spread: int = 1  # the blocks of a cluster that act as one CTA, each with a share of its warps
     notes: tuple[str, ...] = ()  # the reasons for choices, for `tilec explain`
     losses: tuple[Loss, ...] = ()  # the fast paths that were not taken, with which `tilec explain` opens
 
@@ -74,6 +77,10 @@ class Plan:
     @property
     def compute(self) -> Role:
         return self.roles[0]
+
+    @property
+    def computing(self) -> tuple[Role, ...]:
+        return tuple(role for role in self.roles if role.computes)
 
     @property
     def ops(self) -> list[Op]:
@@ -92,7 +99,8 @@ class Plan:
 
     @property
     def cluster(self) -> int:
-        return self.options.cluster_size
+        """The CTAs in a cluster."""
+        return self.options.cluster_size // self.spread
 
     @property
     def resident(self) -> int:
@@ -101,8 +109,11 @@ class Plan:
 
     @property
     def warps(self) -> int:
-        """Of one CTA. `setmaxnreg` acts on whole warpgroups, so idle warps may fill up the last."""
-        used = sum(role.all_warps for role in self.roles)
+        """Of one CTA, or of each block that it is spread over.
+
+        `setmaxnreg` acts on whole warpgroups, so idle warps may fill up the last.
+        """
+        used = sum(role.all_warps for role in self.roles) // self.spread
         return -(-used // 4) * 4 if self.compute.registers else used
 
     def first_warp(self, name: str) -> int:
@@ -178,6 +189,9 @@ class Plan:
 
     def map_roles(self, rewrite: Callable[[Role], Block]) -> Plan:
         return replace(self, roles=tuple(replace(role, body=rewrite(role)) for role in self.roles))
+
+    def map_computing(self, rewrite: Callable[[Role], Block]) -> Plan:
+        return self.map_roles(lambda role: rewrite(role) if role.computes else role.body)
 
     def with_pipelines(self, *added: Pipeline) -> Plan:
         return replace(self, pipelines=(*self.pipelines, *added))

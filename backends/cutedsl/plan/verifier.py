@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from math import prod
 
 from tilec.backends.cutedsl import plan as p
-from tilec.backends.cutedsl.plan.layout import WARP, WARPGROUP, Layout
+from tilec.backends.cutedsl.plan.layout import WARP, Layout
 from tilec.backends.cutedsl.plan.registers import LEAST_REALLOCATED, launch_registers
 from tilec.ir import Arrange, Dot, Fold, For, If, Load, Map, Mask, Op, Pick, Reduce, Reshape, Scan, Store, Value, Window
 from tilec.ir.verify import Problem, name_of, scope_problems, type_problems
@@ -193,7 +193,7 @@ def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:
             yield from ((index.indices, layout.select([dim])) for index, dim in op.access.gathers)
         case p.FmaDot():
             yield op.accumulator, of(op.result)
-        case p.Mma():
+        case p.Mma() | p.WarpMma():
             yield from ((each, op.tiled.accumulator()) for each in (op.result, op.accumulator))
             if isinstance(a := op.b if op.tiled.swapped else op.a, Value):
                 yield a, op.tiled.register_operand(of(a).extents[op.tiled.dims[1]])
@@ -203,7 +203,7 @@ def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:
 
 
 def _instruction_problems(op: Op, role: p.Role) -> Iterator[str]:
-    if not isinstance(op, (p.Mma, p.Umma)):
+    if not isinstance(op, (p.Mma, p.WarpMma, p.Umma)):
         return
     tiled, atom = op.tiled, op.tiled.atom
     exists = any(tiled.height == rows and tiled.width % step == 0 for rows, step in atom.shapes)
@@ -220,8 +220,8 @@ def _instruction_problems(op: Op, role: p.Role) -> Iterator[str]:
     if isinstance(op, p.Umma):
         yield from _umma_problems(op)
         return
-    if role.warps % 4 or tiled.row_groups * tiled.column_groups * WARPGROUP > role.warps * WARP:
-        yield "a dot needs more warpgroups than its role has"
+    if role.warps % atom.group_warps or tiled.row_groups * tiled.column_groups * atom.group_warps > role.warps:
+        yield "a dot needs more warps than its role has"
     if isinstance(op.a if tiled.swapped else op.b, Value):
         yield "the B operand of the tensor cores is in registers"
 

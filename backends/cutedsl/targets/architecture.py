@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from tilec.analysis.grid import free_tiling
 from tilec.ir import Dot, DType
 
 Space = Literal["registers", "shared", "tmem"]
@@ -12,13 +13,13 @@ Space = Literal["registers", "shared", "tmem"]
 
 @dataclass(frozen=True)
 class MmaAtom:
-    """A family of instructions for `D[M, N] += A[M, K] @ B[K, N]`. B is always in shared memory."""
+    """A family of instructions for `D[M, N] += A[M, K] @ B[K, N]`. B always comes from shared memory."""
 
     name: str
     dtypes: tuple[DType, ...]  # of A and B
     shapes: tuple[tuple[int, int], ...]  # each M, the preferred one first, with the number that N is a multiple of
     depth: int  # K
-    issuer: Literal["every thread", "warpgroup", "one thread"]
+    issuer: Literal["every thread", "warp", "warpgroup", "one thread"]
     accumulator: Space
     a_spaces: tuple[Space, ...]
     macs_per_cycle: int  # in one multiprocessor
@@ -28,7 +29,19 @@ class MmaAtom:
     k_major_only: bool = False  # both operands must be contiguous along K
     most_depth: int | None = None  # of a dot; a deeper one would lose too many bits in the instruction's own sums
     promotes: bool = False  # its sums are less exact than f32, so each product is added to the accumulator separately
+    longest_side: int | None = None  # it is only for dots whose result can be no longer along either axis
     pairs: bool = False  # two blocks can run one instruction together (`cta_group::2`)
+
+    @property
+    def group_warps(self) -> int:
+        """The warps that hold one instruction's result."""
+        return 1 if self.issuer == "warp" else 4
+
+    def takes(self, dot: Dot) -> bool:
+        """A tile that the schedule sizes counts as long, since the search can grow it to suit a faster atom."""
+        limit = self.longest_side
+        is_short = not limit or all(not free_tiling(axis) and axis.capacity <= limit for axis in dot.result.shape)
+        return dot.a.dtype in self.dtypes and (dot.tf32 or not self.tf32) and is_short
 
     @property
     def least_rows(self) -> int:
@@ -56,5 +69,5 @@ class Architecture:
     shared_bytes_per_cycle: int = 128
 
     def atom_for(self, dot: Dot) -> MmaAtom:
-        """The first atom that takes the dot's operands and is exact enough."""
-        return next(atom for atom in self.atoms if dot.a.dtype in atom.dtypes and (dot.tf32 or not atom.tf32))
+        """The first atom that takes the dot's operands and shape, and is exact enough."""
+        return next(atom for atom in self.atoms if atom.takes(dot))

@@ -34,6 +34,19 @@ WGMMA_FP8 = replace(
 WGMMA_I8 = replace(WGMMA_FP8, dtypes=(I8,), shapes=((64, 16),), most_depth=None, promotes=False)
 WGMMA_TF32 = replace(WGMMA, dtypes=(F32,), depth=8, macs_per_cycle=1024, tf32=True, k_major_only=True)
 
+# Each warp loads its operands into registers and waits for its own product. That is slower than wgmma, but wgmma would
+# pad an axis to 64, and with it every tile that has that axis.
+MMA_SYNC = replace(
+    WGMMA,
+    name="mma.sync",
+    shapes=((16, 8),),
+    issuer="warp",
+    macs_per_cycle=1024,
+    most_columns=8,
+    asynchronous=False,
+    longest_side=32,
+)
+
 # True f32. Each thread computes the elements that it would hold of a wgmma, so that the two meet without a copy.
 FMA = replace(
     WGMMA,
@@ -45,4 +58,6 @@ FMA = replace(
     asynchronous=False,
 )
 
-SM90 = Architecture(names=("sm_90a",), atoms=(WGMMA, WGMMA_FP8, WGMMA_I8, WGMMA_TF32, FMA), partial_boxes=True)
+SM90 = Architecture(
+    names=("sm_90a",), atoms=(MMA_SYNC, WGMMA, WGMMA_FP8, WGMMA_I8, WGMMA_TF32, FMA), partial_boxes=True
+)

@@ -15,23 +15,21 @@ from tilec.analysis.grid import Step, free_tiling, size_of
 from tilec.backends.cutedsl.plan import TiledMma
 from tilec.backends.cutedsl.plan.clusters import SWIZZLE_ROWS, usable_multiprocessors
 from tilec.backends.cutedsl.plan.crowding import CROWDED_ELEMENTS
-from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES
-from tilec.backends.cutedsl.plan.registers import (
-    most_registers,
-    widest_instruction,
-)
+from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES, Geometry
+from tilec.backends.cutedsl.plan.lookahead import LOOKAHEAD_WARPS
+from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, most_registers, widest_instruction
 from tilec.backends.cutedsl.plan.structure import shared_budget
 from tilec.backends.cutedsl.targets import SM90
 from tilec.backends.cutedsl.tuning.rates import RATES, Rates
 from tilec.backends.cutedsl.tuning.workload import DotWorkload
 from tilec.ir import Dot, Load, Map, Reduce, Store, Value
+from tilec.ir.walk import results
 from tilec.schedule import GridSchedule
 from tilec.variant import ALIGNMENT, WORD
 
 LANES = 128
 LONG_STREAM = 12 * 2**20  # bytes, over which neighbouring blocks drift so far apart that they miss the L2
 SPILL_FACTOR = 3
-MULTICAST_GAIN = 0.15  # of a chain's time on a full GPU, if all of its loads were spared. The L2 then answers sooner.
 LIVE_OPERANDS = 4  # a longer chain of computed operands reuses their memory
 STAGING_BYTES = 8192
 SPARE_REGISTERS = 24
@@ -66,6 +64,8 @@ class Footprint:
     stage: int = 0  # bytes of shared memory for one stage
     fixed: int = 0  # bytes for all else
     registers: int = 0
+    product_registers: int = 0  # more of them, with which a loop could start each product before it adds the last
+    ahead: Footprint | None = None  # the lookahead role's share, which the other figures leave out
 
 
 @dataclass(frozen=True)
@@ -96,14 +96,27 @@ def sharing(one: Footprint, cluster: int | tuple[int, int] | None) -> Sharing | 
     return Sharing(prod(each.blocks for each in parts), sum(e.shared for e in parts), sum(e.saved for e in parts))
 
 
-def footprint(work: DotWorkload, tiles: Mapping[str, int], warps: int) -> Footprint:
-    return _Counter(work, tiles, warps).one
+def footprint(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedule) -> Footprint:
+    """It depends only on the options `warps` and `lookahead`."""
+    warps = options.warps or 4
+    geometry = work.geometry(tiles, warps, SM90, bool(options.lookahead))
+    if not (options.lookahead and work.stateless):
+        return _Counter(work, tiles, geometry, warps, work.tile_steps).one
+    made = (step for step in work.tile_steps if not isinstance(step.op, Load))
+    ahead = [step for step in made if work.lookahead_values.intersection(results(step.op))]
+    one = _Counter(work, tiles, geometry, warps, [step for step in work.tile_steps if step not in ahead]).one
+    one.ahead = _Counter(work, tiles, geometry, LOOKAHEAD_WARPS, ahead).one
+    one.fixed += one.ahead.fixed
+    return one
 
 
 class _Counter:
-    def __init__(self, work: DotWorkload, tiles: Mapping[str, int], warps: int) -> None:
-        self.geometry = work.geometry(tiles, warps, SM90)
-        self.work, self.tiles, self.warps = work, tiles, warps
+    def __init__(
+        self, work: DotWorkload, tiles: Mapping[str, int], geometry: Geometry, warps: int, steps: list[Step]
+    ) -> None:
+        self.work, self.tiles, self.geometry, self.warps = work, tiles, geometry, warps
+        dots = [step.op for step in steps if isinstance(step.op, Dot)]
+        is_crowded = len(dots) < len(work.dots)
         self.counts = [work.count(each, tiles) for each in work.grid.ranges]
         self.stages: dict[object, int] = {}  # of each loop: consecutive ones share their stages
         self.fresh: dict[object, list[int]] = {}  # of each loop: the bytes of products that continue no sum
@@ -111,11 +124,11 @@ class _Counter:
         self.passing = 0  # bytes of registers that loads go through
         self.dot_loops = {step.loops for step in work.tile_steps if isinstance(step.op, Dot)}
         # Warpgroups that get no share of any dot hold the same tiles as the others, and repeat their arithmetic.
-        self.copies = min(map(self.repeats, work.dots))
+        self.copies = min(map(self.repeats, dots))
         promotes = any(SM90.atom_for(dot).promotes for dot in work.dots)
         one = self.one = Footprint(prod(self.counts), work.accumulates_only and not promotes)
         one.axes = [(max(count, 1), []) for count in self.counts]
-        for step in work.tile_steps:
+        for step in steps:
             self.count(step, work.repeats(step.loops, tiles))
 
         one.fixed += sum(sorted(self.scratch)[-LIVE_OPERANDS:])
@@ -125,12 +138,15 @@ class _Counter:
         fresh = max((sum(sorted(sizes)[-2:]) for sizes in self.fresh.values()), default=0)
         # In a loop of products, the next operand is computed while a dot reads the last.
         operands = max(map(self.size, work.computed_operands), default=0) * (2 if work.sums_products else 1)
-        live = one.accumulators + fresh + operands + self.passing
-        one.registers = max(live, *(self.size(dot.result) for dot in work.dots)) * self.copies // (warps * 32 * 4)
+        # Beside a lookahead role registers are few, and `make_room` frees an operand before a second product starts.
+        live = one.accumulators + (max(fresh, operands) if is_crowded else fresh + operands) + self.passing
+        one.registers = max(live, *(self.size(dot.result) for dot in dots)) * self.copies // (warps * 32 * 4)
+        if promotes and len(dots) == 1 and not work.computed_operands:
+            one.product_registers = fresh * self.copies // (warps * 32 * 4)
 
     def repeats(self, dot: Dot) -> int:
         shape = self.geometry.mmas[dot.result]
-        return self.warps // 4 // (shape.row_groups * shape.column_groups)
+        return self.warps // shape.atom.group_warps // (shape.row_groups * shape.column_groups)
 
     def size(self, value: Value) -> int:
         return prod(self.geometry.extents(value.shape)) * value.dtype.itemsize
@@ -248,7 +264,7 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
     copies, groups = 2 if options.pingpong else 1, (options.warps or 4) // 4
     room = shared_budget(work.architecture, work.variant, blocks) - one.fixed * copies
     stages = min(room // max(one.stage, 1), options.stages or 8)
-    if stages < (options.stages or 2):
+    if stages < (options.stages or 2 + bool(one.ahead)):
         return None
     if not (shares := sharing(one, options.cluster)):
         return None
@@ -270,7 +286,9 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
     unique = (one.unique + one.runs * rates.row_bytes) / items
     ingest = max(one.loaded / rates.sm_bytes_per_cycle, one.requested / rates.requested_bytes_per_cycle) / split
     fed = _soft_maximum((tensor, shared), rates.feeding_norm) if work.sums_products else max(tensor, shared)
-    dots = fed + (one.iterations * rates.iteration_cycles + one.promotions * rates.promotion_cycles) / split
+    overlaps = 0 < one.product_registers <= spare_registers(work, one, options) - ADDRESS_REGISTERS
+    promoting = one.promotions * rates.promotion_cycles * (rates.overlapped_share if overlaps else 1)
+    dots = fed + (one.iterations * rates.iteration_cycles + promoting) / split
     dots *= 1 + rates.narrow_panels * (one.requested > one.loaded)
     latency = rates.load_latency + rates.lockstep_cycles * (cluster > 1)
     streaming = (one.iterations / split * latency + ingest + dots * rates.held_stages) / stages  # a stage's round trip
@@ -280,6 +298,10 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
         one.waits * rates.wait_cycles + one.barriers * rates.barrier_cycles * groups + one.stalls * rates.load_latency
     ) / split
     chain += one.iterations / split * rates.release_cycles * (cluster > 1) / groups
+    if ahead := one.ahead:  # a lone warpgroup, which waits for each of its dots and barriers
+        own = ahead.tensor + ahead.loop_arithmetic * rates.arithmetic_cycles
+        chain = max(chain, own + ahead.waits * rates.wait_cycles + ahead.barriers * rates.barrier_cycles)
+        dots += ahead.tensor
     norm = rates.streaming_norm if work.sums_products else rates.chained_norm
     per_item = outer + (0 if options.persistent else rates.block_cycles)
 
@@ -304,8 +326,6 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
         total *= 1 + rates.drift * from_l2 / tensor
     if stages * blocks == 2 and work.sums_products and one.iterations > 2 * split:
         total *= 1 + rates.two_stages
-    if not (work.sums_products or work.delays_a_dot) and items >= 2 * multiprocessors and shares.blocks == 1:
-        total *= 1 - MULTICAST_GAIN * shares.saved / one.loaded
     if groups > 1 and work.sums_products and inner > dots:
         total *= 1 + rates.in_step
     if split > 1 and work.split_loop and work.split_loop.carried:

@@ -41,7 +41,7 @@ def timed_options(
     for warps in [pinned.warps] if pinned.warps else (4, 8):
         if warps % 4:
             continue
-        one, dots = footprint(work, tiles, warps), _Dots(work, tiles, warps)
+        one, dots = footprint(work, tiles, GridSchedule(warps)), _Dots(work, tiles, warps)
         if dots.columns > tmem_budget(work.architecture, blocks):
             continue
         few = work.useful_splits(tiles, SPLITS)
@@ -129,7 +129,5 @@ def _cycles(work: DotWorkload, one: Footprint, dots: _Dots, options: GridSchedul
     elif dots.in_subtiles:
         registers = 0
     return total * (
-        SPILL_FACTOR
-        if registers + ADDRESS_REGISTERS > reallocated_registers(work.architecture, warps, blocks, 40)
-        else 1
+        SPILL_FACTOR if registers + ADDRESS_REGISTERS > reallocated_registers(work.architecture, options, 40) else 1
     )

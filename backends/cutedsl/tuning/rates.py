@@ -35,7 +35,8 @@ class Rates:
     start_cycles: float = 4100
     narrow_panels: float = 0.08  # what rows shorter than a line cost the dots
     promotion_cycles: float = 220  # that the tensor cores idle while an 8-bit product is added to its sum
-    drift: float = 0.003  # what that costs, for each byte that they load in a cycle
+    overlapped_share: float = 0.6  # of that, what is left if the next product has already started
+    drift: float = 0.003  # what blocks that drift apart lose, for each byte that they load in a cycle
     feeding_norm: float = 7  # how sharply the tensor cores or their reads of shared memory decide
     split_cost: float = 0.03  # of a split loop's time, beyond what its partial sums take
     copy_cycles: float = 50  # between two `cp.async` of one warp

@@ -19,6 +19,7 @@ from tilec.backends.cutedsl.planner import plan_grid
 from tilec.backends.cutedsl.targets import architecture_of
 from tilec.backends.cutedsl.tuning.model import Footprint, cycles, footprint, spare_registers
 from tilec.backends.cutedsl.tuning.model_sm100 import timed_options
+from tilec.backends.cutedsl.tuning.spread import over_a_cluster
 from tilec.backends.cutedsl.tuning.workload import DotWorkload, filled, workloads
 from tilec.backends.plain import LIVE_TILES, VARIATIONS, plain_schedule
 from tilec.backends.spills import Alternative, spill_slowdown
@@ -37,6 +38,7 @@ SMALLEST_TILE = 16  # that is offered where the usual ones do not fit
 WARP_LAYOUTS = (  # warps, resident blocks, ping-pong
     (4, 1, False), (4, 2, False), (4, 3, False), (4, 1, True), (8, 1, False), (8, 2, False), (12, 1, False),
 )  # fmt: skip
+SHORT_LAYOUTS = ((4, 4, False), (4, 6, False))  # for `mma.sync`, whose small tiles leave room for more blocks
 LARGE_CLUSTERS = ((2, 2), (1, 4), (4, 1))  # for `tilec tune` alone: they gain a few percent, or lose many
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 RAGGED_WAVES, FEWEST_RAGGED_PARTS, MOST_RAGGED_PARTS = 18, 3, 8
@@ -106,7 +108,7 @@ def predicted_cycles(works: Sequence[DotWorkload], schedule: Schedule) -> float:
 def grid_cycles(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedule) -> float:
     if work.uses_tmem:
         return min((time for time, _ in timed_options(work, tiles, options)), default=inf)
-    return cycles(work, footprint(work, tiles, options.warps or 4), options) or inf
+    return cycles(work, footprint(work, tiles, options), options) or inf
 
 
 def _size_class(size: int) -> int:
@@ -231,15 +233,16 @@ def _load(work: DotWorkload, tiles: Mapping[str, int], choice: _Choice) -> float
 
 
 def _footprint(work: DotWorkload, tiles: Mapping[str, int], choice: _Choice) -> Footprint:
-    return footprint(work, {**tiles, **choice.tiles}, choice.options.warps or 4)
+    return footprint(work, {**tiles, **choice.tiles}, choice.options)
 
 
 def _spare_registers(work: DotWorkload, tiles: Mapping[str, int], choice: _Choice) -> float:
     if work.dots:
         return spare_registers(work, _footprint(work, tiles, choice), choice.options)
     sizes, warps = {**tiles, **choice.tiles}, choice.options.warps or 4
+    threads = 32 * warps * choice.options.cluster_size
     elements = max((prod(size_of(axis, sizes) for axis in step.shape) for step in work.tile_steps), default=0)
-    return launch_registers(work.architecture, warps, choice.options.blocks or 1) - LIVE_TILES * elements / (32 * warps)
+    return launch_registers(work.architecture, warps, choice.options.blocks or 1) - LIVE_TILES * elements / threads
 
 
 def _best_planned(variant: Variant, base: Schedule, position: int, offers: Iterable[Iterable[_Choice]]) -> Schedule:
@@ -281,7 +284,7 @@ def _excess_registers(variant: Variant, position: int, schedule: Schedule) -> in
     if grid is None:
         return 0
     plan = plan_grid(grid, options_of(grid, schedule), variant, Bounds(program, variant.wide))
-    return register_pressure(plan.compute.body) + SPARE_REGISTERS - registers_for(plan, plan.compute)
+    return max(register_pressure(role.body) + SPARE_REGISTERS - registers_for(plan, role) for role in plan.computing)
 
 
 def _pin(options: GridSchedule, pinned: GridSchedule) -> GridSchedule:
@@ -295,7 +298,12 @@ def _ranked(
     menu = _dot_tiles(work, tiles, largest, small)
     if work.uses_tmem:
         return _ranked_for_tmem(work, tiles, pinned, menu)
-    shapes = [GridSchedule(warps=warps, blocks=blocks, pingpong=pingpong) for warps, blocks, pingpong in WARP_LAYOUTS]
+    is_short = any(work.architecture.atom_for(dot).issuer == "warp" for dot in work.dots)
+    layouts = WARP_LAYOUTS + SHORT_LAYOUTS * is_short
+    shapes = [GridSchedule(warps=warps, blocks=blocks, pingpong=pingpong) for warps, blocks, pingpong in layouts]
+    if work.has_stateless_chain:
+        ahead = [replace(shape, lookahead=True) for shape in shapes if shape.blocks == 1 and not shape.pingpong]
+        shapes = [*(replace(shape, lookahead=False) for shape in shapes), *ahead]
     shapes = list(dict.fromkeys(_pin(shape, pinned) for shape in shapes if work.accumulates_only or not shape.pingpong))
     timed = sorted((each for free in menu for each in _timed(work, tiles, free, shapes)), key=_by_cycles)
     # What decides between the best products is how evenly they fill the GPU. Threads copy odd sizes unevenly, and
@@ -323,10 +331,12 @@ def _timed(
     fewest_blocks = min(shape.blocks or 1 for shape in shapes)
     # Where threads do the multiplying, they are the limit, and no copy should wait for the other.
     by_threads = any(work.architecture.atom_for(dot).issuer == "every thread" for dot in work.dots)
-    for warps, some in itertools.groupby(shapes, key=lambda shape: shape.warps or 4):
-        if warps % 4:
+    for roles, some in itertools.groupby(
+        shapes, key=lambda shape: GridSchedule(shape.warps, lookahead=shape.lookahead)
+    ):
+        if (roles.warps or 4) % 4:
             continue
-        one = footprint(work, sizes, warps)
+        one = footprint(work, sizes, roles)
         is_long = work.accumulates_only and one.stage and one.iterations > MOST_STAGES
         for shape in some if one.registers < MOST_REGISTERS else ():
             # Two shallow pipelines lose to ping-pong's one deep one, by more than the estimate sees.
@@ -379,7 +389,7 @@ def _varied(choices: list[_Choice]) -> list[_Choice]:
 
     def repeats(choice: _Choice) -> int:
         options = choice.options
-        kind = (*list(choice.tiles.values())[:2], options.pingpong, options.blocks, options.split)
+        kind = (*list(choice.tiles.values())[:2], options.pingpong, options.blocks, options.split, options.lookahead)
         seen[kind] += 1
         return seen[kind] - 1
 
@@ -433,13 +443,15 @@ def _plain(
     work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int, scale: float = 1
 ) -> _Choice:
     sizes, options = plain_schedule(work, tiles, largest if largest < max(GRID_TILES) else None, scale)
+    if not (pinned.warps or pinned.cluster):
+        options = over_a_cluster(work, {**tiles, **sizes}, options)
     return _Choice(sizes, _pin(options, pinned))
 
 
 def _lighter(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
     """The usual tiles of a grid with no dots, then smaller ones for as many threads, then more threads."""
     first = _plain(work, tiles, pinned, largest)
-    same = replace(pinned, warps=first.options.warps)
+    same = replace(pinned, warps=first.options.warps, cluster=first.options.cluster)
     smaller = [_plain(work, tiles, same, largest, scale) for scale in (0.5, 0.25)]
     ones, shrinking = dict.fromkeys(work.open_tilings(tiles), 1), max(smaller[-1].tiles.values(), default=1)
     widest = _Choice(ones, _pin(GridSchedule(warps=16), pinned), cycles=shrinking)  # it has that many more iterations

@@ -7,19 +7,21 @@ from dataclasses import replace
 from functools import cached_property
 from math import inf, prod
 
-from tilec.analysis.dataflow import Dataflow
+from tilec.analysis.dataflow import Dataflow, closure
 from tilec.analysis.grid import Workload, size_of
 from tilec.backends.cutedsl.passes.delay_dots import final_accumulation
 from tilec.backends.cutedsl.passes.pad import padded_geometry
 from tilec.backends.cutedsl.passes.select_atoms import fit_operands
 from tilec.backends.cutedsl.passes.swap_operands import DotGroups
 from tilec.backends.cutedsl.plan.geometry import Geometry
+from tilec.backends.cutedsl.plan.lookahead import lookahead_obstacle, stateless_dots, work_ahead
 from tilec.backends.cutedsl.targets import Architecture, architecture_of
 from tilec.ir import Grid, Load, Program, Range, Span, Store, Tensor, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import Number
-from tilec.ir.walk import walk
+from tilec.ir.walk import results, walk
 from tilec.passes import canonical, tilings
+from tilec.schedule import GridSchedule
 from tilec.variant import Variant
 
 PROBE_TILE = 64
@@ -29,7 +31,6 @@ class DotWorkload(Workload):
     def __init__(self, grid: Grid, host: Mapping[Value, Number], variant: Variant) -> None:
         self.architecture = architecture_of(variant.target)
         super().__init__(replace(grid, body=fit_operands(grid.body, self.architecture, variant)), host, variant)
-        self.groups = DotGroups(self.grid.body)
         self.uses_tmem = any(self.architecture.atom_for(dot).accumulator == "tmem" for dot in self.dots)
 
     @cached_property
@@ -44,6 +45,28 @@ class DotWorkload(Workload):
         loads = (op.result for op in walk(self.grid.body) if isinstance(op, Load) and len(op.result.shape) == 2)
         unpacked = Dataflow(self.grid.body).dependents(each for each in loads if each.dtype.kind == "int")
         return self.sums_products and not unpacked.isdisjoint(self.computed_operands)
+
+    @cached_property
+    def stateless(self) -> frozenset[Value]:
+        """The results of the dots that a lookahead role would run."""
+        is_possible = not lookahead_obstacle(self.grid.body, self.architecture, GridSchedule())
+        return stateless_dots(self.grid.body) if is_possible else frozenset()
+
+    @cached_property
+    def has_stateless_chain(self) -> bool:
+        """Whether one of those waits for another. If none does, the compute role hides them behind its own."""
+        dataflow = Dataflow(self.grid.body)
+        return any(len(dataflow.dependents([dot]) & self.stateless) > 1 for dot in self.stateless)
+
+    @cached_property
+    def lookahead_values(self) -> set[Value]:
+        """All that such a role would compute."""
+        made = (value for _, ops in work_ahead(self.grid.body, self.stateless) for op in ops for value in results(op))
+        return closure(made, Dataflow(self.grid.body).inputs)
+
+    @cached_property
+    def _groups(self) -> dict[frozenset[Value], DotGroups]:
+        return {ahead: DotGroups(self.grid.body, self.architecture, ahead) for ahead in {frozenset(), self.stateless}}
 
     @cached_property
     def delays_a_dot(self) -> bool:
@@ -84,11 +107,16 @@ class DotWorkload(Workload):
         segments = prod(self.lengths[own] for own in owners if not own.axis)
         return self.host.get(size, self.lengths[each]) / max(segments, 1)
 
-    def geometry(self, tiles: Mapping[str, int], warps: int, architecture: Architecture) -> Geometry:
+    def geometry(
+        self, tiles: Mapping[str, int], warps: int, architecture: Architecture, lookahead: bool = False
+    ) -> Geometry:
         """What the passes `swap_operands` and `pad` will decide."""
         sizes = {axis: size_of(axis, tiles) for axis in self.axes}
         atoms = {dot: architecture.atom_for(dot) for dot in self.dots}
-        return padded_geometry(sizes, atoms, self.groups.choose(sizes.__getitem__, warps // 4), warps)
+        ahead = self.stateless if lookahead else frozenset()
+        return padded_geometry(
+            sizes, atoms, self._groups[ahead].choose(sizes.__getitem__, warps // 4), warps, None, ahead
+        )
 
 
 def workloads(variant: Variant, sizes: Mapping[str, int]) -> list[DotWorkload]:

@@ -37,6 +37,7 @@ class WarpGroup:
     first: Scalar
     threads: int
     barrier: Scalar
+    blocks: int = 1  # of a cluster, that the threads are spread over. Each has its own copy of shared memory.
 
     @property
     def thread(self) -> Scalar:
@@ -45,10 +46,25 @@ class WarpGroup:
 
 
 def sync(warp_group: WarpGroup) -> None:
-    if warp_group.threads == 32:
+    if warp_group.blocks > 1:
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+    elif warp_group.threads == 32:
         cute.arch.sync_warp()
     else:
         cute.arch.barrier(barrier_id=warp_group.barrier, number_of_threads=warp_group.threads)
+
+
+def store_in_each_block(
+    address: Scalar, dtype: Any, elements: list[Scalar], warp_group: WarpGroup, guard: Scalar = None
+) -> None:
+    """Stores to the shared memory of each of the role's blocks."""
+    if warp_group.blocks == 1:
+        store_vector("shared", address, dtype, elements, guard)
+        return
+    for rank in range(warp_group.blocks):
+        [theirs] = ptx("mapa.shared::cluster.u32 $0, $1, $2;", [Int32], address, rank, pure=True)
+        store_vector("shared::cluster", theirs, dtype, elements, guard)
 
 
 def print_once(warp_group: WarpGroup, text: str, *scalars: Scalar) -> None:
@@ -97,7 +113,7 @@ def exchange(totals: Any, digit: tuple[int, int], layout: Layout, scratch: Scala
         place, size = place + digit_of(warp_group.thread, *other) * size, size * other[0]
     step, mine = size * digit[0], place + digit_of(warp_group.thread, *digit) * size
     for i, total in enumerate(totals.flat):
-        store_vector("shared", mine + i * step, dtype, [total])
+        store_in_each_block(mine + i * step, dtype, [total], warp_group)
     sync(warp_group)
     numbers = np.arange(totals.size).reshape(totals.shape)
     return [

@@ -69,6 +69,13 @@ def join_role(warp: Scalar, first: int, warps: int, copies: int = 1, barrier: Sc
     return WarpGroup(warp - first, first * 32, warps * 32, barrier + copy), copy
 
 
+def join_cluster(warp: Scalar, warps: int, blocks: int) -> tuple[WarpGroup, Scalar]:
+    """Likewise where the warps of a whole cluster are one role. No block can be written to until it has started."""
+    sync_cluster()
+    earlier = cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster()) * warps
+    return WarpGroup(warp + earlier, earlier * -32, blocks * warps * 32, 0, blocks), Int32(0)
+
+
 def sync_cluster() -> None:
     cute.arch.cluster_arrive_relaxed()
     cute.arch.cluster_wait()

@@ -197,9 +197,8 @@ def load_global(
 
 
 def scheduling_barrier() -> None:
-    """Ends a basic block with an exit that is never taken, as a launch has one axis. The barrier holds the loads."""
-    cute.arch.sync_warp()
-    ptx("@$0 exit;", [], cute.arch.grid_dim()[2] > 1)
+    """Signals none of the profiler's events. ptxas moves nothing across that, as it would across a `__syncwarp`."""
+    ptx("pmevent.mask 0;", [])
 
 
 def first_holder(layout: Layout, warp_group: WarpGroup) -> Scalar:

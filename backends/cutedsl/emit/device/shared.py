@@ -11,7 +11,7 @@ import cutlass.cute as cute
 import numpy as np
 from cutlass import Float16, Float32, Int32, Int64
 
-from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
+from tilec.backends.cutedsl.emit.device.collectives import WarpGroup, store_in_each_block
 from tilec.backends.cutedsl.emit.device.memory import Global, Slice, byte_offset, first_holder, inside
 from tilec.backends.cutedsl.emit.device.scalars import (
     BYTES,
@@ -241,13 +241,13 @@ def store_shared(
 ) -> None:
     source, shift = as_array(x), [-s for s in shift or [0] * len(layout)]
     guard = first_holder(layout, warp_group)
-    if stmatrix:
+    if stmatrix and warp_group.blocks == 1:
         with when(True if guard is None else guard):  # whole warpgroups hold the copies
             for positions, address, transposed in matrices(buffer, layout, warp_group, shift, stmatrix):
                 store_matrices(address, transposed, to_words([source[position] for position in positions]))
         return
     for registers, address in vectors(buffer, layout, warp_group, shift, vector, clip=True):
-        store_vector("shared", address, buffer.dtype, list(source[registers].flat), guard)
+        store_in_each_block(address, buffer.dtype, list(source[registers].flat), warp_group, guard)
 
 
 def element_of(buffer: Shared, number: Scalar) -> list[Scalar]:

@@ -35,7 +35,8 @@ def _applied(op: Map, operands: list[str]) -> str:
 @spell.register
 def identity(op: p.Identity, printer: Printer) -> str:
     """The others are locals of the kernel."""
-    return _BUILT_IN_IDENTITIES.get(op.of, op.of)
+    text = _BUILT_IN_IDENTITIES.get(op.of, op.of)
+    return f"{text} >> {printer.plan.spread.bit_length() - 1}" if printer.plan.spread > 1 and text != op.of else text
 
 
 @spell.register
@@ -159,6 +160,14 @@ def mma(op: p.Mma, printer: Printer) -> str:
         width=tiled.width,
         zeros=op.zeros,
     )
+
+
+@spell.register
+def warp_mma(op: p.WarpMma, printer: Printer) -> str:
+    axes = (op.result.shape[dim] for dim in op.tiled.dims)
+    layouts = tuple_of(map(printer.named_layout, op.tiled.loaded_operands(), ((axis,) for axis in axes)))
+    operands = map(printer.text, (op.a, op.b, op.accumulator))
+    return call("mma_sync", *operands, layouts, "warp_group", swapped=op.tiled.swapped)
 
 
 @spell.register

@@ -1,0 +1,78 @@
+"""The role that runs a recurrence's stateless dots ahead of the compute role."""
+
+import re
+
+import pytest
+
+from tests.cutedsl.compiled import disassemble, scheduled
+from tests.simulator.plans import ON_BOTH, planned
+from tilec.backends.cutedsl import plan as p
+from tilec.errors import ScheduleError
+from tilec.schedule import format_schedule, parse_schedule
+
+FILE, ON_CHIP = "tests/cutedsl/recurrences.tile", ("kernels/gdn_on_chip.tile", "gdn_on_chip")
+AHEAD = "lookahead=true warps=4"
+
+
+def test_only_the_dots_that_need_no_state_go_ahead():
+    plan = planned("mixed_keys", AHEAD, file=FILE)
+    assert plan.roles == ["compute", "lookahead", "loader", "vectors"]
+    lines = {role: {op.location.text.split()[0] for op in plan.ops(p.Mma, role)} for role in plan.roles[:2]}
+    assert lines == {"lookahead": {"gram", "squared"}, "compute": {"residual", "update", "state"}}
+    consumers = {each.name: each.consumer_warps for each in plan.plans[-1].pipelines if each.has_barriers}
+    assert consumers == {"k": 8, "v": 4, "vectors": 8, "lookahead": 4}
+
+
+def test_a_vector_is_handed_over_before_it_is_broadcast():
+    stores = planned("mixed_keys", AHEAD, file=FILE).ops(p.StoreShared, "lookahead")
+    assert {(op.value.dtype.name, len(op.value.shape)) for op in stores if op.view.stage} == {("f32", 1), ("bf16", 2)}
+
+
+@ON_BOTH
+@pytest.mark.parametrize("length", [30, 31, 94, 158, 500])
+@pytest.mark.parametrize("schedule", ["warps=4 persistent=true", "warps=8 persistent=false", "warps=4 stages=1"])
+def test_any_number_of_iterations(schedule, length, on_gpu):
+    planned("mixed_keys", f"lookahead=true {schedule}", file=FILE, T=length).check(seed=length, on_gpu=on_gpu)
+
+
+@ON_BOTH
+@pytest.mark.parametrize("schedule", ["persistent=true", "stages=0", "blocks=2"])
+def test_a_loop_with_nothing_ahead_still_releases_its_stages(schedule, on_gpu):
+    planned("two_loops", f"{AHEAD} {schedule}", file=FILE).check(on_gpu=on_gpu)
+
+
+@pytest.mark.parametrize(
+    ("role", "kind"), [("compute", p.ConsumerWait), ("compute", p.ConsumerRelease), ("lookahead", p.ProducerAcquire)]
+)
+def test_each_wait_is_needed(role, kind):
+    plan = planned("mixed_keys", f"{AHEAD} stages=4", file=FILE, B=1)
+    assert plan.without(role, kind, lambda op: op.pipeline.name == "lookahead").fault()
+
+
+def test_what_is_handed_to_the_tensor_cores_is_fenced():
+    assert "fence" in planned("mixed_keys", AHEAD, file=FILE, B=1).without("lookahead", p.ProxyFence).fault().message
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "arch", "reason"),
+    [("product", None, "sm_90a", "no innermost loop"), ("mixed_keys", FILE, "sm_100a", "Hopper's tensor cores")],
+)
+def test_it_is_refused_with_the_reason(name, file, arch, reason):
+    with pytest.raises(ScheduleError, match=reason):
+        planned(name, AHEAD, arch, file)
+
+
+def test_a_stored_schedule_may_size_a_loop_of_that_name():
+    schedule = parse_schedule("lookahead=64 lookahead=true", 1)
+    assert schedule.tiles == {"lookahead": 64} and schedule.grid(0).lookahead is True
+    assert parse_schedule(format_schedule(schedule), 1) == schedule
+
+
+def test_a_chain_of_stateless_dots_goes_ahead_by_default_and_a_lone_one_does_not():
+    assert scheduled(*ON_CHIP)[1].grid(0).lookahead
+    assert not any(options.lookahead for options in scheduled("kernels/mamba2.tile", "mamba2")[1].grids)
+
+
+def test_dots_that_would_not_fit_together_wait_so_that_ptxas_need_not_serialise_them():
+    sass = disassemble(*scheduled(*ON_CHIP))
+    assert 4 * len(re.findall(r"DEPBAR.LE gsb", sass)) < sass.count("HGMMA")
