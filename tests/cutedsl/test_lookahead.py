@@ -73,6 +73,7 @@ def test_a_chain_of_stateless_dots_goes_ahead_by_default_and_a_lone_one_does_not
     assert not any(options.lookahead for options in scheduled("kernels/mamba2.tile", "mamba2")[1].grids)
 
 
-def test_dots_that_would_not_fit_together_wait_so_that_ptxas_need_not_serialise_them():
-    sass = disassemble(*scheduled(*ON_CHIP))
+@pytest.mark.parametrize("normalise", [True, False])
+def test_dots_that_would_not_fit_together_wait_so_that_ptxas_need_not_serialise_them(normalise):
+    sass = disassemble(*scheduled(*ON_CHIP, normalise=normalise))
     assert 4 * len(re.findall(r"DEPBAR.LE gsb", sass)) < sass.count("HGMMA")

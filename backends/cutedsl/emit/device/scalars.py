@@ -191,12 +191,6 @@ def is_literal(x: Half) -> bool:
     return x.word is None and not x.pending and isinstance(x.unrounded.value, float)
 
 
-def masked_pair(low: Half, high: Half) -> Scalar:
-    """Masks two elements after they are rounded. If they have one condition, LLVM makes one selection of that."""
-    bits = choose(low.pending[1], 0xFFFF, 0) | choose(high.pending[1], -0x10000, 0)
-    return pack(low.pending[2], high.pending[2]) & bits
-
-
 def choose(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     if isinstance(a, Half) and a.dtype.width == 8:
         return unpack_bytes(choose(condition, pack_bytes([a]), pack_bytes([b])), a.dtype)[0]
@@ -206,8 +200,7 @@ def choose(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
             return Half(a.dtype, word=choose(condition, *words), upper=packed[0].upper)
     if isinstance(a, Half):
         either = (widen(x) if x.unrounded is None else x.unrounded for x in (a, b))
-        is_masked = is_literal(b) and repr(b.unrounded.value) == "0.0" and not (is_literal(a) or a.pending)
-        return Half(a.dtype, choose(condition, *either), pending=(masked_pair, condition, a) if is_masked else ())
+        return Half(a.dtype, unrounded=choose(condition, *either))
     return operation(arith.select, condition, a, b)
 
 
