@@ -30,7 +30,6 @@ from tilec.backends.cutedsl.passes.hoist_loads import hoist_loads
 from tilec.backends.cutedsl.passes.interior import interior
 from tilec.backends.cutedsl.passes.launch_control import launch_control
 from tilec.backends.cutedsl.passes.lookahead import lookahead
-from tilec.backends.cutedsl.passes.merge_windows import merge_windows
 from tilec.backends.cutedsl.passes.mma_warp import mma_warp
 from tilec.backends.cutedsl.passes.order_dots import order_dots
 from tilec.backends.cutedsl.passes.pack_ctas import pack_ctas
@@ -75,7 +74,6 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     pad,
     # Memory accesses, work items and roles
     predicate,
-    merge_windows,
     async_copies,
     tile_scheduler,
     specialise_warps,

@@ -28,7 +28,7 @@ def test_a_sum_spans_the_blocks(schedule, on_gpu):
 
 
 @ON_BOTH
-def test_a_step_that_updates_its_state_in_pieces_has_two_barriers(on_gpu):
+def test_slices_and_joins_span_the_blocks(on_gpu):
     plan = planned(STEP[1], "warps=2 cluster=4", file=STEP[0], Tokens=2)
-    assert len(plan.ops(p.Sync)) == 2
+    assert plan.ops(p.StoreShared) and plan.plans[0].spread == 4
     plan.check(on_gpu=on_gpu)

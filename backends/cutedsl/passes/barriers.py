@@ -33,7 +33,6 @@ from tilec.backends.cutedsl.plan import (
     Plan,
     ProxyFence,
     Role,
-    Slice,
     StoreGlobal,
     StoreShared,
     Sync,
@@ -43,18 +42,17 @@ from tilec.backends.cutedsl.plan import (
     shared_buffers_of,
 )
 from tilec.backends.cutedsl.plan.layout import WARP
-from tilec.ir import Block, Const, For, If, Op, Tensor, Value
+from tilec.ir import Block, For, If, Op, Tensor
 from tilec.ir.walk import walk
 
 
 @dataclass(frozen=True)
 class _Touch:
-    """Touches of a tensor with equal `owners` give each element that both reach to the same single thread."""
+    """Touches of a tensor with equal `owners` give each element to the same single thread."""
 
     place: Buffer | Tensor
     writes: bool
     owners: Hashable = None
-    constants: tuple[int | None, ...] = ()  # the scalar indices that are known
 
 
 @dataclass(frozen=True)
@@ -90,10 +88,7 @@ def _ends_unordered(body: Block) -> bool:
 class _Synchroniser:
     def __init__(self, plan: Plan, role: Role) -> None:
         ops = [op for each in plan.computing for op in walk(each.body)]
-        self.plan, self.threads, self.memory = plan, role.warps * WARP, plan.memory
-        self.constants = {
-            op.result: int(op.value) for op in ops if isinstance(op, Const) and op.result.dtype.kind == "int"
-        }
+        self.threads, self.memory = role.warps * WARP, plan.memory
         self.ordered = {op.access.tensor for op in ops if isinstance(op, StoreGlobal) and not op.unordered}
         self.operands = {buffer for op in ops if isinstance(op, (Mma, Umma)) for buffer in op.reads}
         pipelines = {buffer.pipeline for buffer in self.operands}
@@ -102,23 +97,11 @@ class _Synchroniser:
     def touches(self, op: Op) -> set[_Touch]:
         if isinstance(op, (LoadGlobal, StoreGlobal)) and op.access.tensor in self.ordered:
             layout = layout_of(op.result if isinstance(op, LoadGlobal) else op.value)
-            placed = zip(op.access.indices, op.access.dims, strict=True)
-            starts = tuple(None if dim is None else self.start(index, layout.extents[dim]) for index, dim in placed)
-            constants = tuple(self.constant(each) if isinstance(each, Value) else None for each in op.access.indices)
+            starts = tuple(getattr(index, "offset", index) for index in op.access.indices)
             gathers = any(isinstance(index, Gather) for index in op.access.indices)
             one_thread_each = (layout.holders == self.threads or isinstance(op, StoreGlobal)) and not gathers
-            return {_Touch(op.access.tensor, bool(op.writes), (starts, layout) if one_thread_each else None, constants)}
+            return {_Touch(op.access.tensor, bool(op.writes), (starts, layout) if one_thread_each else None)}
         return {_Touch(buffer, buffer in op.writes) for buffer in shared_buffers_of(op) if not buffer.pipeline}
-
-    def start(self, index: Slice | Gather | Value, size: int) -> Hashable:
-        """What decides an element's thread. Tiles that start at multiples of their size meet whole or not at all."""
-        if not isinstance(index, Slice):
-            return None
-        offset, known = index.offset, self.constant(index.offset)
-        return "whole" if (self.plan.bounds.multiple(offset) if known is None else known) % size == 0 else offset
-
-    def constant(self, value: Value) -> int | None:
-        return self.constants.get(value, self.plan.bounds.constant(value))
 
     def conflict(self, a: _Touch, b: _Touch) -> bool:
         if not (a.writes or b.writes):
@@ -126,8 +109,7 @@ class _Synchroniser:
         if isinstance(a.place, Buffer) and isinstance(b.place, Buffer):
             first, second = self.memory.offsets[a.place], self.memory.offsets[b.place]
             return first < second + b.place.bytes and second < first + a.place.bytes
-        are_apart = any(None not in pair and pair[0] != pair[1] for pair in zip(a.constants, b.constants))
-        return a.place is b.place and not are_apart and (a.owners is None or a.owners != b.owners)
+        return a.place is b.place and (a.owners is None or a.owners != b.owners)
 
     def block(self, block: Block, since: _Since) -> tuple[Block, _Since]:
         ops: list[Op] = []

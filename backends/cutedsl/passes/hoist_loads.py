@@ -15,21 +15,12 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from tilec.backends.cutedsl.plan import (
-    FastDivide,
-    Identity,
-    LoadGlobal,
-    Plan,
-    SchedulingBarrier,
-    StoreGlobal,
-    TileOrder,
-    layout_of,
-)
+from tilec.backends.cutedsl.plan import FastDivide, Identity, LoadGlobal, Plan, SchedulingBarrier, TileOrder, layout_of
 from tilec.backends.cutedsl.plan.registers import registers_of
 from tilec.backends.cutedsl.plan.rewriting import only_if
 from tilec.ir import Arrange, Block, Const, For, If, Iota, Map, Op, Tensor, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import blocks, definitions, free_values, map_blocks, results, uses, walk, written
+from tilec.ir.walk import blocks, definitions, free_values, map_blocks, results, walk, written
 from tilec.passes.rebuild import rebuild
 
 ARITHMETIC = (Const, Map, Iota, Arrange, Identity, FastDivide, TileOrder)
@@ -90,14 +81,9 @@ def _early(block: Block, changed: set[Tensor], late: set[Value]) -> dict[Op, int
 
 def _hoisted(block: Block, changed: set[Tensor]) -> Block:
     early = _early(block, changed, late=set())
-    computed_from = {value for op in walk(block) if not isinstance(op, StoreGlobal) for value in uses(op)}
-    ops, start = list[Op](), 0
+    ops: list[Op] = []
     for _, wave in itertools.groupby(sorted(early, key=early.__getitem__), key=early.__getitem__):
-        ops += wave
-        # A wave that is only stored again holds nothing up, and arithmetic that followed it might share its scoreboard.
-        if any(isinstance(op, LoadGlobal) and op.result in computed_from for op in ops[start:]):
-            ops.append(SchedulingBarrier())
-        start = len(ops)
+        ops += [*wave, SchedulingBarrier()]
     return (*ops, *(map_blocks(op, lambda inner: _hoisted(inner, changed)) for op in block if op not in early))
 
 

@@ -75,5 +75,5 @@ def _staggered(block: Block) -> Block:
         place = places.setdefault(op, min((needed[each] for each in results(op) if each in needed), default=dots + 1))
         needed |= {value: min(place, needed.get(value, place)) for value in uses(op)}
     # Otherwise ptxas starts a product amid the additions, in registers of its own, and spills.
-    places |= {SchedulingBarrier(): dot - 0.25 for dot in range(IN_FLIGHT, dots)}
+    places |= {SchedulingBarrier(strict=True): dot - 0.25 for dot in range(IN_FLIGHT, dots)}
     return tuple(sorted(dict.fromkeys((*block, *places)), key=places.__getitem__))

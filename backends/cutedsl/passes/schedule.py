@@ -57,8 +57,9 @@ def _scheduled(role: Role, plan: Plan) -> Block:
     # A late release needs a second stage, and `allocate_tmem` needs each dot to finish in its own iteration.
     may_run_on = plan.options.stages != 1 and not plan.uses_tmem
     if may_run_on and plan.atoms:
-        registers = compute_registers(plan, role)
-        body = make_room(overlap_products(body, registers), registers)
+        body = overlap_products(body, compute_registers(plan, role))
+    if plan.ahead:  # Other plans have more registers, and lose by waiting early where ptxas would have found room.
+        body = make_room(body, compute_registers(plan, role))
     return _Scheduler(body, may_run_on).block(body)
 
 

@@ -170,8 +170,12 @@ class ProxyFence(Op):
 
 @dataclass(frozen=True, eq=False)
 class SchedulingBarrier(Op):
-    """Does nothing, but ptxas moves no load below it and no arithmetic above it."""
+    """Does nothing, but ptxas moves no load below it and no arithmetic above it.
 
+    Of several that follow each other in one basic block, ptxas keeps only the first, unless they are `strict`.
+    """
+
+    strict: bool = False
     ordered = True
 
 

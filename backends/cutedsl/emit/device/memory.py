@@ -197,7 +197,13 @@ def load_global(
 
 
 def scheduling_barrier() -> None:
-    """Signals none of the profiler's events. ptxas moves nothing across that, as it would across a `__syncwarp`."""
+    """Ends a basic block with an exit that is never taken, as a launch has one axis. The barrier holds the loads."""
+    cute.arch.sync_warp()
+    ptx("@$0 exit;", [], cute.arch.grid_dim()[2] > 1)
+
+
+def strict_scheduling_barrier() -> None:
+    """Signals none of the profiler's events. Between the loads of a decode step, it loses as often as it gains."""
     ptx("pmevent.mask 0;", [])
 
 

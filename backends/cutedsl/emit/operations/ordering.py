@@ -8,7 +8,6 @@ from tilec.ir import Op
 
 _WITHOUT_OPERANDS: dict[type[Op], str] = {
     p.Sync: "sync(warp_group)",
-    p.SchedulingBarrier: "scheduling_barrier()",
     p.ProxyFence: "proxy_fence()",
     p.TmaStoreWait: "tma_store_wait()",
     p.GridDependencyWait: "cute.arch.griddepcontrol_wait()",
@@ -22,6 +21,11 @@ def without_operands(op: Op, printer: Printer) -> str:
 
 for _kind in _WITHOUT_OPERANDS:
     spell.register(_kind, without_operands)
+
+
+@spell.register
+def scheduling_barrier(op: p.SchedulingBarrier, printer: Printer) -> str:
+    return "strict_scheduling_barrier()" if op.strict else "scheduling_barrier()"
 
 
 @spell.register
