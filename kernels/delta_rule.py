@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from tilec.kernels.segments import delta_span, solves_on_chip
 
 _kernels = tc.load(Path(__file__).with_name("gdn_decode.tile"))
 gdn_prefill = tc.load(Path(__file__).with_name("gdn_prefill.tile")).gdn_prefill
-_on_chip = tc.load(Path(__file__).with_name("gdn_on_chip.tile")).gdn_on_chip
+gdn_on_chip = tc.load(Path(__file__).with_name("gdn_on_chip.tile")).gdn_on_chip
 kda_prefill = tc.load(Path(__file__).with_name("kda_prefill.tile")).kda_prefill
 
 # The keywords of other libraries' functions of these names that would change the result, and their neutral values.
@@ -134,7 +135,8 @@ def chunk_gated_delta_rule(
     """Prefill, with fla-core's arguments. Returns the output, and the final states in f32 or None.
 
     States are `[sequences, HV, K, V]`, or `[sequences, HV, V, K]` like decode's pool with `state_v_first`.
-    The arguments that only steer fla-core's own kernels are ignored. An unknown keyword warns.
+    `cu_seqlens_cpu` may make it faster, and the rest that only steer fla-core's own kernels are ignored.
+    An unknown keyword warns.
     """
     if ignored:
         # fla-core's function takes any keyword, so its callers may rely on that.
@@ -154,7 +156,7 @@ def chunk_gated_delta_rule(
     return _prefill(
         gdn_prefill, (q, k, v, g, beta), scale, initial_state, cu_seqlens, (A_log, dt_bias),
         _most_beta(use_beta_sigmoid_in_kernel, allow_neg_eigval), use_qk_l2norm_in_kernel, output_final_state,
-        keys_first,
+        keys_first, _longest(cu_seqlens_cpu),
     )  # fmt: skip
 
 
@@ -218,6 +220,14 @@ def _most_beta(use_beta_sigmoid_in_kernel: bool, allow_neg_eigval: bool) -> int 
     return (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else None
 
 
+def _longest(cu_seqlens_cpu: object) -> int | None:
+    """A trace cannot read it, and a tensor on the GPU would have to be waited for."""
+    is_at_hand = isinstance(cu_seqlens_cpu, torch.Tensor) and cu_seqlens_cpu.is_cpu and cu_seqlens_cpu.ndim == 1
+    if not is_at_hand or torch.compiler.is_compiling():
+        return None
+    return max((stop - start for start, stop in pairwise(cu_seqlens_cpu.tolist())), default=None)  # type: ignore[attr-defined]
+
+
 def _prefill(
     kernel: tc.Kernel,
     inputs: tuple[torch.Tensor, ...],
@@ -229,6 +239,7 @@ def _prefill(
     normalise: bool,
     keep_final: bool,
     keys_first: bool,
+    longest: int | None = None,
     **options: object,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     _, k, v, _, _ = inputs
@@ -241,8 +252,11 @@ def _prefill(
     if scale is None:
         scale = max(k.shape[-1], 1) ** -0.5
     choices, tensors = (most_beta, bool(normalise), bool(keep_final), keys_first), (*inputs, initial_state)
-    if kernel is gdn_prefill and cu_seqlens is None and solves_on_chip(k, v, *tensors, *gate_parameters):
-        result = _on_chip(*inputs, scale, initial_state, *gate_parameters, *choices)
+    if kernel is gdn_prefill and v.ndim == 4:
+        sequences, longest = v.shape[:2] if cu_seqlens is None else (cu_seqlens.numel() - 1, longest)
+        kernel = gdn_on_chip if solves_on_chip(k, v, sequences, longest, *tensors, *gate_parameters) else kernel
+    if kernel is gdn_on_chip:
+        result = kernel(*inputs, scale, initial_state, cu_seqlens, *gate_parameters, *choices)
     else:
         span = delta_span(v, *tensors)
         result = kernel(*inputs, scale, initial_state, cu_seqlens, *gate_parameters, *choices, span, **options)

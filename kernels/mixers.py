@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 import tilec as tc
-from tilec.kernels.delta_rule import gdn_prefill, kda_prefill
+from tilec.kernels.delta_rule import gdn_on_chip, gdn_prefill, kda_prefill
 from tilec.kernels.mixer_gradients import causal_conv, gated_norm
 from tilec.kernels.scan import fits_on_chip, halves
 from tilec.kernels.scan_gradients import packed_scan
-from tilec.kernels.segments import delta_span, scan_span
+from tilec.kernels.segments import delta_span, scan_span, solves_on_chip
 
 _steps = tc.load(Path(__file__).with_name("mixer_decode.tile"))
 _real_tokens = tc.load(Path(__file__).with_name("segments.tile")).real_tokens
@@ -128,11 +128,12 @@ def delta_mixer(
     gate: str = "silu",
     allow_neg_eigval: bool = False,
     lower_bound: float | None = None,
+    max_seqlen: int | None = None,
 ) -> torch.Tensor:
     """A gated delta-rule layer's convolution, recurrence and gated norm. Returns `[tokens, HV * V]`.
 
     `a` is `[tokens, HV]`, or `[tokens, HV, K]` for KDA. The sequences and pools are as for `mamba2_mixer`, with
-    `states` `[slots, HV, V, K]`.
+    `states` `[slots, HV, V, K]`. `max_seqlen`, the length of the longest sequence, only helps to choose a kernel.
     """
     _check_ranks(qkv=(qkv, 2), b=(b, 2), z=(z, 2), conv_weight=(conv_weight, 2))
     (tokens, channels), heads, inner, taps = qkv.shape, b.shape[1], z.shape[1], conv_weight.shape[1]
@@ -145,6 +146,8 @@ def delta_mixer(
     if lower_bound is not None and not (is_kda and lower_bound < 0):
         raise tc.ArgumentError("lower_bound must be negative, and is for KDA, whose `a` is [tokens, HV, K]")
     gate_shape = (heads, key_width) if is_kda else (heads,)
+    if not isinstance(max_seqlen, int | torch.SymInt | None):
+        raise tc.ArgumentError(f"max_seqlen must be an int or None, not {type(max_seqlen).__name__}")
     if is_kda and dt_bias.shape == (heads * key_width,):
         dt_bias = dt_bias.unflatten(0, gate_shape)
     sequences = _checked(_Sequences(conv_states, states, slots, cu_seqlens, has_initial_state), qkv, conv_weight)
@@ -169,9 +172,15 @@ def delta_mixer(
     v = v.unflatten(2, (heads, width))
     arguments = (
         q, k, v, a[None], b[None], key_width**-0.5, None, sequences.cu_seqlens, A_log, dt_bias, most_beta, True, False,
-        False, delta_span(v, a, b, A_log, dt_bias), states, slots, has_initial_state,
+        False,
     )  # fmt: skip
-    o = kda_prefill(*arguments, lower_bound) if is_kda else gdn_prefill(*arguments)
+    parameters, pool = (a, b, A_log, dt_bias), (states, slots, has_initial_state)
+    if is_kda:
+        o = kda_prefill(*arguments, delta_span(v, *parameters), *pool, lower_bound)
+    elif solves_on_chip(k, v, len(sequences.cu_seqlens) - 1, max_seqlen, *parameters):
+        o = gdn_on_chip(*arguments, *pool)
+    else:
+        o = gdn_prefill(*arguments, delta_span(v, *parameters), *pool)
     is_real, z = _real_tokens(sequences.cu_seqlens, tokens, slots), z.unflatten(1, (heads, width))
     return gated_norm(o[0], z, is_real, norm_weight.expand(heads, width), _GATES[gate], True, eps).flatten(1)
 

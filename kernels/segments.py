@@ -19,7 +19,7 @@ _LEAST_DELTA_SEGMENTS = 3  # A cut sequence is walked twice, so two segments gai
 _LEAST_DELTA_TOKENS = 2048
 _LEAST_DELTA_SPAN = 256
 _ON_CHIP_WIDTH = 128  # of keys and values
-_ON_CHIP_PERCENT = 90  # of its waves that a batch must fill, since a launch of their own spreads the solves evenly
+_ON_CHIP_PERCENT = 80  # of its waves that a batch must fill, since a launch of their own spreads the solves evenly
 
 
 def multiprocessors(device: torch.device) -> int:
@@ -35,13 +35,17 @@ def _trains(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
-def solves_on_chip(k: torch.Tensor, v: torch.Tensor, *others: torch.Tensor | None) -> bool:
-    """Whether a batch of equal sequences is faster in gdn_on_chip.tile, whose blocks each take a multiprocessor."""
-    if not (v.is_cuda and k.ndim == v.ndim == 4 and v.dtype == torch.bfloat16) or _trains(k, v, *others):
+def solves_on_chip(
+    k: torch.Tensor, v: torch.Tensor, sequences: int, longest: int | None, *others: torch.Tensor | None
+) -> bool:
+    """Whether gdn_on_chip.tile is faster. Each wave of its blocks takes as long as the `longest` sequence, if known."""
+    if longest is None or not (v.is_cuda and k.ndim == v.ndim == 4 and v.dtype == torch.bfloat16):
         return False
-    blocks, at_once = len(v) * v.shape[2], multiprocessors(v.device)
-    places = (blocks + at_once - 1) // at_once * at_once
-    if not (k.shape[3] == v.shape[3] == _ON_CHIP_WIDTH and 100 * blocks > _ON_CHIP_PERCENT * places):
+    if not k.shape[3] == v.shape[3] == _ON_CHIP_WIDTH or _trains(k, v, *others):
+        return False
+    (batch, tokens, heads, _), at_once = v.shape, multiprocessors(v.device)
+    places = (sequences * heads + at_once - 1) // at_once * at_once
+    if 100 * batch * tokens * heads <= _ON_CHIP_PERCENT * places * longest:
         return False
     if torch.compiler.is_dynamo_compiling():
         from tilec.runtime.dynamo import asked_once

@@ -70,6 +70,9 @@ def _mixer(library: Any, inputs: Inputs) -> Callable[[], Any]:
 
 
 def _ours(inputs: Inputs) -> Callable[[], Any]:
+    """The delta mixer's prefill is told the longest length, as FlashInfer is on the other side."""
+    if "qkv" in inputs and "cu_seqlens" in inputs:
+        inputs = inputs | {"max_seqlen": len(inputs["qkv"]) // len(inputs["slots"])}
     return _mixer(kernels, inputs)
 
 

@@ -84,7 +84,9 @@ def _expected(inputs: Inputs) -> Any:
 
 
 def _ours(inputs: Inputs) -> Callable[[], Any]:
-    return partial(kernels.chunk_gated_delta_rule, **inputs)
+    """Like FlashInfer, it is told on the host how long the sequences are."""
+    bounds = inputs["cu_seqlens"]
+    return partial(kernels.chunk_gated_delta_rule, **inputs, cu_seqlens_cpu=None if bounds is None else bounds.cpu())
 
 
 def _fla(inputs: Inputs) -> Callable[[], Any]:

@@ -121,6 +121,7 @@ def _delta(
         eps=norm.variance_epsilon,
         gate=norm.activation,
         allow_neg_eigval=getattr(layer, "allow_neg_eigval", False),
+        max_seqlen=qkv.shape[1],
     )
     state_shape = (heads, z.shape[-1] // heads, (qkv.shape[-1] - z.shape[-1]) // (2 * key_heads))
     named = dict(zip(("qkv", "a", "b", "z"), inputs))

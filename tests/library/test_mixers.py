@@ -76,6 +76,17 @@ def test_a_packed_prefill_in_segments(device, kind, monkeypatch):
     assert not out[152:160].any() and not out[170:].any()
 
 
+def test_a_packed_prefill_on_chip(device, monkeypatch):
+    monkeypatch.setattr(mixers, "solves_on_chip", lambda *_: True)
+    sequences = {"slots": [2, 4, 1, -1, 0], "has_initial_state": [True, True, True, True, False]}
+    arguments = layer("delta", device, 175, cu_seqlens=[0, 2, 152, 152, 160, 170], **sequences)
+    for name in ("qkv", "z", "a", "b"):
+        arguments[name][152:160] = arguments[name][170:] = math.nan
+    arguments["states"][0] = arguments["conv_states"][0] = math.nan
+    out = check(arguments)
+    assert not out[152:160].any() and not out[170:].any()
+
+
 def test_a_large_state_is_scanned_in_halves(monkeypatch):
     monkeypatch.setattr(mixers, "fits_on_chip", lambda *_: False)
     check(layer("mamba2", "cpu", 9, cu_seqlens=[0, 4, 9], slots=[3, 1]))
@@ -131,6 +142,7 @@ def test_a_mixer_compiles_whole(kind, bounds):
         ("mamba2", {"cu_seqlens": torch.arange(7)}, "a slot for each of 6 sequences"),
         ("mamba2", {"slots": torch.zeros(2)}, "slots must be"),
         ("mamba2", {"z": torch.zeros(1, 6, 64)}, "z must be a tensor with 2 dimensions"),
+        ("delta", {"max_seqlen": torch.tensor(4)}, "max_seqlen must be an int"),
         ("delta", {"gate": "relu"}, "gate must be one of"),
         ("delta", {"lower_bound": -5.0}, "is for KDA"),
         ("kda", {"dt_bias": torch.zeros(2)}, r"dt_bias must be a tensor of shape \[2, 32\]"),

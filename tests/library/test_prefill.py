@@ -4,7 +4,7 @@ import torch
 import tilec
 from tests.library.calls import assert_close, check_prefill, decode_arguments, prefill_arguments
 from tilec import kernels
-from tilec.kernels import delta_rule, segments
+from tilec.kernels import delta_rule, reference, segments
 
 
 def test_a_models_heads_with_no_states(device):
@@ -111,16 +111,27 @@ def test_the_options_on_chip(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_batch_is_solved_on_chip_only_where_that_is_faster(compiled):
-    def chosen(heads):
+    def chosen(heads, longest=8):
         v = torch.empty(1, 8, heads, 128, dtype=torch.bfloat16, device="cuda")
         torch.compiler.reset()
         ask = torch.compile(segments.solves_on_chip, backend="eager", fullgraph=True)
-        return (ask if compiled else segments.solves_on_chip)(v, v)
+        return (ask if compiled else segments.solves_on_chip)(v, v, 1, longest)
 
     full, is_hopper = segments.multiprocessors(torch.device("cuda")), torch.cuda.get_device_capability() == (9, 0)
     with tilec.use_backend("cutedsl"):
         assert [chosen(full), chosen(full + 8), chosen(2 * full - 8)] == [is_hopper, False, is_hopper]
+        assert not chosen(full, longest=16) and not chosen(full, longest=None)
         with tilec.use_schedule("1.stages=2"):
             assert not chosen(full)
     with tilec.use_backend("triton"):
         assert not chosen(full)
+
+
+def test_the_hosts_lengths_let_packed_sequences_be_solved_on_chip(device, monkeypatch):
+    asked, bounds = [], torch.tensor([0, 70, 70, 150])
+    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda k, v, *lengths: asked.append(lengths[:2]) or True)
+    arguments = prefill_arguments(device, sequences=3, cu_seqlens=bounds.to(device))
+    results = kernels.chunk_gated_delta_rule(**arguments, cu_seqlens_cpu=bounds)
+    for result, expected in zip(results, reference.chunk_gated_delta_rule(**arguments)):
+        assert_close(result, expected, torch.bfloat16)
+    assert asked == [(3, 80)]
