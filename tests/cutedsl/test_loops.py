@@ -142,3 +142,15 @@ def test_a_constant_operand_is_made_once_in_shared_memory(columns):
     assert all(store.view in (dot.a, dot.b) for dot in plan.ops(p.Mma))
     plan.check()
     assert plan.without("compute", p.ProxyFence).fault()
+
+
+def test_a_stage_is_kept_for_a_reader_that_follows_the_next_product():
+    plan = planned("products_and_sums", "m=64 warps=4 blocks=1 split=1", file=FILE)
+    assert any(op.pending for op in plan.ops(p.MmaWait))
+    plan.check()
+
+
+def test_products_do_not_overlap_beside_a_pipeline_that_may_have_one_stage():
+    plan = planned("weighted_products", "m=64 n=64 warps=4 blocks=1 split=1", file=FILE)
+    assert not any(op.pending for op in plan.ops(p.MmaWait))
+    plan.check()

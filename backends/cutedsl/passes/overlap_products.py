@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import LoadGlobal, LoadShared, Mma, SchedulingBarrier, View
+from tilec.backends.cutedsl.plan import Advance, LoadGlobal, LoadShared, Mma, SchedulingBarrier, View
 from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, register_pressure, registers_of
 from tilec.backends.cutedsl.plan.rewriting import renamed
 from tilec.ir import Block, For, Op, Range, Value
@@ -33,6 +33,9 @@ def overlap_products(body: Block, registers: int) -> Block:
 def _has_room(loop: For, registers: int) -> bool:
     dots = [op for op in loop.body if isinstance(op, Mma)]
     if len(dots) != 1 or any(op.has_effect or blocks(op) for op in loop.body):
+        return False
+    # With one stage, the loader could wait for its release before it loads what the next product needs.
+    if any(isinstance(op, Advance) and not op.pipeline.mainloop and op.pipeline.least_stages == 1 for op in loop.body):
         return False
     (dot,) = dots
     if dot.accumulator or not all(isinstance(each, View) for each in (dot.a, dot.b)):
