@@ -78,7 +78,7 @@ def _write_buffers(printer: Printer, base: str, buffers: Iterable[p.Buffer]) -> 
 
 def _write_roles(printer: Printer) -> None:
     out = printer.out
-    compute, producers = printer.plan.compute, [role for role in printer.plan.roles if not role.computes]
+    compute, producers = printer.plan.compute, printer.plan.producers
     if len(printer.plan.roles) == 1:
         _write_role(printer, compute)
         return
@@ -98,25 +98,23 @@ def _write_roles(printer: Printer) -> None:
 
 
 def _branch_for(printer: Printer, role: p.Role, keyword: str) -> AbstractContextManager[None]:
-    return printer.out.block(f"{keyword} warp < {_first_warp(printer.plan, role) + role.all_warps}:  # {role.name}")
+    return printer.out.block(f"{keyword} warp < {printer.plan.first_warp(role.name) + role.all_warps}:  # {role.name}")
 
 
-def _first_warp(plan: p.Plan, role: p.Role) -> int:
-    position = next(position for position, each in enumerate(plan.roles) if each is role)
-    return sum(each.all_warps for each in plan.roles[:position])
+def _joining(plan: p.Plan, role: p.Role) -> str:
+    if plan.spread > 1:
+        return call("join_cluster", "warp", warps=plan.warps, blocks=plan.spread)
+    barrier: int | str | None = role.barrier
+    if role.barrier and plan.packing.count > 1:
+        barrier = f"{role.barrier} + {scaled('packed', plan.packing.barriers)}"
+    first, copies = plan.first_warp(role.name), role.copies > 1 and role.copies
+    return call("join_role", "warp", f"first={first}", warps=role.warps, copies=copies, barrier=barrier)
 
 
 def _write_role(printer: Printer, role: p.Role) -> None:
     plan, out = printer.plan, printer.out
     out.source(plan.grid.location)
-    barrier: int | str | None = role.barrier
-    if role.barrier and plan.packing.count > 1:
-        barrier = f"{role.barrier} + {scaled('packed', plan.packing.barriers)}"
-    first, copies = _first_warp(plan, role), role.copies > 1 and role.copies
-    joined = call("join_role", "warp", f"first={first}", warps=role.warps, copies=copies, barrier=barrier)
-    if plan.spread > 1:
-        joined = call("join_cluster", "warp", warps=plan.warps, blocks=plan.spread)
-    out.line(f"warp_group, copy = {joined}")
+    out.line(f"warp_group, copy = {_joining(plan, role)}")
     used = {buffer for op in walk(role.body) for buffer in p.buffers_of(op)}
     if private := [buffer for buffer in plan.memory.offsets if buffer.private and buffer in used]:
         if step := plan.memory.private_bytes:

@@ -27,7 +27,7 @@ FOR_CORRECTION = 96  # ptxas overlaps the subtiles that it rescales, and with fe
 
 
 def allocate_registers(plan: Plan) -> Plan:
-    architecture, (compute, *ahead), producers = plan.architecture, plan.computing, plan.roles[len(plan.computing) :]
+    architecture, (compute, *ahead), producers = plan.architecture, plan.computing, plan.producers
     equal_share = launch_registers(architecture, plan.warps, plan.resident)
     if plan.warps > architecture.most_warps or equal_share < LEAST_AT_LAUNCH:
         message = f"{plan.resident} resident blocks of {plan.warps} warps do not fit"

@@ -16,9 +16,9 @@ from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.passes.allocate_shared import mainloop_depth
 from tilec.backends.cutedsl.plan import Buffer, Mma, Plan, StoreShared, View, layout_of
 from tilec.backends.cutedsl.plan.memory import transfer
+from tilec.backends.cutedsl.plan.rewriting import renamed
 from tilec.ir import Arrange, Block, Const, For, Iota, Map, Op, Value
 from tilec.ir.walk import definitions, expand, results, uses, walk
-from tilec.passes.rebuild import rebuild
 
 DEEP_ENOUGH = 3  # stages of the main loop
 PURE = (Const, Iota, Arrange, Map)
@@ -56,8 +56,7 @@ def _hoisted(plan: Plan, operand: Value) -> Plan:
     panel = plan.geometry.panel(operand.dtype, stored)
     view = View(Buffer(operand.name, operand.dtype, plan.geometry.extents(stored), panel), (order[0], order[1]))
     store = StoreShared(view, operand, (), transfer(view, layout), location=making[-1].location)
-    own = definitions(making)
-    once: Block = rebuild((*making, store), lambda item: replace(item) if item in own else item)
+    once = renamed((*making, store), definitions(making), {})
 
     def from_shared(op: Op) -> Block:
         if not isinstance(op, Mma):

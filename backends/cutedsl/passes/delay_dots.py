@@ -212,7 +212,7 @@ class _Rotation:
     def first(self) -> tuple[Block, Values]:
         """The early part of the first iteration, and the state after it."""
         state = (*self.others(self.loop.yields), *self.crossing)
-        return renamed((self.early, state), self.own, _entering(self.loop))  # type: ignore[no-any-return]
+        return renamed((self.early, state), self.own, _entering(self.loop))
 
     def steady(self, start: Value, state: Values) -> For:
         """The iterations from `start` on. In them, the late dot gives what the early part used to find carried."""
@@ -233,7 +233,7 @@ class _Rotation:
     def owed(self, operands: Values) -> tuple[Block, Value]:
         """The late part of an iteration, and the sum after it."""
         entering = dict(zip(self.crossing, operands, strict=True))
-        return renamed((self.late, self.dot.result), self.own, entering)  # type: ignore[no-any-return]
+        return renamed((self.late, self.dot.result), self.own, entering)
 
 
 def _rotated(chain: list[For]) -> Block:

@@ -13,15 +13,13 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import replace
-from typing import Any
 
 from tilec.backends.cutedsl.plan import FastDivide, Identity, LoadGlobal, Plan, SchedulingBarrier, TileOrder, layout_of
 from tilec.backends.cutedsl.plan.registers import registers_of
-from tilec.backends.cutedsl.plan.rewriting import only_if
+from tilec.backends.cutedsl.plan.rewriting import only_if, renamed
 from tilec.ir import Arrange, Block, Const, For, If, Iota, Map, Op, Tensor, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import blocks, definitions, free_values, map_blocks, results, walk, written
-from tilec.passes.rebuild import rebuild
 
 ARITHMETIC = (Const, Map, Iota, Arrange, Identity, FastDivide, TileOrder)
 MOST_REGISTERS = 96  # that early loads may fill
@@ -90,11 +88,7 @@ def _hoisted(block: Block, changed: set[Tensor]) -> Block:
 def _peeled(loop: For, changed: set[Tensor]) -> Block:
     each, builder, own = loop.range, Builder(loop.location), definitions(loop.body)
     entering = {each.index: each.start, **dict(zip(loop.carried, loop.initial, strict=True))}
-
-    def renamed(item: Any) -> Any:
-        return replace(item) if item in own else entering.get(item, item)
-
-    first, yields = rebuild((loop.body, loop.yields), renamed)
+    first, yields = renamed((loop.body, loop.yields), own, entering)
     runs = builder.map("lt", each.start, each.stop, name="runs")
     # The barrier stands for whatever was stored before the loop.
     early = _early((SchedulingBarrier(), *first), changed, late={value for value in loop.initial if value.shape})

@@ -15,12 +15,11 @@ from math import prod
 
 from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.plan import Gather, LoadGlobal, MaskTail, Plan, Slice, StoreGlobal, layout_of
-from tilec.backends.cutedsl.plan.rewriting import early_scalars
+from tilec.backends.cutedsl.plan.rewriting import early_scalars, renamed
 from tilec.ir import BOOL, Block, Const, For, If, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.functions import Number
 from tilec.ir.walk import axis_ranges, definitions, expand, walk
-from tilec.passes.rebuild import rebuild
 
 LEAST_GUARDED = 16  # instructions of a thread that access memory under a guard
 
@@ -60,7 +59,7 @@ def _versioned(block: Block, yields: tuple[Value, ...], constants: set[Value]) -
     known = {value: builder.const(number, value.dtype) for value, number in facts}
     own = definitions(edge)
     unchecked = tuple(new for op in edge for new in _unchecked(op, set(facts)))
-    fast, ends = rebuild((unchecked, yields), lambda item: replace(item) if item in own else known.get(item, item))
+    fast, ends = renamed((unchecked, yields), own, known)
     merged = tuple(replace(value) for value in yields)
     branch = If(merged, is_interior, (*builder.finish(), *fast), ends, edge, yields, location=builder.location)
     return (*head, branch), merged

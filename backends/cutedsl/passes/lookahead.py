@@ -16,7 +16,6 @@ from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.plan import (
     Advance,
     Buffer,
-    ClearShared,
     LoadShared,
     Pipeline,
     Plan,
@@ -26,10 +25,12 @@ from tilec.backends.cutedsl.plan import (
     advance,
     buffers_of,
 )
+from tilec.backends.cutedsl.plan.handover import with_stand_ins
+from tilec.backends.cutedsl.plan.issuer import clears
 from tilec.backends.cutedsl.plan.lookahead import LOOKAHEAD_WARPS, work_ahead
 from tilec.backends.cutedsl.plan.rewriting import shared_pipelines_in, with_properties
-from tilec.ir import Block, For, If, Op, Value
-from tilec.ir.walk import map_blocks, results, walk
+from tilec.ir import Block, For, Op, Value
+from tilec.ir.walk import results, walk
 
 STAGES = 2
 
@@ -45,15 +46,16 @@ def lookahead(plan: Plan) -> Plan:
         for pipeline in plan.pipelines
         if (warps := sum(role.warps for role in roles if pipeline in shared_pipelines_in(role.body)))
     }
-    plan = replace(plan, roles=(*roles, *plan.roles[1:])).with_pipelines(*split.pipelines)
+    plan = replace(plan, roles=(*roles, *plan.roles[1:])).with_pipelines(
+        *(step.pipeline for step in split.steps.values())
+    )
     return with_properties(plan, counted)
 
 
 class _Split:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.body = plan, plan.compute.body
-        self.pipelines: list[Pipeline] = []
-        self.steps: dict[Value, Advance] = {}  # by the index of their loop
+        self.steps: dict[Op, Advance] = {}  # by the first operation of their loop
         self.fetches: dict[Op, tuple[LoadShared, ...]] = {}
         for loop, ops in work_ahead(self.body, plan.ahead):
             self.offer(loop, ops)
@@ -69,8 +71,7 @@ class _Split:
             most_stages=STAGES,
             awaited_first=True,
         )
-        self.pipelines.append(pipeline)
-        step = self.steps[loop.range.index] = advance(pipeline)
+        step = self.steps[loop.body[0]] = advance(pipeline)
         for op in ops:
             self.fetches[op] = tuple(
                 LoadShared(value, self.view(value, step), location=op.location) for value in results(op)
@@ -84,33 +85,22 @@ class _Split:
 
     def bodies(self) -> tuple[Block, Block]:
         """The lookahead role zeroes the padding of the stages that it reads, so the other waits for it first."""
-        fetching = self.rewritten(self.body, dict(self.fetches))
+        fetching = self.rewritten(dict(self.fetches))
         fetched = set(walk(Dataflow(fetching).slice(lambda op: op.has_effect)))
         stores = {
             op: [StoreShared(each.view, each.result, location=op.location) for each in fetches if each in fetched]
             for op, fetches in self.fetches.items()
         }
-        storing = self.rewritten(self.body, {op: (op, *each) for op, each in stores.items()})
+        storing = self.rewritten({op: (op, *each) for op, each in stores.items()})
         roots: set[Op] = {store for each in stores.values() for store in each}
         read = {buffer for op in walk(Dataflow(storing).slice(roots.__contains__)) for buffer in buffers_of(op)}
-        clearing = {each for op in walk(self.body) if _cleared(op) in read for each in walk([op])}
+        clearing = {each for op in walk(self.body) if clears(op, read) for each in walk([op])}
         behind = {op for op in walk(fetching) if op.has_effect} - clearing
         return _with_every_stage(storing, roots | clearing), _with_every_stage(fetching, behind)
 
-    def rewritten(self, block: Block, stand_ins: dict[Op, Block]) -> Block:
-        ops: list[Op] = []
-        for op in block:
-            if isinstance(op, For) and op.range.index in self.steps:
-                op = replace(op, body=(self.steps[op.range.index], *op.body))
-            ops += stand_ins.get(op, [map_blocks(op, lambda inner: self.rewritten(inner, stand_ins))])
-        return tuple(ops)
-
-
-def _cleared(op: Op) -> Buffer | None:
-    match op:
-        case If(then=(ClearShared(view=view), *_)):
-            return view.buffer
-    return None
+    def rewritten(self, stand_ins: dict[Op, Block]) -> Block:
+        opened = {first: (step, *stand_ins.get(first, (first,))) for first, step in self.steps.items()}
+        return with_stand_ins(self.body, stand_ins | opened)
 
 
 def _with_every_stage(body: Block, roots: set[Op]) -> Block:

@@ -14,10 +14,9 @@ from dataclasses import replace
 
 from tilec.backends.cutedsl.plan import Advance, LoadGlobal, LoadShared, Mma, SchedulingBarrier, View
 from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, register_pressure, registers_of
-from tilec.backends.cutedsl.plan.rewriting import renamed
-from tilec.ir import Block, For, Op, Range, Value
-from tilec.ir.builder import Builder
-from tilec.ir.walk import blocks, definitions, expand, results, uses
+from tilec.backends.cutedsl.plan.rewriting import unrolled
+from tilec.ir import Block, For, Op, Value
+from tilec.ir.walk import blocks, expand, results, uses
 
 UNROLLED = 8  # iterations
 IN_FLIGHT = 2  # products
@@ -25,7 +24,10 @@ IN_FLIGHT = 2  # products
 
 def overlap_products(body: Block, registers: int) -> Block:
     def rewrite(op: Op) -> Block:
-        return _unrolled(op) if isinstance(op, For) and _has_room(op, registers) else (op,)
+        if not isinstance(op, For) or not _has_room(op, registers):
+            return (op,)
+        bounds, batched, rest = unrolled(op, op.body, UNROLLED)
+        return (*bounds, replace(batched, body=_staggered(batched.body)), rest)
 
     return expand(body, rewrite)
 
@@ -42,24 +44,6 @@ def _has_room(loop: For, registers: int) -> bool:
         return False
     needed = register_pressure((loop,), also_at=(LoadShared, LoadGlobal)) + registers_of(dot.result)
     return needed + ADDRESS_REGISTERS <= registers
-
-
-def _unrolled(loop: For) -> Block:
-    each, before, inside = loop.range, Builder(loop.location), Builder(loop.location)
-    length = before.map("sub", before.map("maximum", each.stop, each.start), each.start)
-    rounds = before.map("udiv", length, UNROLLED * each.step, name="rounds")
-    number = Value(rounds.dtype, name="round")
-    first = inside.map("add", each.start, inside.map("mul", number, UNROLLED * each.step))
-    carried = values = tuple(replace(value) for value in loop.carried)
-    own = definitions(loop.body)
-    for copy in range(UNROLLED):
-        entering = {each.index: inside.map("add", first, copy * each.step), **dict(zip(loop.carried, values))}
-        ops, values = renamed((loop.body, loop.yields), own, entering)
-        inside.ops += ops
-    counted, finals = Range(number, before.const(0, rounds.dtype), rounds), tuple(replace(each) for each in carried)
-    whole = For(finals, counted, loop.initial, carried, _staggered(inside.finish()), values, location=loop.location)
-    left = before.map("add", each.start, before.map("mul", rounds, UNROLLED * each.step), name="rounds_stop")
-    return (*before.finish(), whole, replace(loop, range=replace(each, start=left), initial=finals))
 
 
 def _staggered(block: Block) -> Block:

@@ -19,12 +19,11 @@ from tilec.backends.cutedsl.passes.order_dots import SLOW_FUNCTIONS
 from tilec.backends.cutedsl.plan import Access, Identity, LoadGlobal, Plan, PrefetchGlobal, Slice, layout_of
 from tilec.backends.cutedsl.plan.layout import spread
 from tilec.backends.cutedsl.plan.operations import is_scalar_arithmetic
-from tilec.backends.cutedsl.plan.rewriting import only_if
+from tilec.backends.cutedsl.plan.rewriting import only_if, renamed
 from tilec.backends.cutedsl.plan.shifts import Stencil, stencils
 from tilec.ir import I32, I64, Axis, Block, For, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, results, uses, walk
-from tilec.passes.rebuild import rebuild
 
 FETCHED_BYTES = 64  # by one thread's prefetch
 LEAST_BYTES = 2048  # of a tile
@@ -85,7 +84,7 @@ def _prefetches(body: Block, index: Value, later: Value, exists: Value, carried:
             layout = spread(extents, dim, vector, plan.compute.warps, [False] * len(extents))
             ahead.emit(PrefetchGlobal(only_if(access, exists, ahead), layout, layout.run(dim), location=ahead.location))
     needed = Dataflow(ahead.finish()).slice(lambda op: isinstance(op, PrefetchGlobal))
-    return rebuild(needed, lambda item: later if item is index else replace(item) if item in own else item)
+    return renamed(needed, own, {index: later})
 
 
 def _predictable_loads(body: Block, index: Value, carried: Values) -> tuple[list[Op], list[LoadGlobal]]:

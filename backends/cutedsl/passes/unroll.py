@@ -10,16 +10,14 @@ Otherwise every iteration waits for memory. A loop over tiles needs none of this
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from tilec.analysis.dataflow import Dataflow, read_after_write
 from tilec.backends.cutedsl.passes.hoist_loads import MOST_REGISTERS
 from tilec.backends.cutedsl.plan import LoadGlobal, Plan, StoreGlobal, Sync, buffers_of
 from tilec.backends.cutedsl.plan.registers import registers_of
-from tilec.ir import I32, Block, Fold, For, Op, Range, Reduce, Scan, Value
-from tilec.ir.builder import Builder
-from tilec.ir.walk import definitions, expand, results, walk
-from tilec.passes.rebuild import rebuild
+from tilec.backends.cutedsl.plan.rewriting import unrolled
+from tilec.ir import I32, Block, Fold, For, Op, Reduce, Scan, Value
+from tilec.ir.walk import expand, results, walk
 
 LEAST_FACTOR, MOST_FACTOR = 4, 32
 MOST_INSTRUCTIONS = 1024  # in the unrolled body, at one for each register of each result
@@ -31,8 +29,10 @@ def unroll(plan: Plan) -> Plan:
     stale = read_after_write(plan.compute.body)
 
     def rewrite(op: Op) -> Block:
-        factor = _factor(op, stale, plan) if isinstance(op, For) else 1
-        return _unrolled(op, factor) if isinstance(op, For) and factor >= LEAST_FACTOR else (op,)
+        if not isinstance(op, For) or (factor := _factor(op, stale, plan)) < LEAST_FACTOR:
+            return (op,)
+        bounds, batched, rest = unrolled(op, _with_stepping_indices(op), factor)
+        return (*bounds, batched, rest)
 
     return plan.with_compute(expand(plan.compute.body, rewrite))
 
@@ -64,27 +64,3 @@ def _with_stepping_indices(loop: For) -> Block:
         return (replace(op, access=replace(op.access, stepping=steps[0])) if len(steps) == 1 else op,)
 
     return expand(loop.body, marked)
-
-
-def _unrolled(loop: For, factor: int) -> Block:
-    each, outer, inner = loop.range, Builder(loop.location), Builder(loop.location)
-    length = outer.map("sub", outer.map("maximum", each.stop, each.start), each.start)
-    batches = outer.map("udiv", length, factor, name="batches")
-    whole = outer.map("add", each.start, outer.map("mul", batches, factor), name="batches_stop")
-    batch = Range(Value(each.index.dtype, name="batch"), outer.const(0, each.index.dtype), batches)
-
-    first = inner.map("add", each.start, inner.map("mul", batch.index, factor))
-    carried = yields = tuple(replace(value) for value in loop.carried)
-    own, stepping = definitions(loop.body), _with_stepping_indices(loop)
-    for step in range(factor):
-        index = inner.map("add", first, step, name=each.index.name)
-        entering = {each.index: index, **dict(zip(loop.carried, yields, strict=True))}
-
-        def renamed(item: Any, entering: dict[Value, Value] = entering) -> Any:
-            return replace(item) if item in own else entering.get(item, item)
-
-        body, yields = rebuild((stepping, loop.yields), renamed)
-        inner.ops += body
-    reached = tuple(replace(value) for value in loop.results)
-    batched = For(reached, batch, loop.initial, carried, inner.finish(), yields, location=loop.location)
-    return (*outer.finish(), batched, replace(loop, range=replace(each, start=whole), initial=reached))

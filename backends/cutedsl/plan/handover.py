@@ -22,17 +22,17 @@ def producer_body(body: Block, handovers: Mapping[Op, Handover]) -> Block:
     """The backward slice of the producer's stand-ins."""
     stand_ins = {op: each.producer for op, each in handovers.items()}
     own = set(walk(op for block in stand_ins.values() for op in block))
-    return Dataflow(_replaced(body, stand_ins)).slice(lambda op: op.has_effect and op in own)
+    return Dataflow(with_stand_ins(body, stand_ins)).slice(lambda op: op.has_effect and op in own)
 
 
 def consumer_body(body: Block, handovers: Mapping[Op, Handover]) -> Block:
     """The body without what only the producer needs."""
     stand_ins = {op: each.consumer for op, each in handovers.items()}
-    return Dataflow(_replaced(body, stand_ins)).slice(lambda op: op.has_effect)
+    return Dataflow(with_stand_ins(body, stand_ins)).slice(lambda op: op.has_effect)
 
 
-def _replaced(block: Block, stand_ins: Mapping[Op, Block]) -> Block:
+def with_stand_ins(block: Block, stand_ins: Mapping[Op, Block]) -> Block:
     ops: list[Op] = []
     for op in block:
-        ops += stand_ins[op] if op in stand_ins else [map_blocks(op, lambda inner: _replaced(inner, stand_ins))]
+        ops += stand_ins[op] if op in stand_ins else [map_blocks(op, lambda inner: with_stand_ins(inner, stand_ins))]
     return tuple(ops)

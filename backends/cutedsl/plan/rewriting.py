@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tilec.backends.cutedsl.plan.memory import Access, Buffer, SharedLayout, View, shared_buffers_of
 from tilec.backends.cutedsl.plan.operations import is_scalar_arithmetic
 from tilec.backends.cutedsl.plan.pipelines import Pipeline
 from tilec.backends.cutedsl.plan.structure import Plan, Role
-from tilec.ir import Block, For, Op, Value
+from tilec.ir import Block, For, Op, Range, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, results, uses, walk
 from tilec.passes.rebuild import rebuild
+
+Parts = TypeVar("Parts")
 
 
 def with_properties(
@@ -49,15 +51,35 @@ def without_carried(loop: For, positions: Iterable[int]) -> For:
     return replace(loop, **{name: tuple(values[n] for n in kept) for name, values in lists.items()})  # type: ignore[arg-type]
 
 
-def renamed(parts: Any, own: Mapping[Value, Op], entering: Mapping[Value, Value]) -> Any:
+def renamed(parts: Parts, own: Mapping[Value, Op], entering: Mapping[Value, Value]) -> Parts:
     """A copy of some operations and values, with new values for their `own` and others for those that enter."""
     return rebuild(parts, lambda item: entering[item] if item in entering else replace(item) if item in own else item)
 
 
 def copy_of(loop: For) -> For:
     """The same loop, with new values for all that it defines."""
-    own = definitions((loop,))
-    return rebuild(loop, lambda item: replace(item) if item in own else item)
+    return renamed(loop, definitions((loop,)), {})
+
+
+def unrolled(loop: For, body: Block, factor: int) -> tuple[Block, For, For]:
+    """Scalar arithmetic, a loop that runs `body` for `factor` iterations at a time, and `loop` for those left."""
+    each, outer, inner = loop.range, Builder(loop.location), Builder(loop.location)
+    length = outer.map("sub", outer.map("maximum", each.stop, each.start), each.start)
+    batches = outer.map("udiv", length, factor * each.step, name="batches")
+    whole = outer.map("add", each.start, outer.map("mul", batches, factor * each.step), name="batches_stop")
+    batch = Range(Value(each.index.dtype, name="batch"), outer.const(0, each.index.dtype), batches)
+
+    first = inner.map("add", each.start, inner.map("mul", batch.index, factor * each.step))
+    carried = yields = tuple(replace(value) for value in loop.carried)
+    own = definitions(body)
+    for step in range(factor):
+        index = inner.map("add", first, step * each.step, name=each.index.name)
+        entering = {each.index: index, **dict(zip(loop.carried, yields, strict=True))}
+        ops, yields = renamed((body, loop.yields), own, entering)
+        inner.ops += ops
+    reached = tuple(replace(value) for value in loop.results)
+    batched = For(reached, batch, loop.initial, carried, inner.finish(), yields, location=loop.location)
+    return outer.finish(), batched, replace(loop, range=replace(each, start=whole), initial=reached)
 
 
 def early_scalars(block: Block) -> tuple[Block, set[Value]]:

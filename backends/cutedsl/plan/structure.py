@@ -83,6 +83,10 @@ class Plan:
         return tuple(role for role in self.roles if role.computes)
 
     @property
+    def producers(self) -> tuple[Role, ...]:
+        return tuple(role for role in self.roles if not role.computes)
+
+    @property
     def ops(self) -> list[Op]:
         """Of every role, at any depth."""
         return [op for role in self.roles for op in walk(role.body)]
