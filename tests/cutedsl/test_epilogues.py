@@ -78,3 +78,10 @@ def test_a_long_chain_of_arithmetic_goes_by_subtiles():
 def test_bytes_that_are_stored_singly_take_no_registers_round_the_loop():
     variant, schedule = scheduled(FILE, "in_bytes", pinned="m=128 k=64 warps=8 blocks=1 persistent=true", M=4096)
     assert set(re.findall(r"STACK:(\d+)", disassemble(variant, schedule))) == {"0"}
+
+
+@pytest.mark.parametrize(("shift", "by_tma"), [(0, True), (64, False)])
+def test_the_stores_of_two_branches_count_as_one_if_they_go_to_the_same_place(shift, by_tma):
+    plans = planned("either_way", "warps=4", file=FILE, shift=shift)
+    assert bool(plans.ops(p.TmaStore)) == by_tma
+    plans.check()

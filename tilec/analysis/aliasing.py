@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import Dataflow
-from tilec.ir import Block, For, Map, Op, Range, Span, Store, Tensor, Value
+from tilec.ir import Block, For, If, Index, Map, Op, Range, Span, Store, Tensor, Value
 from tilec.ir.walk import blocks, defines, definitions, read, walk
 
 
@@ -47,11 +47,25 @@ def written_once(body: Block, bounds: Bounds) -> set[Tensor]:
                     return True
         return False
 
+    def position(index: Index) -> object:
+        offset = index.offset if isinstance(index, Span) else index
+        return getattr(index, "axis", None), _split(_terms(offset, defined), bounds)
+
+    def alternate(first: Store, second: Store) -> bool:
+        """Whether a branch chooses between the two, so that they count as one store."""
+        branches = (op for op in walk(body) if isinstance(op, If))
+        is_chosen = any(first in walk(op.then) and second in walk(op.otherwise) for op in branches)
+        return is_chosen and list(map(position, first.indices)) == list(map(position, second.indices))
+
     for store, loops in stores:
         if not all(loop.independent or moves_with(store, loop) for loop in loops):
             once.discard(store.tensor)
     for (first, _), (second, _) in itertools.combinations(stores, 2):
-        if first.tensor is second.tensor and first.tensor in once and not apart(first, second):
+        if (
+            first.tensor is second.tensor
+            and first.tensor in once
+            and not (apart(first, second) or alternate(first, second))
+        ):
             once.discard(first.tensor)
     return once
 
