@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tilec.errors import ScheduleError
@@ -11,6 +12,8 @@ from tilec.schedule import Schedule
 _MOST_COMPILED, _MOST_REFUSED = 3, 8  # alternatives for one grid, which bound the time of a first call
 _LEAST_FREED, _MOST_FREED = 8, 48  # registers that the next alternative is to free, by how much was spilled
 _LEAST_SLOWDOWN, _DOUBLING_BYTES = 1.15, 256
+_CHANCE_BYTES = 128  # So small a spill may be gone in a block of another shape, even one with fewer registers.
+SERIALISED_BYTES = 16  # a spill that costs as much as waiting for each instruction of every dot
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ def least_spilling(
     spilled = spilled_by(schedule)
     if not spilled:
         return schedule
-    least, freed, left = spill_slowdown(spilled), 0.0, list(alternatives())
+    left = others = list(alternatives())
+    least, freed = spill_slowdown(spilled), 0.0
     compiled = refused = 0
     while spilled and compiled < _MOST_COMPILED and refused < _MOST_REFUSED:
         left = [each for each in left if each.slowdown < least and each.freed >= freed + _LEAST_FREED]
@@ -51,4 +55,10 @@ def least_spilling(
         compiled, freed = compiled + 1, trial.freed
         if (cost := trial.slowdown * spill_slowdown(spilled)) < least:
             least, schedule = cost, trial.schedule
+    if compiled or spilled > _CHANCE_BYTES:
+        return schedule
+    for trial in [each for each in others if each.slowdown < least and -_MOST_FREED < each.freed < 0][:1]:
+        with suppress(ScheduleError):
+            if trial.slowdown * spill_slowdown(spilled_by(trial.schedule)) < least:
+                return trial.schedule
     return schedule

@@ -18,6 +18,7 @@ from tilec.variant import ALIGNMENT, Variant
 CYCLES_PER_MICROSECOND = 1500  # that a Hopper GPU holds under load
 TENSOR_CORES, ARITHMETIC, MEMORY = "the tensor cores", "the threads' arithmetic", "memory bandwidth"
 SLOW_DOT = 'this f32 dot runs without tensor cores; 16-bit operands or `precision="tf32"` would use them'
+SERIALISED = "the assembler waits for each instruction of every dot; it does so when it cannot place their registers"
 
 # Round figures for an H200, in cycles, for grids with no dots.
 _BYTES_PER_CYCLE, _MULTIPROCESSOR_BYTES_PER_CYCLE = 2800, 60
@@ -173,6 +174,8 @@ def _losses(summary: Summary) -> Iterator[str]:
     multiprocessors = work.variant.target.multiprocessors
     if summary.resources and summary.resources.spilled:
         yield f"line {line}: its tiles do not fit in registers; use smaller tiles or more warps, or keep fewer live"
+    if summary.resources and summary.resources.serialised:
+        yield f"line {work.dots[0].location.line}: {SERIALISED}"
     # A launch of a few microseconds has nothing to gain from more blocks.
     cycles = (summary.prediction or _streaming(summary)).cycles
     if 2 * items < multiprocessors and cycles > 4 * _LAUNCH_LATENCY:

@@ -16,7 +16,7 @@ from tilec.backends.cutedsl.tuning.lengths import serving_sizes
 from tilec.backends.cutedsl.tuning.search import alternatives, candidates, choose_schedule
 from tilec.backends.cutedsl.tuning.workload import workloads
 from tilec.backends.resources import resources_of
-from tilec.backends.spills import least_spilling
+from tilec.backends.spills import SERIALISED_BYTES, least_spilling
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
 
@@ -38,7 +38,8 @@ def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, s
     def spilled_by(position: int, schedule: Schedule) -> int:
         program, plans = plan_program(variant, schedule)
         number = [plan.grid.position for plan in plans].index(position)
-        return resources_of(launch_binary(emit_module(variant, schedule, program, plans), number)).spilled
+        found = resources_of(launch_binary(emit_module(variant, schedule, program, plans), number))
+        return max(found.spilled, SERIALISED_BYTES * found.serialised)
 
     for position, work in enumerate(workloads(variant, sizes)):
         if work.runs and find_spec("cutlass"):

@@ -66,6 +66,8 @@ def test_a_compiled_plan_is_checked_for_spills_once(monkeypatch, tmp_path):
         ({0: 900, 1: 500, 2: 100, 3: 300}, [(1.0, 50 * n) for n in range(1, 9)], [0, 1, 2, 3], 2),
         ({0: 900, 2: 0}, [(1.0, 10), (1.1, 30)], [0, 2], 2),  # none frees enough, so it takes the one that frees most
         ({0: 80, 1: None, 2: 0}, [(1.0, 50), (1.1, 50)], [0, 1, 2], 2),  # the first cannot be planned
+        ({0: 72, 2: 0}, [(1.0, 0), (1.1, -16), (1.1, -8)], [0, 2], 2),  # none frees any, but one has another shape
+        ({0: 72, 1: 80}, [(1.0, -16), (1.1, -8)], [0, 1], 0),
     ],
 )
 def test_few_alternatives_are_compiled(spills, others, compiled, chosen):
