@@ -136,7 +136,7 @@ def plan_grid(grid: Grid, options: GridSchedule, variant: Variant, bounds: Bound
     if after not in (None, *PASS_NAMES):
         raise TilecError(f"the planner has no pass called {after!r}", hint=f"its passes are {', '.join(PASS_NAMES)}")
     compute = Role("compute", options.warps or 4, grid.body, computes=True)
-    plan = Plan(grid, options, variant, bounds, architecture_of(variant.target), roles=(compute,))
+    plan = Plan(grid, options, variant, bounds, architecture_of(variant.target).for_grid(grid), roles=(compute,))
     for run in PASSES:
         before, plan = plan, run(plan)
         if Checks.after_every_pass and (plan is not before or run is PASSES[-1]):

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterator, Mapping
+from math import inf
 
 from tilec.analysis.grid import Workload
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.build import launch_binary
 from tilec.backends.cutedsl.emit.module import emit_module
+from tilec.backends.cutedsl.plan.lookahead import lookahead_obstacle
 from tilec.backends.cutedsl.planner import plan_program
 from tilec.backends.cutedsl.tuning import model, model_sm100
 from tilec.backends.cutedsl.tuning.rates import RATES
-from tilec.backends.cutedsl.tuning.search import grid_cycles
+from tilec.backends.cutedsl.tuning.search import grid_cycles, least_cycles
 from tilec.backends.cutedsl.tuning.workload import DotWorkload, workloads
 from tilec.backends.resources import resources_of
 from tilec.backends.summary import (
@@ -41,6 +43,9 @@ def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) ->
     for number, (plan, work) in enumerate(zip(plans, launch_workloads(variant, program, sizes), strict=True)):
         compiles = work.runs and importlib.util.find_spec("cutlass")
         position, persistent_blocks = plan.grid.position, variant.target.multiprocessors * plan.resident
+        losses = [*plan.losses, *_losses(plan, work, schedule.tiles)]
+        if position is not None and not plan.ahead:
+            losses += _lost_lookahead(grids[position], schedule.tiles, schedule.grid(position))
         summary = Summary(
             work,
             schedule.tiles,
@@ -51,7 +56,7 @@ def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) ->
             prediction=None
             if position is None
             else _prediction(grids[position], schedule.tiles, schedule.grid(position)),
-            losses=[*plan.losses, *_losses(plan, work, schedule.tiles)],
+            losses=losses,
             loads_ahead=len(plan.roles) > 1,
             role_registers=[role.registers for role in plan.roles if role.registers],
             spread=plan.spread,
@@ -74,6 +79,20 @@ def _prediction(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedu
     if any(work.architecture.atom_for(dot).issuer == "every thread" for dot in work.dots):
         busy[ARITHMETIC] += busy.pop(TENSOR_CORES)
     return Prediction(grid_cycles(work, tiles, options), busy)
+
+
+def _lost_lookahead(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedule) -> Iterator[Loss]:
+    """It is no loss where the model finds the schedule faster without."""
+    if not work.has_stateless_chain or work.uses_tmem:
+        return
+    reason = lookahead_obstacle(work.dots, work.architecture)
+    if not reason and (time := least_cycles(work, GridSchedule(lookahead=True))) == inf:
+        reason = "the tiles of both would not fit the registers and shared memory"
+    elif not reason and time < grid_cycles(work, tiles, options):
+        reason = "the schedule leaves out `lookahead=true`, as it is pinned or stored, or spilled with it"
+    if reason:
+        first = min(dot.location.line for dot in work.dots if dot.result in work.stateless)
+        yield Loss(first, f"dots that need no state wait for those that do, and could run beside them: {reason}")
 
 
 def _losses(plan: p.Plan, work: Workload, tiles: Mapping[str, int]) -> Iterator[Loss]:

@@ -10,7 +10,7 @@ import csv
 import re
 import zlib
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ import numpy as np
 from tests.simulator.plans import kernels_of
 from tilec.backends.cutedsl.tuning import rates as rates_module
 from tilec.backends.cutedsl.tuning.model import SPARE_REGISTERS, cycles, footprint, spare_registers
-from tilec.backends.cutedsl.tuning.rates import RATES, Rates
+from tilec.backends.cutedsl.tuning.rates import RATES
 from tilec.backends.cutedsl.tuning.workload import workloads
 from tilec.backends.summary import CYCLES_PER_MICROSECOND
 from tilec.harness.problems import example_call
@@ -79,12 +79,13 @@ def _case(file, kernel, example, sizes, rows):
     return Case(f"{kernel} {sizes}", work, schedules, np.array(times))
 
 
-def fitted(cases):
-    """By Gauss-Newton steps on the constants' logarithms."""
-    names, start = zip(*asdict(RATES).items(), strict=True)
+def fitted(cases, names=()):
+    """By Gauss-Newton steps on the logarithms of these constants, or of all."""
+    names = names or list(asdict(RATES))
+    start = [getattr(RATES, name) for name in names]
 
     def rates_at(moves):
-        return Rates(**dict(zip(names, np.exp(moves) * start, strict=True)))
+        return replace(RATES, **dict(zip(names, np.exp(moves) * start, strict=True)))
 
     def residuals(moves):
         errors = [case.errors(rates_at(moves)) for case in cases]
@@ -109,15 +110,16 @@ def summary(cases, rates):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.cost_model.fit", description=__doc__)
     parser.add_argument("--write", action="store_true", help="put the new constants in rates.py")
-    writes = parser.parse_args().write
+    parser.add_argument("--only", nargs="+", choices=list(asdict(RATES)), metavar="CONSTANT", help="leave the others")
+    options = parser.parse_args()
     cases = read_cases()
     fitting, held_out = ([case for case in cases if case.is_held_out == held] for held in (False, True))
-    new = fitted(fitting)
+    new = fitted(fitting, options.only)
     for label, rates in (("present", RATES), ("fitted", new)):
         for part, some in (("fitting", fitting), ("held-out", held_out)):
             error, mean, worst = summary(some, rates)
             print(f"{label}, {len(some)} {part} cases: error {error:.1%}, regret {mean:.3f}, at worst {worst:.3f}")
-    if writes:
+    if options.write:
         path = Path(rates_module.__file__)
         text = path.read_text()
         for name, value in asdict(new).items():

@@ -42,6 +42,13 @@ def test_a_scaled_product_starts_before_the_last_is_added(depth, on_gpu):
     plan.check(on_gpu=on_gpu)
 
 
+@ON_BOTH
+def test_so_do_those_of_a_loop_with_two_dots(on_gpu):
+    plan = planned("scaled_dual_gemm", "m=64 n=64 k=128 warps=4 blocks=1 split=1", I=136, **GEMM | {"K": 1200})
+    assert [op.pending for op in plan.ops(p.MmaWait)][:8] == [1] * 7 + [0]
+    plan.check(on_gpu=on_gpu)
+
+
 def test_it_does_not_if_a_second_product_would_not_fit_the_registers():
     plan = planned(BLOCK_SCALED[1], "m=192 warps=12", file=BLOCK_SCALED[0], M=300, N=256, K=1024)
     assert [op.pending for op in plan.ops(p.MmaWait)] == [0]

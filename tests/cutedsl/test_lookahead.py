@@ -1,12 +1,16 @@
 """The role that runs a recurrence's stateless dots ahead of the compute role."""
 
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
 from tests.cutedsl.compiled import disassemble, scheduled
 from tests.simulator.plans import ON_BOTH, planned
+from tilec.backends import cutedsl
 from tilec.backends.cutedsl import plan as p
+from tilec.backends.resources import resources_of
 from tilec.errors import ScheduleError
 from tilec.schedule import format_schedule, parse_schedule
 
@@ -41,6 +45,15 @@ def test_a_loop_with_nothing_ahead_still_releases_its_stages(schedule, on_gpu):
     planned("two_loops", f"{AHEAD} {schedule}", file=FILE).check(on_gpu=on_gpu)
 
 
+@ON_BOTH
+@pytest.mark.parametrize("schedule", ["channels=32 persistent=true", "channels=64 stages=1"])
+def test_a_loop_that_needs_no_state_goes_ahead_whole(schedule, on_gpu):
+    plan = planned("inner_loops", f"{AHEAD} {schedule}", file=FILE)
+    lines = {role: {op.location.text.split()[0] for op in plan.ops(p.Mma, role)} for role in plan.roles[:2]}
+    assert lines == {"lookahead": {"gram", "power"}, "compute": {"mixed", "state"}}
+    plan.check(on_gpu=on_gpu)
+
+
 @pytest.mark.parametrize(
     ("role", "kind"), [("compute", p.ConsumerWait), ("compute", p.ConsumerRelease), ("lookahead", p.ProducerAcquire)]
 )
@@ -55,7 +68,7 @@ def test_what_is_handed_to_the_tensor_cores_is_fenced():
 
 @pytest.mark.parametrize(
     ("name", "file", "arch", "reason"),
-    [("product", None, "sm_90a", "no innermost loop"), ("mixed_keys", FILE, "sm_100a", "Hopper's tensor cores")],
+    [("product", None, "sm_90a", "no loop has both"), ("mixed_keys", FILE, "sm_100a", "Hopper's tensor cores")],
 )
 def test_it_is_refused_with_the_reason(name, file, arch, reason):
     with pytest.raises(ScheduleError, match=reason):
@@ -77,3 +90,19 @@ def test_a_chain_of_stateless_dots_goes_ahead_by_default_and_a_lone_one_does_not
 def test_dots_that_would_not_fit_together_wait_so_that_ptxas_need_not_serialise_them(normalise):
     sass = disassemble(*scheduled(*ON_CHIP, normalise=normalise))
     assert 4 * len(re.findall(r"DEPBAR.LE gsb", sass)) < sass.count("HGMMA")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("o * q_scale[:, None]", "o * q_scale[:, None] + v[b, t, h, j]"),
+        ("tc.rsqrt(tc.sum(qs * qs, axis=1) + 1e-6)", "inverse_norms(qs @ qs.T, position)"),
+    ],
+)
+def test_nor_after_an_edit_that_moves_the_dots_or_reads_a_tile_twice(old, new, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[2] / "kernels", tmp_path / "kernels")
+    file = folder / "gdn_on_chip.tile"
+    assert old in (text := file.read_text())
+    file.write_text(text.replace(old, new))
+    variant, schedule = scheduled(file, "gdn_on_chip")
+    assert schedule.grid(0).lookahead and not resources_of(*cutedsl.binaries(variant, schedule)).serialised

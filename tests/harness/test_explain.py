@@ -43,6 +43,22 @@ def fading_maximum(a: tc.Tensor[M, K], b: tc.Tensor[K, N]):
 def by_element(x: tc.Tensor[M, N]):
     for m, n in tc.grid(M, N):
         x[m, n] *= 2
+
+
+@tc.kernel
+@tc.example(M=4096, N=4096, K=4096, dtype=tc.bf16, scales=tc.f32)
+def scaled_blocks(a: tc.Tensor[M, K], b: tc.Tensor[N, K], scales: tc.Tensor[M, K // 64], edit: tc.Const = None):
+    out, partial = tc.empty([M, N], a.dtype), tc.empty([K // 64, M, N], a.dtype)
+    for m, n in tc.grid(tc.tiles(M), tc.tiles(N)):
+        acc = tc.zeros([m, n])
+        for k in tc.tiles(K, size=64):
+            rows = tc.abs(a[m, k]).to(a.dtype) if edit == 1 else a[m, k]
+            if edit != 2 or scales[0, k.id] > 0:
+                acc += (rows @ b[n, k].T) * scales[m, k.id][:, None]
+            if edit == 3:
+                partial[k.id, m, n] = acc
+        out[m, n] = acc
+    return out, partial
 """
 
 
@@ -115,3 +131,39 @@ def test_an_amd_kernels_registers_are_read_too(tmp_path, capsys):
     (tmp_path / "kernels.tile").write_text(KERNELS)
     assert main(["explain", str(tmp_path / "kernels.tile"), "--kernel", "pick_columns", "--arch", "gfx942"]) == 0
     assert re.search(r"\d+ registers a thread, no spills", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("edit", "schedule", "reason"),
+    [
+        (0, "m=64 n=64", None),
+        (0, "m=64 n=192", "a second product would not fit the registers"),
+        (0, "m=64 n=64 stages=1", "the schedule has one stage"),
+        (1, "m=64 n=64", "an operand is computed in the loop"),
+        (2, "m=64 n=64", "line 44 branches in the loop"),
+        (3, "m=64 n=64", "line 47 stores in the loop"),
+    ],
+)
+def test_a_product_that_the_next_does_not_overlap(edit, schedule, reason, summary):
+    text = summary("scaled_blocks", "cutedsl", "--set", f"edit={edit}", "--schedule", f"{schedule} warps=4 blocks=1")
+    found = re.findall("line 45: the tensor cores wait while this product is added to its sum: (.*)", text)
+    assert [each[: len(reason or "")] for each in found] == [reason] * bool(reason)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ((), None),
+        (("--schedule", "lookahead=false"), "the schedule leaves out `lookahead=true`"),
+        (("--set", "K=256"), "the tiles of both would not fit"),
+    ],
+)
+def test_a_recurrence_that_does_not_look_ahead(flags, reason, summary):
+    text = summary("gdn_on_chip", "cutedsl", *flags, file=ROOT / "kernels/gdn_on_chip.tile")
+    assert ("dots that need no state wait" in text) == bool(reason) and (reason or "") in text
+
+
+def test_dots_that_the_assembler_serialises(summary):
+    options = ("--schedule", "m=192 n=256 warps=12", "--set", "D=128")
+    text = summary("attention", "cutedsl", *options, file=ROOT / "kernels/benchmarks/attention.tile")
+    assert "the assembler waits for each instruction of every dot" in text

@@ -90,6 +90,14 @@ class GridAnalysis:
         return all(map(self.only_accumulates, self.dots))
 
     @cached_property
+    def only_multiplies(self) -> bool:
+        """Whether the threads do nothing to a matrix but move or convert it, in the loops that have dots."""
+        nests = {step.loops for step in self.steps if isinstance(step.op, Dot)}
+        ops = (step.op for step in self.steps if len(step.shape) > 1 and step.loops in nests)
+        moves = (isinstance(op, (Dot, Load, Store)) or (isinstance(op, Map) and op.function == "cast") for op in ops)
+        return all(moves) and not self.computed_operands
+
+    @cached_property
     def split_loop(self) -> For | None:
         """The loop that a default schedule may split. It is the only one at its level, so all work is divided."""
         loop = splittable_loop(self.grid)

@@ -8,14 +8,15 @@ A backend runs a short tile as a full one with padding, which holds anything: `e
                                             %s: f32 = reduce sum %0
 
 Every axis is masked, whole ones too; a backend drops the masks of the axes that it knows to be full.
-Both sides of a contraction are masked, because zero times a NaN is NaN.
+Both sides of a contraction are masked, because zero times a NaN is NaN. A computed matrix that one dot sums along a
+loop's axis and another along a whole one is masked along both, so that they share one copy of it.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilec.ir import (
@@ -57,6 +58,15 @@ class _Masker:
                 self.zero_dims[result] = {dim for dim in range(len(result.shape)) if self.gives_zero(op, dim)}
         self.masked_values: dict[tuple[Value, int, int | float], Value] = {}
         self.after: dict[Value, list[Op]] = defaultdict(list)
+        self.summed: dict[Value, set[int]] = defaultdict(set)  # the dimensions of each operand before any transposition
+        for dot in (op for op in walk(block) if isinstance(op, Dot)):
+            for operand, dim in ((dot.a, 1), (dot.b, 0)):
+                source, is_transposed = self.source(operand)
+                self.summed[source].add(dim ^ is_transposed)
+
+    def source(self, operand: Value) -> tuple[Value, bool]:
+        op = self.definitions.get(operand)
+        return (op.operand, True) if isinstance(op, Arrange) and op.dims == (1, 0) else (operand, False)
 
     def constant(self, value: Value) -> float:
         """NaN unless `value` is a constant."""
@@ -88,7 +98,7 @@ class _Masker:
     def consume(self, op: Op) -> Op:
         match op:
             case Dot():
-                return replace(op, a=self.masked(op.a, 1, 0.0, op), b=self.masked(op.b, 0, 0.0, op))
+                return replace(op, a=self.operand(op.a, 1, op), b=self.operand(op.b, 0, op))
             case Reduce():
                 return replace(op, operand=self.masked(op.operand, op.dim, neutral(op.kind, op.operand.dtype), op))
             case Fold() if op.reverse or not op.running:
@@ -99,6 +109,17 @@ class _Masker:
             case Scan(reverse=True):  # padding comes last, so a forward scan never carries it into a real element
                 return replace(op, operand=self.masked(op.operand, op.dim, neutral("sum", op.operand.dtype), op))
         return op
+
+    def operand(self, value: Value, dim: int, dot: Dot) -> Value:
+        source, is_transposed = self.source(value)
+        tiled = [each for each in (0, 1) if source.shape[each].tiling]
+        if len(self.summed[source]) < 2 or len(tiled) != 1 or self.is_zero(source, *tiled):
+            return self.masked(value, dim, 0.0, dot)
+        both = self.masked(self.masked(source, tiled[0], 0.0, dot), 1 - tiled[0], 0.0, dot)  # only the first can sink
+        if not is_transposed:
+            return both
+        self.after[both].append(Arrange(transposed := replace(value), both, (1, 0), location=dot.location))
+        return transposed
 
     def masked(self, value: Value, dim: int, fill: int | float, user: Op, depth: int = 0) -> Value:
         if not value.shape or (fill == 0 and self.is_zero(value, dim)):
@@ -138,6 +159,11 @@ class _Masker:
         for op in block:
             op = map_blocks(op, lambda inner: tuple(self.place(inner)))
             if isinstance(op, For):
-                op = replace(op, body=(*(new for value in op.carried for new in self.after[value]), *op.body))
+                op = replace(op, body=(*self.following(op.carried), *op.body))
             yield op
-            yield from (new for value in results(op) for new in self.after[value])
+            yield from self.following(results(op))
+
+    def following(self, values: Iterable[Value]) -> Iterator[Op]:
+        for op in (new for value in values for new in self.after[value]):
+            yield op
+            yield from self.following(results(op))

@@ -83,7 +83,7 @@ def _lay_out(buffers: list[Buffer], stages: dict[Pipeline, int], by_role: list[L
 
     # All stores of a role share the stages of one staging pipeline.
     staged = [buffer for buffer in buffers if buffer.pipeline and buffer.private]
-    stage_bytes = _round_up(max((buffer.bytes for buffer in staged), default=0), LARGEST_ALIGNMENT)
+    stage_bytes = _round_up(max((buffer.start + buffer.bytes for buffer in staged), default=0), LARGEST_ALIGNMENT)
     strides |= dict.fromkeys(staged, stage_bytes)
     staging_end = max((stage_bytes * stages[buffer.pipeline] for buffer in staged if buffer.pipeline), default=0)
     overlays = any(pipeline.overlays for pipeline in stages)
@@ -94,7 +94,7 @@ def _lay_out(buffers: list[Buffer], stages: dict[Pipeline, int], by_role: list[L
         scratch |= _place_scratch([each for each in buffers if each in lifetimes and not each.pipeline], lifetimes, end)
         end = max((offset + buffer.bytes for buffer, offset in scratch.items()), default=end)
     staging_start = _round_up(end, LARGEST_ALIGNMENT) if overlays else 0
-    offsets = dict.fromkeys(staged, staging_start) | scratch
+    offsets = {buffer: staging_start + buffer.start for buffer in staged} | scratch
     private_bytes = _round_up(end, LARGEST_ALIGNMENT) if copies > 1 else 0
     end += private_bytes * (copies - 1)
 

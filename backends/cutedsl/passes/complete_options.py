@@ -13,6 +13,7 @@ from dataclasses import replace
 from tilec.backends.cutedsl.plan import Plan
 from tilec.backends.cutedsl.plan.lookahead import lookahead_obstacle, stateless_dots
 from tilec.errors import ScheduleError
+from tilec.ir import Value
 
 
 def complete_options(plan: Plan) -> Plan:
@@ -26,7 +27,8 @@ def complete_options(plan: Plan) -> Plan:
         raise ScheduleError(f"a cluster has {sizes} blocks, and not {plan.cluster}", location)
     if options.pingpong and options.persistent is False:
         raise ScheduleError("ping-pong needs a persistent grid", location)
-    if options.lookahead and (obstacle := lookahead_obstacle(plan.compute.body, plan.architecture, options)):
+    ahead = stateless_dots(plan.compute.body) if options.lookahead else frozenset()
+    if options.lookahead and (obstacle := _obstacle(plan, ahead)):
         raise ScheduleError(f"nothing can look ahead: {obstacle}", location, "use lookahead=false")
     if not has_dots and isinstance(options.cluster, int):
         spread = replace(plan.compute, warps=warps * options.cluster)
@@ -40,5 +42,12 @@ def complete_options(plan: Plan) -> Plan:
         persistent=persistent,
         overlap_launch=options.overlap_launch is not False,
     )
-    ahead = stateless_dots(plan.compute.body) if options.lookahead else frozenset()
     return replace(plan, options=completed, ahead=ahead)
+
+
+def _obstacle(plan: Plan, ahead: frozenset[Value]) -> str | None:
+    if not ahead:
+        return "no loop has both a dot that needs what it carries and one that needs only what it loads"
+    if plan.options.pingpong:
+        return "that does not go with ping-pong"
+    return lookahead_obstacle(plan.dots, plan.architecture)

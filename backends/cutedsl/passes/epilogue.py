@@ -6,7 +6,8 @@
 
 With two stages, one barrier for each subtile is enough: it says both that this stage is full and that the other has
 been read. TMA clips only at the end of the tensor, so the threads copy a tile that ends before that. An accumulator
-of 32-bit elements already fills whole sectors, and is stored directly.
+of 32-bit elements already fills whole sectors, and is stored directly. In a loop, small stores that follow each other
+share a stage and its barrier.
 
 If shared memory is full, a block with no further tile stages its results where its operands were.
 """
@@ -18,11 +19,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import gcd, lcm, prod
 
-from tilec.backends.cutedsl.passes.allocate_shared import mainloop_depth
+from tilec.backends.cutedsl.passes.allocate_shared import LARGEST_ALIGNMENT, mainloop_depth
 from tilec.backends.cutedsl.plan import (
     Access,
     Buffer,
     CopyToGlobal,
+    Mma,
     Pipeline,
     Plan,
     ProxyFence,
@@ -46,7 +48,7 @@ from tilec.backends.cutedsl.plan.tma import origin_of, tensor_map
 from tilec.backends.summary import Loss
 from tilec.ir import BOOL, I32, Block, For, If, Op, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import expand, walk
+from tilec.ir.walk import blocks, expand, walk
 from tilec.variant import ALIGNMENT
 
 ELEMENT_BYTES = 2
@@ -114,13 +116,36 @@ def _come_last(stores: set[StoreGlobal], plan: Plan) -> bool:
 def _staged(plan: Plan, stores: set[StoreGlobal], subtile_bytes: int, overlays: bool = False) -> Plan:
     staging = replace(counter("staging", 2), overlays=overlays)
 
+    runs = [run for op in plan.ops if isinstance(op, For) for run in _runs(op.body, stores, subtile_bytes)]
+    together = {store: run if store is run[-1] else [] for run in runs for store in run}
+
     def stage(op: Op) -> Block:
         if not (isinstance(op, StoreGlobal) and op in stores):
             return (op,)
-        subtiles = _in_subtiles(op, staging, subtile_bytes, plan)
+        subtiles = _in_subtiles(together.get(op, [op]), staging, subtile_bytes, plan)
         return (Sync(), *subtiles) if overlays else subtiles  # another warp may still be reading its operands
 
     return plan.with_compute((*expand(plan.compute.body, stage), TmaStoreWait())).with_pipelines(staging)
+
+
+def _runs(block: Block, stores: set[StoreGlobal], subtile_bytes: int) -> Iterator[list[StoreGlobal]]:
+    """The stores that follow each other with only arithmetic between them, as many as fit one stage."""
+    run: list[StoreGlobal] = []
+    for op in block:
+        if isinstance(op, StoreGlobal) and op in stores:
+            if sum(_bytes(each) for each in (*run, op)) > subtile_bytes:
+                yield run
+                run = []
+            run.append(op)
+        elif blocks(op) or op.has_effect or isinstance(op, Mma):
+            yield run
+            run = []
+        yield from (each for inner in blocks(op) if isinstance(op, If) for each in _runs(inner, stores, subtile_bytes))
+    yield run
+
+
+def _bytes(store: StoreGlobal) -> int:
+    return prod(layout_of(store.value).extents) * ELEMENT_BYTES
 
 
 def _grain(layout: Layout, dim: int) -> int:
@@ -153,27 +178,35 @@ def _cuts(extent: int, size: int) -> Iterator[tuple[int, int]]:
         start += size
 
 
-def _in_subtiles(op: StoreGlobal, staging: Pipeline, subtile_bytes: int, plan: Plan) -> Block:
-    builder, layout, access = Builder(op.location), layout_of(op.value), op.access
-    contiguous = plan.contiguous(access)
-    assert contiguous is not None
-    shape, dims = _subtile_shape(layout, contiguous, subtile_bytes), (0, 1) if contiguous else (1, 0)
-    down, across = (list(_cuts(layout.extents[dim], shape[dim])) for dim in (1 - contiguous, contiguous))
-    tma_clips = _tma_clips_rightly(access, contiguous, builder, plan)
-    buffers: dict[tuple[int, int], Buffer] = {}
-    for (top, rows), (left, width) in itertools.product(down, across):
-        buffer = Buffer(access.tensor.name, op.value.dtype, (rows, width), gcd(width, PANEL), staging)
-        buffer = buffers.setdefault((rows, width), buffer)
-        step = advance(staging)
-        view, shift = View(buffer, dims, step.stage), (top, left) if contiguous else (left, top)
-        described = tensor_map(access, view, "store", rows)
-        column, row, *others = origin_of(access, described, builder, plan.bounds)
-        origin = (builder.map("add", column, left, name="column"), builder.map("add", row, top, name="row"), *others)
-        by_tma = TmaStore(buffer, step.stage, described, origin, location=op.location)
-        by_threads = CopyToGlobal(access, view, shift, location=op.location)
-        builder.ops += [step, StoreShared(view, op.value, shift, transfer(view, layout), location=op.location)]
-        builder.ops += [ProxyFence(), TmaStoreWait(), Sync(), If((), tma_clips, (by_tma,), (), (by_threads,))]
-    return builder.finish()
+def _in_subtiles(stores: list[StoreGlobal], staging: Pipeline, subtile_bytes: int, plan: Plan) -> Block:
+    """One store takes a stage for each subtile. Several take one between them."""
+    builder, sends, filled = Builder(), list[Op](), 0
+    for op in stores:
+        builder.location, layout, access = op.location, layout_of(op.value), op.access
+        contiguous = plan.contiguous(access)
+        assert contiguous is not None
+        shape, dims = _subtile_shape(layout, contiguous, subtile_bytes), (0, 1) if contiguous else (1, 0)
+        down, across = (list(_cuts(layout.extents[dim], shape[dim])) for dim in (1 - contiguous, contiguous))
+        tma_clips = _tma_clips_rightly(access, contiguous, builder, plan)
+        buffers: dict[tuple[int, int, int], Buffer] = {}
+        for (top, rows), (left, width) in itertools.product(down, across):
+            buffer = Buffer(access.tensor.name, op.value.dtype, (rows, width), gcd(width, PANEL), staging, filled)
+            buffer = buffers.setdefault((rows, width, filled), buffer)
+            if not sends:
+                step = advance(staging)
+            view, shift = View(buffer, dims, step.stage), (top, left) if contiguous else (left, top)
+            described = tensor_map(access, view, "store", rows)
+            column, row, *others = origin_of(access, described, builder, plan.bounds)
+            corner = builder.map("add", column, left, name="column"), builder.map("add", row, top, name="row")
+            by_tma = TmaStore(buffer, step.stage, described, (*corner, *others), location=op.location)
+            builder.ops += [] if sends else [step]
+            builder.emit(StoreShared(view, op.value, shift, transfer(view, layout), location=op.location))
+            sends.append(If((), tma_clips, (by_tma,), (), (CopyToGlobal(access, view, shift, location=op.location),)))
+            filled += -(-buffer.bytes // LARGEST_ALIGNMENT) * LARGEST_ALIGNMENT
+            if len(stores) == 1:
+                builder.ops += [ProxyFence(), TmaStoreWait(), Sync(), sends.pop()]
+                filled = 0
+    return (*builder.finish(), ProxyFence(), TmaStoreWait(), Sync(), *sends) if sends else builder.finish()
 
 
 def _tma_clips_rightly(access: Access, contiguous: int, builder: Builder, plan: Plan) -> Value:

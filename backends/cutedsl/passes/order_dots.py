@@ -5,6 +5,7 @@
 Here the threads compute `p` while the first dot runs, where before they waited for each dot in turn. A beam search
 tries orders on a timeline of one warp and the tensor cores. Arithmetic goes just before its first use, as it will in
 `schedule`. An order pays for the registers that it would spill, and the source's stays unless another is faster.
+Beside a lookahead role it must fit them at each dot, with the waits that `make_room` will add.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from typing import NamedTuple
 
 from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.passes.delay_dots import final_accumulation
+from tilec.backends.cutedsl.passes.make_room import narrowing, room_at_dots
+from tilec.backends.cutedsl.passes.reload import reloadable
 from tilec.backends.cutedsl.passes.schedule import SINKING
 from tilec.backends.cutedsl.plan import (
     AcrossWarps,
@@ -43,6 +46,7 @@ BEAM = 24
 LEAST_GAIN = 0.02
 WAIT_CYCLES, BARRIER_CYCLES, LOAD_CYCLES = 60, 160, 400
 SPILL_CYCLES = 16  # for each register too many
+SERIALISED_CYCLES = 1000  # the same, if ptxas then waits for every instruction of every dot
 MARGIN = 32  # registers. Within so many of the limit, an order may not need more than the source's does.
 EXPOSED = 0.5  # the share of the dots to come that an unfinished order is expected to wait for
 SLOW_FUNCTIONS = {"exp": 4, "exp2": 4, "log": 4, "log2": 4, "tanh": 4, "rsqrt": 4, "div": 4, "sigmoid": 8, "silu": 8}
@@ -52,11 +56,14 @@ _IN_ORDER = "in order"  # stands for what barriers, fences and staged stores all
 def order_dots(plan: Plan) -> Plan:
     if plan.uses_tmem or sum(isinstance(op, Mma) for op in plan.ops) < 2:
         return plan
-    return plan.map_computing(lambda role: _in_best_order(role.body, compute_registers(plan, role)))
+    return plan.map_computing(lambda role: _in_best_order(role.body, compute_registers(plan, role), bool(plan.ahead)))
 
 
-def _in_best_order(body: Block, registers: int) -> Block:
+def _in_best_order(body: Block, registers: int, is_crowded: bool) -> Block:
     room, sizes = registers - ADDRESS_REGISTERS, tile_registers(body)
+    graph = _Graph
+    if is_crowded:
+        graph, room = _CrowdedGraph, room_at_dots(registers)
 
     def inside(op: Op, kept: set[Value]) -> Op:
         if isinstance(op, For) and not final_accumulation(op):  # which `delay_dots` orders
@@ -71,7 +78,7 @@ def _in_best_order(body: Block, registers: int) -> Block:
         ops: Block = ()
         for run in reversed(list(_runs(block))):
             kept = kept - {value for op in run if blocks(op) for value in results(op) if len(run) == 1}
-            new = _Graph(run, kept, sizes, room).best() if _has_choice(run) else run
+            new = graph(run, kept, sizes, room).best() if _has_choice(run) else run
             ops = (*(inside(op, kept) for op in new), *ops)
             kept = kept - {value for op in run for value in results(op)} | set(free_values(run))
         return ops
@@ -165,6 +172,7 @@ class _Graph:
     kept: set[Value]  # are needed afterwards
     sizes: dict[Value, int]
     room: int
+    margin, spill_cycles = MARGIN, SPILL_CYCLES
 
     def __post_init__(self) -> None:
         makers = {value: n for n, op in enumerate(self.run) for value in results(op)}
@@ -208,8 +216,8 @@ class _Graph:
         steps, everything = self.steps(), (1 << len(self.run)) - 1
         as_written = self.start
         for step in (*steps, everything):
-            as_written = self.after(as_written, self.closure(_members(step)))
-        ceiling = max(as_written.peak, self.room - MARGIN)
+            as_written = self.placing(as_written, self.closure(_members(step)))
+        ceiling = max(as_written.peak, self.room - self.margin)
         # What takes no tile and no time, such as a scalar's load, goes as early as it can.
         free = [step for step in steps if not any(self.cycles[n] or self.tensor[n] for n in _members(step))]
         anchors = sum(steps) - sum(free)
@@ -218,7 +226,7 @@ class _Graph:
         beam = [self.after(self.start, early)]
         for _ in needs:
             longer = (
-                self.after(timeline, needed)
+                self.placing(timeline, needed)
                 for timeline in beam
                 for step, needed in needs.items()
                 if needed & anchors & ~timeline.done == step
@@ -232,10 +240,13 @@ class _Graph:
 
     def cost(self, timeline: _Timeline, exposed: float = EXPOSED) -> float:
         busy = max(timeline.running[-1].finish - timeline.now, 0) if timeline.running else 0
-        return timeline.now + timeline.left + exposed * busy + SPILL_CYCLES * max(timeline.peak - self.room, 0)
+        return timeline.now + timeline.left + exposed * busy + self.spill_cycles * max(timeline.peak - self.room, 0)
 
     def total(self, timeline: _Timeline) -> float:
         return self.cost(timeline, exposed=1)
+
+    def placing(self, timeline: _Timeline, wanted: int) -> _Timeline:
+        return self.after(timeline, wanted)
 
     def after(self, timeline: _Timeline, wanted: int) -> _Timeline:
         order, done, now, running, arrivals, left, live, peak = timeline
@@ -266,3 +277,28 @@ class _Graph:
             if type(op) not in SINKING:
                 peak = max(peak, live)
         return _Timeline(order + added, done, now, running, arrivals, left, live, peak)
+
+
+class _CrowdedGraph(_Graph):
+    """For a run that `make_room` will see."""
+
+    margin, spill_cycles = 0, SERIALISED_CYCLES
+
+    def __post_init__(self) -> None:
+        operands = {operand for op in self.run if isinstance(op, Mma) for operand in (op.a, op.b)}
+        self.sizes = self.sizes | dict.fromkeys(reloadable(self.run).keys() - operands, 0)
+        super().__post_init__()
+
+    def placing(self, timeline: _Timeline, wanted: int) -> _Timeline:
+        last, placed = wanted.bit_length() - 1, self.after(timeline, wanted)
+        if placed.live <= self.room or not isinstance(self.run[last], Mma):
+            return placed
+        ready = self.after(timeline, wanted ^ 1 << last)
+        now = max([ready.now, *(dot.finish + WAIT_CYCLES for dot in ready.running)])
+        waited = ready._replace(now=now, running=(), live=ready.live - sum(dot.held for dot in ready.running))
+        if (placed := self.after(waited, wanted)).live <= self.room:
+            return placed
+        before = tuple(self.run[n] for n in _members(ready.done))
+        rest = tuple(op for op in self.run if op not in before)
+        early = sum(1 << self.run.index(op) for op in narrowing(before, rest))
+        return self.after(self.after(waited, early), wanted)

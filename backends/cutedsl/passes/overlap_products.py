@@ -5,45 +5,68 @@
         acc += p * s[k]             for the k that are left:  p = a @ b;  acc += p * s
 
 The loop is unrolled because ptxas waits for every dot if one's result is read while another runs round a loop. It
-takes the registers of a second product.
+takes the registers of a second product. A loop with several such dots is unrolled as far as eight of them.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import Advance, LoadGlobal, LoadShared, Mma, SchedulingBarrier, View
+from tilec.analysis.dataflow import Dataflow
+from tilec.backends.cutedsl.plan import Advance, LoadGlobal, LoadShared, Mma, SchedulingBarrier, StoreShared, View
 from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, register_pressure, registers_of
 from tilec.backends.cutedsl.plan.rewriting import unrolled
+from tilec.backends.summary import Loss
 from tilec.ir import Block, For, Op, Value
-from tilec.ir.walk import blocks, expand, results, uses
+from tilec.ir.walk import blocks, expand, results, uses, walk, written
 
-UNROLLED = 8  # iterations
+UNROLLED = 8  # products
 IN_FLIGHT = 2  # products
 
 
-def overlap_products(body: Block, registers: int) -> Block:
+def overlap_products(body: Block, registers: int, may_run_on: bool) -> tuple[Block, list[Loss]]:
+    losses = []
+
     def rewrite(op: Op) -> Block:
-        if not isinstance(op, For) or not _has_room(op, registers):
+        if not isinstance(op, For) or not (dots := _added_by_threads(op)):
             return (op,)
-        bounds, batched, rest = unrolled(op, op.body, UNROLLED)
+        if obstacle := _obstacle(op, dots, registers) if may_run_on else "the schedule has one stage":
+            text = f"the tensor cores wait while this product is added to its sum: {obstacle}"
+            losses.append(Loss(dots[-1].location.line, text))
+            return (op,)
+        bounds, batched, rest = unrolled(op, op.body, max(UNROLLED // len(dots), 1))
         return (*bounds, replace(batched, body=_staggered(batched.body)), rest)
 
-    return expand(body, rewrite)
+    return expand(body, rewrite), losses
 
 
-def _has_room(loop: For, registers: int) -> bool:
-    dots = [op for op in loop.body if isinstance(op, Mma)]
-    if len(dots) != 1 or any(op.has_effect or blocks(op) for op in loop.body):
-        return False
-    # With one stage, the loader could wait for its release before it loads what the next product needs.
-    if any(isinstance(op, Advance) and not op.pipeline.mainloop and op.pipeline.least_stages == 1 for op in loop.body):
-        return False
-    (dot,) = dots
-    if dot.accumulator or not all(isinstance(each, View) for each in (dot.a, dot.b)):
-        return False
-    needed = register_pressure((loop,), also_at=(LoadShared, LoadGlobal)) + registers_of(dot.result)
-    return needed + ADDRESS_REGISTERS <= registers
+def _added_by_threads(loop: For) -> list[Mma]:
+    """An innermost loop's dots, if each makes a product of its own that goes into what is carried and into no dot."""
+    dots, dataflow = [op for op in walk(loop.body) if isinstance(op, Mma)], Dataflow(loop.body)
+    if any(dot.accumulator for dot in dots) or any(isinstance(op, For) for op in walk(loop.body)):
+        return []
+    later = dataflow.dependents([*loop.carried, *(dot.result for dot in dots)])
+    is_chained = any(later.intersection(uses(dot)) for dot in dots)
+    is_summed = all(dataflow.dependents([dot.result]).intersection(loop.yields) for dot in dots)
+    return dots if is_summed and not is_chained else []
+
+
+def _obstacle(loop: For, dots: list[Mma], registers: int) -> str | None:
+    stored = {buffer for op in walk(loop.body) if isinstance(op, StoreShared) for buffer in op.writes}
+    if not all(isinstance(each, View) and each.buffer not in stored for dot in dots for each in (dot.a, dot.b)):
+        return "an operand is computed in the loop"
+    if store := next((op for op in walk(loop.body) if not blocks(op) and written((op,))), None):
+        return f"line {store.location.line} stores in the loop"
+    for op in loop.body:
+        if blocks(op) or op.has_effect:
+            return f"line {op.location.line} {'branches' if blocks(op) else 'passes through shared memory'} in the loop"
+        # With one stage, the loader could wait for its release before it loads what the next product needs.
+        if isinstance(op, Advance) and not op.pipeline.mainloop and op.pipeline.least_stages == 1:
+            return f"the loop also loads a matrix of `{op.pipeline.name}`, which is no operand"
+    second = registers_of(dots[0].result) if len(dots) == 1 else 0
+    if register_pressure((loop,), also_at=(LoadShared, LoadGlobal)) + second + ADDRESS_REGISTERS > registers:
+        return "a second product would not fit the registers at these tile sizes"
+    return None
 
 
 def _staggered(block: Block) -> Block:

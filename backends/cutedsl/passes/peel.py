@@ -4,8 +4,9 @@
         s = mma q, k                  ->    for t in tiles(whole, hi):  s = mma q, k;  o = mma mask_tail(exp(s)), v
         o = mma mask_tail(exp(s)), v
 
-Even a mask that is branched round has a cost, as ptxas schedules no arithmetic across the branch. Only innermost
-loops that go forwards are peeled, with dots or without.
+Even a mask that is branched round has a cost, as ptxas schedules no arithmetic across the branch. A loop is peeled,
+with dots or without, if it goes forwards and no loop inside it loads. Beside a lookahead role the last tile's masks
+keep their branches, as ptxas would otherwise hold their predicates in registers that the dots need.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.backends.cutedsl.plan import ClearShared, MaskTail, Plan, ProxyFence, Sync, layout_of
-from tilec.backends.cutedsl.plan.rewriting import copy_of
+from tilec.backends.cutedsl.plan.rewriting import copy_of, has_loading_loop
 from tilec.ir import Block, Const, For, If, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
@@ -21,7 +22,7 @@ from tilec.ir.walk import definitions, expand, walk
 
 def peel(plan: Plan) -> Plan:
     def rewrite(op: Op) -> Block:
-        return (peeled(op) if isinstance(op, For) else ()) or (op,)
+        return (peeled(op, branches=bool(plan.ahead)) if isinstance(op, For) else ()) or (op,)
 
     return plan.map_computing(lambda role: expand(role.body, rewrite))
 
@@ -43,10 +44,10 @@ def _counts(loop: For) -> set[Value]:
     return found
 
 
-def peeled(loop: For) -> Block:
+def peeled(loop: For, branches: bool = False) -> Block:
     """Some scalars, the loop over the full tiles and the one over the last. Nothing, if there is no mask to save."""
     each, inner, counts = loop.range, list(walk(loop.body)), _counts(loop)
-    if not each.axis or any(isinstance(op, For) for op in inner):
+    if not each.axis or has_loading_loop(loop.body):
         return ()
     size = each.axis.capacity
     masks = [op for op in inner if isinstance(op, MaskTail) and op.count in counts]
@@ -69,6 +70,6 @@ def peeled(loop: For) -> Block:
     rounded_down = builder.map("mul", builder.map("udiv", length, size), size)
     whole = builder.map("add", each.start, rounded_down, name="full_tiles_stop")
     full = copy_of(replace(loop, range=replace(each, stop=whole), body=expand(loop.body, unmasked)))
-    masked = expand(loop.body, lambda op: (replace(op, branches=False) if op in needless else op,))  # type: ignore[call-arg]
+    masked = expand(loop.body, lambda op: (replace(op, branches=branches) if op in needless else op,))  # type: ignore[call-arg]
     last = replace(loop, range=replace(each, start=whole), initial=full.results, body=masked)
     return (*builder.finish(), full, last)

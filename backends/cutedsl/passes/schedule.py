@@ -6,7 +6,8 @@ stage is released after its last reader:
     s = q @ k;  p = exp(s);  u = a @ b;  o = p @ v      ->      mma s;  mma u;  wait for s;  p = exp(s);  mma o
 
 A loop that only accumulates leaves its dots running into the next iteration, and releases each stage one late.
-So does one that accumulates only when a condition holds. `overlap_products` and `make_room` adjust the order first.
+So does one that accumulates only when a condition holds. `reload`, `overlap_products` and `make_room`
+adjust the order first.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from dataclasses import replace
 
 from tilec.backends.cutedsl.passes.make_room import make_room
 from tilec.backends.cutedsl.passes.overlap_products import overlap_products
+from tilec.backends.cutedsl.passes.reload import reload_in_branches
 from tilec.backends.cutedsl.plan import (
     Advance,
     ConsumerRelease,
@@ -38,6 +40,7 @@ from tilec.backends.cutedsl.plan import (
     buffers_of,
 )
 from tilec.backends.cutedsl.plan.registers import compute_registers
+from tilec.backends.summary import Loss
 from tilec.ir import I32, Arrange, Block, Const, For, If, Iota, Map, Op, Reduce, Scan, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import free_values, map_blocks, results, uses, walk
@@ -46,18 +49,20 @@ SINKING: tuple[type[Op], ...] = (Const, Map, Iota, Arrange, MaskTail, LoadShared
 
 
 def schedule(plan: Plan) -> Plan:
-    return plan.map_computing(lambda role: _scheduled(role, plan))
+    losses: list[Loss] = []
+    return plan.map_computing(lambda role: _scheduled(role, plan, losses)).with_losses(*losses)
 
 
-def _scheduled(role: Role, plan: Plan) -> Block:
+def _scheduled(role: Role, plan: Plan, losses: list[Loss]) -> Block:
     body = role.body
     # Reducing early frees registers for the dots. With no dots, it is better to have all loads in flight first.
     sinking = SINKING if any(isinstance(op, Mma) for op in walk(body)) else (*SINKING, Reduce, Scan, ThreadSum)
-    body = sink(body, sinking)
+    body = sink(reload_in_branches(body, compute_registers(plan, role)) if plan.atoms else body, sinking)
     # A late release needs a second stage, and `allocate_tmem` needs each dot to finish in its own iteration.
     may_run_on = plan.options.stages != 1 and not plan.uses_tmem
-    if may_run_on and plan.atoms:
-        body = overlap_products(body, compute_registers(plan, role))
+    if plan.atoms and not plan.uses_tmem:
+        body, lost = overlap_products(body, compute_registers(plan, role), may_run_on)
+        losses += lost
     if plan.ahead:  # Other plans have more registers, and lose by waiting early where ptxas would have found room.
         body = make_room(body, compute_registers(plan, role))
     return _Scheduler(body, may_run_on).block(body)

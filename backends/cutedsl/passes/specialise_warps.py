@@ -39,6 +39,7 @@ from tilec.backends.cutedsl.plan import (
 )
 from tilec.backends.cutedsl.plan.cp_async import chunk_layout
 from tilec.backends.cutedsl.plan.handover import Handover, consumer_body, producer_body
+from tilec.backends.cutedsl.plan.lookahead import work_ahead
 from tilec.backends.cutedsl.plan.pipelines import MOST_STAGES
 from tilec.backends.cutedsl.plan.tma import origin_of, tensor_map
 from tilec.ir import Arrange, Block, For, If, Op, Value
@@ -107,6 +108,8 @@ class _Loads:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.late = _late_operands(plan.compute.body)
+        # The compute role never enters a loop that runs ahead, so it could not release stages that the two shared.
+        self.ahead = {op for _, ops in work_ahead(plan.compute.body, plan.ahead) for op in walk(ops)}
         self.handovers: dict[Op, Handover] = {}
         self.pipelines: list[Pipeline] = []
         # An innermost loop has released its stages when it ends, so the next with like loads takes over its buffers.
@@ -129,7 +132,8 @@ class _Loads:
                 kind = (operand, late, method)
                 if group := [load for load in loads if (load.operand, load.result in self.late, load.method) == kind]:
                     mainloop = innermost and (operand or not has_operands)
-                    buffers = self.buffers(group, mainloop, most_stages, reuses=innermost and is_loop_body)
+                    reuses = innermost and is_loop_body and group[0] not in self.ahead
+                    buffers = self.buffers(group, mainloop, most_stages, reuses)
                     self.hand_over(group, buffers, in_loop)
                     groups.append(group)
             if in_loop:

@@ -26,6 +26,7 @@ from tilec.ir.walk import blocks
 LOOP_WEIGHT = 16  # how many iterations a loop is assumed to have
 BARRIER_CYCLES = 40
 SEARCHED_TOGETHER = 6  # groups, whose every combination is tried
+OVERLAP = 3  # of those, how many are tried again with the next, since a few in a row may gain only if all are swapped
 
 Sizes = Callable[[Axis], int]
 
@@ -64,7 +65,7 @@ class DotGroups:
                 affected[self._root(like).dot][dot] = weight
 
         best = dict.fromkeys(groups, False)
-        for start in range(0, len(groups), SEARCHED_TOGETHER):
+        for start in range(0, max(len(groups) - OVERLAP, 1), SEARCHED_TOGETHER - OVERLAP):
             some = groups[start : start + SEARCHED_TOGETHER]
             weights = {dot: weight for group in some for dot, weight in affected[group].items()}
             trials = [best | dict(zip(some, bits)) for bits in itertools.product((False, True), repeat=len(some))]

@@ -1,11 +1,11 @@
-"""Gives the one-dimensional work of an innermost loop with a dot to warps that run ahead of the compute role.
+"""Gives the one-dimensional work of a loop with a dot to warps that run ahead of the compute role.
 
     for t:                              vectors:  for t: w = exp(cumsum(load d[t]));  acquire;  w -> stage;  commit
         w = exp(cumsum(load d[t]))      compute:  for t: w = stage;  acc += (xs * w).T @ xs
         acc += (xs * w).T @ xs
 
 That work is a chain of latencies, so the warps that the other producers leave of their warpgroup take the loop's
-iterations in rotation.
+iterations in rotation. A loop that has another's loads inside it is left as it is.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ from tilec.backends.cutedsl.plan import (
 )
 from tilec.backends.cutedsl.plan.handover import Handover, consumer_body, producer_body
 from tilec.backends.cutedsl.plan.pipelines import counter
+from tilec.backends.cutedsl.plan.rewriting import has_loading_loop
 from tilec.ir import I32, Block, Dot, For, If, Op, Value, Window
 from tilec.ir.builder import Builder
 from tilec.ir.walk import blocks, results, users, uses, walk
@@ -65,7 +66,7 @@ class _Vectors:
     def find(self, body: Block) -> None:
         tied, readers = self.tied_to_compute(body), users(body)
         for loop in walk(body):
-            if not isinstance(loop, For) or any(isinstance(op, For) for op in walk(loop.body)):
+            if not isinstance(loop, For) or has_loading_loop(loop.body):
                 continue
             ahead: dict[Value, Op] = {}
             for op in loop.body:

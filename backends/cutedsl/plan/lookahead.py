@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from tilec.analysis.dataflow import Dataflow, read_after_write
 from tilec.backends.cutedsl.targets import Architecture
 from tilec.ir import Arrange, Block, Dot, For, Op, Value
-from tilec.ir.walk import definitions, free_values, results, walk, written
-from tilec.schedule import GridSchedule
+from tilec.ir.walk import definitions, free_values, read, results, walk, written
 
 LOOKAHEAD_WARPS = 4
 
 
-def lookahead_obstacle(body: Block, architecture: Architecture, options: GridSchedule) -> str | None:
-    if not stateless_dots(body):
-        return "no innermost loop has both a dot that needs what it carries and one that does not"
-    atoms = {architecture.atom_for(op) for op in walk(body) if isinstance(op, Dot)}
-    if any(atom.accumulator != "registers" or atom.dtypes[0].itemsize != 2 for atom in atoms):
-        return "that takes Hopper's tensor cores, and operands of 16 bits"
-    return "that does not go with ping-pong" if options.pingpong else None
+def lookahead_obstacle(dots: Iterable[Dot], architecture: Architecture) -> str | None:
+    """For a grid that has `stateless_dots`."""
+    for dot in dots:
+        if architecture.atom_for(dot).accumulator != "registers":
+            return "that takes Hopper's tensor cores"
+        if dot.a.dtype.itemsize != 2:
+            return f"that takes operands of 16 bits, and those on line {dot.location.line} are {dot.a.dtype.name}"
+    return None
 
 
 def stateless_dots(body: Block) -> frozenset[Value]:
-    """The results of the dots that need nothing that is carried, in innermost loops whose other dots do."""
-    found: set[Value] = set()
-    for loop in _innermost_loops(body):
-        free = _dots(_stateless_ops(body, loop, _dots(loop.body)))
-        found |= free if free != _dots(loop.body) else set()
-    return frozenset(found)
+    """The results of the dots that need nothing that is carried, in loops whose other dots do."""
+    return frozenset(dot for _, free in _recurrences(body) for dot in free)
 
 
 def work_ahead(body: Block, dots: Collection[Value]) -> Iterator[tuple[For, list[Op]]]:
@@ -36,7 +32,7 @@ def work_ahead(body: Block, dots: Collection[Value]) -> Iterator[tuple[For, list
 
     A broadcast ends that, as it is cheaper to hand over the vector.
     """
-    for loop in _innermost_loops(body):
+    for loop, _ in _recurrences(body) if dots else ():
         ops, made = list[Op](), set[Value]()
         for op in _stateless_ops(body, loop, dots):
             if _dots([op]) or (not isinstance(op, Arrange) and made.intersection(free_values((op,)))):
@@ -50,21 +46,29 @@ def _dots(ops: Collection[Op]) -> set[Value]:
     return {op.result for op in walk(ops) if isinstance(op, Dot)}
 
 
-def _innermost_loops(body: Block) -> list[For]:
-    loops = (op for op in walk(body) if isinstance(op, For) and _dots(op.body))
-    return [loop for loop in loops if not any(isinstance(op, For) for op in walk(loop.body))]
+def _recurrences(body: Block) -> list[tuple[For, set[Value]]]:
+    """The innermost of the loops that have both kinds of dot, and their stateless ones."""
+    loops = [op for op in walk(body) if isinstance(op, For) and len(_dots(op.body)) > 1]
+    free = {loop: _dots(_stateless_ops(body, loop, _dots(loop.body))) for loop in loops}
+    mixed = {loop for loop in loops if set() < free[loop] < _dots(loop.body)}
+    return [(loop, free[loop]) for loop in loops if loop in mixed and mixed.isdisjoint(walk(loop.body))]
 
 
 def _stateless_ops(body: Block, loop: For, dots: Collection[Value]) -> list[Op]:
     """Those of the loop that need no state, no dots but these, and no matrix that is read before the loop."""
     inside = definitions((loop,))
-    carried = (value for op in walk(body) if isinstance(op, For) and _dots(op.body) for value in op.carried)
-    read = (value for op in walk(body) if op.reads for value in results(op) if len(value.shape) > 1)
+    nested = set(walk(loop.body))  # What these carry starts afresh in each iteration.
+    loops = (op for op in walk(body) if isinstance(op, For) and _dots(op.body) and op not in nested)
+    carried = (value for op in loops for value in op.carried)
+    matrices = (value for op in walk(body) if op.reads for value in results(op) if len(value.shape) > 1)
     others = (value for value in _dots(body) if value not in dots or value not in inside)
-    seeds = [*carried, *others, *(value for value in read if value not in inside), *read_after_write(body)]
+    seeds = [*carried, *others, *(value for value in matrices if value not in inside), *read_after_write(body)]
     tied, free = Dataflow(body).dependents(seeds), []
     for op in loop.body:
-        if written((op,)) or tied.intersection((*free_values((op,)), *definitions((op,)))):
+        is_tied = written((op,)) or tied.intersection((*free_values((op,)), *definitions((op,))))
+        if (is_tied or not _dots([op])) and any(isinstance(each, For) and read((each,)) for each in walk([op])):
+            break  # The loader would wait here for the compute role, which starts only when the work ahead is done.
+        if is_tied:
             tied.update(results(op))
         else:
             free.append(op)

@@ -118,6 +118,7 @@ class Buffer:
     extents: tuple[int, ...]
     panel: int | None = None
     pipeline: Pipeline | None = None
+    start: int = 0  # in bytes, within a stage that several staged stores share
 
     @property
     def bytes(self) -> int:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from tilec.analysis.grid import free_tiling
-from tilec.ir import Dot, DType
+from tilec.analysis.grid import GridAnalysis, free_tiling
+from tilec.ir import Dot, DType, Grid
 
 Space = Literal["registers", "shared", "tmem"]
 
@@ -67,6 +67,11 @@ class Architecture:
     lane_registers: int = 512  # for each lane of each of a multiprocessor's four schedulers
     reserved_shared_bytes: int = 1024  # the driver's, in each block
     shared_bytes_per_cycle: int = 128
+
+    def for_grid(self, grid: Grid) -> Architecture:
+        """With an atom for short dots only if padding them would make work for the threads. It is slower otherwise."""
+        atoms = tuple(atom for atom in self.atoms if not atom.longest_side)
+        return replace(self, atoms=atoms) if GridAnalysis(grid).only_multiplies else self
 
     def atom_for(self, dot: Dot) -> MmaAtom:
         """The first atom that takes the dot's operands and shape, and is exact enough."""

@@ -19,7 +19,6 @@ from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES, Geometry
 from tilec.backends.cutedsl.plan.lookahead import LOOKAHEAD_WARPS
 from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, most_registers, widest_instruction
 from tilec.backends.cutedsl.plan.structure import shared_budget
-from tilec.backends.cutedsl.targets import SM90
 from tilec.backends.cutedsl.tuning.rates import RATES, Rates
 from tilec.backends.cutedsl.tuning.workload import DotWorkload
 from tilec.ir import Dot, Load, Map, Reduce, Store, Value
@@ -99,7 +98,7 @@ def sharing(one: Footprint, cluster: int | tuple[int, int] | None) -> Sharing | 
 def footprint(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedule) -> Footprint:
     """It depends only on the options `warps` and `lookahead`."""
     warps = options.warps or 4
-    geometry = work.geometry(tiles, warps, SM90, bool(options.lookahead))
+    geometry = work.geometry(tiles, warps, work.hopper, bool(options.lookahead))
     if not (options.lookahead and work.stateless):
         return _Counter(work, tiles, geometry, warps, work.tile_steps).one
     made = (step for step in work.tile_steps if not isinstance(step.op, Load))
@@ -125,7 +124,7 @@ class _Counter:
         self.dot_loops = {step.loops for step in work.tile_steps if isinstance(step.op, Dot)}
         # Warpgroups that get no share of any dot hold the same tiles as the others, and repeat their arithmetic.
         self.copies = min(map(self.repeats, dots))
-        promotes = any(SM90.atom_for(dot).promotes for dot in work.dots)
+        promotes = any(work.hopper.atom_for(dot).promotes for dot in work.dots)
         one = self.one = Footprint(prod(self.counts), work.accumulates_only and not promotes)
         one.axes = [(max(count, 1), []) for count in self.counts]
         for step in steps:
@@ -154,7 +153,7 @@ class _Counter:
     def count(self, step: Step, times: float) -> None:
         op, one = step.op, self.one
         if isinstance(op, Dot):
-            continues = op.accumulator and not SM90.atom_for(op).promotes
+            continues = op.accumulator and not self.work.hopper.atom_for(op).promotes
             self.fresh.setdefault(step.loops, []).append(0 if continues else self.size(op.result))
             self.dot(op, times, bool(step.loops))
             if continues or not op.accumulator:
@@ -181,7 +180,7 @@ class _Counter:
             self.passing = max(self.passing, (4 * rows + 40) * self.warps * 32 * 4)
         else:
             one.tensor += macs / shape.atom.macs_per_cycle
-        one.promotions += times * SM90.atom_for(dot).promotes
+        one.promotions += times * shape.atom.promotes
         one.waits += 0 if self.one.runs_on else times
         first, second = self.geometry.operands(dot)
         in_registers = self.work.is_computed(first) and "registers" in shape.atom.a_spaces and shape.column_groups == 1
@@ -293,14 +292,15 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
     latency = rates.load_latency + rates.lockstep_cycles * (cluster > 1)
     streaming = (one.iterations / split * latency + ingest + dots * rates.held_stages) / stages  # a stage's round trip
     # Warpgroups that never meet at a barrier drift apart, and fill each other's gaps.
-    chain = (dots + inner) / (1 if one.runs_on or one.barriers else groups)
-    chain += (
-        one.waits * rates.wait_cycles + one.barriers * rates.barrier_cycles * groups + one.stalls * rates.load_latency
-    ) / split
+    in_step = 1 / groups + (1 - 1 / groups) * rates.further_arithmetic if one.barriers else 1
+    chain = (dots + inner * in_step) / (1 if one.runs_on or one.barriers else groups)
+    barrier = rates.barrier_cycles + rates.further_barrier_cycles * (groups - 1)
+    chain += (one.waits * rates.wait_cycles + one.barriers * barrier + one.stalls * rates.load_latency) / split
     chain += one.iterations / split * rates.release_cycles * (cluster > 1) / groups
     if ahead := one.ahead:  # a lone warpgroup, which waits for each of its dots and barriers
         own = ahead.tensor + ahead.loop_arithmetic * rates.arithmetic_cycles
-        chain = max(chain, own + ahead.waits * rates.wait_cycles + ahead.barriers * rates.barrier_cycles)
+        own += ahead.waits * rates.wait_cycles + ahead.barriers * rates.barrier_cycles
+        chain = max(chain, own) + min(chain, own) * rates.unhidden_ahead
         dots += ahead.tensor
     norm = rates.streaming_norm if work.sums_products else rates.chained_norm
     per_item = outer + (0 if options.persistent else rates.block_cycles)
@@ -312,7 +312,7 @@ def cycles(work: DotWorkload, one: Footprint, options: GridSchedule, rates: Rate
         each = -(-active // multiprocessors)
         sharers = min(each, copies)  # of one loader
         loading = (streaming * sharers, copying * sharers, each * ingest, active * from_l2 / rates.l2_bytes_per_cycle)
-        alone = chain + per_item * (each > 1)
+        alone = chain + per_item * (each > 1) + (each - 1) * (dots + inner) * rates.contention * bool(one.barriers)
         computing = (max(each * issuing, alone),) if work.sums_products else (alone, each * issuing, each * inner)
         limits = (*computing, *loading, active * unique / rates.memory_bytes_per_cycle)
         soft = _soft_maximum(limits, norm)

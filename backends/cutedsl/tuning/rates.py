@@ -18,6 +18,10 @@ class Rates:
     load_latency: float = 900
     wait_cycles: float = 59  # from a dot's last instruction to the first use of its result
     barrier_cycles: float = 160
+    further_barrier_cycles: float = 37.2  # for each warpgroup after the first
+    further_arithmetic: float = 0.388  # of such a one's, what adds to the time where barriers keep them in step
+    contention: float = 0.451  # of another resident block's work, what delays a block that waits at barriers
+    unhidden_ahead: float = 0.63  # of the shorter of the lookahead and compute roles, what adds to the longer
     iteration_cycles: float = 7.5
     launch_cycles: float = 1600
     block_cycles: float = 1300  # from the start of a block to its first tile
@@ -35,7 +39,7 @@ class Rates:
     start_cycles: float = 4100
     narrow_panels: float = 0.08  # what rows shorter than a line cost the dots
     promotion_cycles: float = 220  # that the tensor cores idle while an 8-bit product is added to its sum
-    overlapped_share: float = 0.6  # of that, what is left if the next product has already started
+    overlapped_share: float = 0.626  # of that, what is left if the next product has already started
     drift: float = 0.003  # what blocks that drift apart lose, for each byte that they load in a cycle
     feeding_norm: float = 7  # how sharply the tensor cores or their reads of shared memory decide
     split_cost: float = 0.03  # of a split loop's time, beyond what its partial sums take

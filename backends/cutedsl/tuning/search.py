@@ -100,6 +100,12 @@ def alternatives(
         yield Alternative(_with(schedule, position, choice), choice.cycles / present.cycles, freed)
 
 
+def least_cycles(work: DotWorkload, pinned: GridSchedule) -> float:
+    """What the model expects of the best schedule with these options. It is infinite if none fits the registers."""
+    fitting = (each for each in _ranked(work, {}, pinned, max(GRID_TILES)) if _spare_registers(work, {}, each) >= 0)
+    return next((choice.cycles for choice in fitting), inf)
+
+
 def predicted_cycles(works: Sequence[DotWorkload], schedule: Schedule) -> float:
     """Of the grids with dots, under a complete schedule. It is infinite if the model does not expect that to fit."""
     return sum(grid_cycles(work, schedule.tiles, schedule.grid(at)) for at, work in enumerate(works) if work.dots)
@@ -301,7 +307,7 @@ def _ranked(
     is_short = any(work.architecture.atom_for(dot).issuer == "warp" for dot in work.dots)
     layouts = WARP_LAYOUTS + SHORT_LAYOUTS * is_short
     shapes = [GridSchedule(warps=warps, blocks=blocks, pingpong=pingpong) for warps, blocks, pingpong in layouts]
-    if work.has_stateless_chain:
+    if work.can_look_ahead:
         ahead = [replace(shape, lookahead=True) for shape in shapes if shape.blocks == 1 and not shape.pingpong]
         shapes = [*(replace(shape, lookahead=False) for shape in shapes), *ahead]
     shapes = list(dict.fromkeys(_pin(shape, pinned) for shape in shapes if work.accumulates_only or not shape.pingpong))

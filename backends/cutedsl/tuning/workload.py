@@ -15,13 +15,12 @@ from tilec.backends.cutedsl.passes.select_atoms import fit_operands
 from tilec.backends.cutedsl.passes.swap_operands import DotGroups
 from tilec.backends.cutedsl.plan.geometry import Geometry
 from tilec.backends.cutedsl.plan.lookahead import lookahead_obstacle, stateless_dots, work_ahead
-from tilec.backends.cutedsl.targets import Architecture, architecture_of
+from tilec.backends.cutedsl.targets import SM90, Architecture, architecture_of
 from tilec.ir import Grid, Load, Program, Range, Span, Store, Tensor, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import Number
 from tilec.ir.walk import results, walk
 from tilec.passes import canonical, tilings
-from tilec.schedule import GridSchedule
 from tilec.variant import Variant
 
 PROBE_TILE = 64
@@ -29,8 +28,9 @@ PROBE_TILE = 64
 
 class DotWorkload(Workload):
     def __init__(self, grid: Grid, host: Mapping[Value, Number], variant: Variant) -> None:
-        self.architecture = architecture_of(variant.target)
+        self.architecture = architecture_of(variant.target).for_grid(grid)
         super().__init__(replace(grid, body=fit_operands(grid.body, self.architecture, variant)), host, variant)
+        self.hopper = SM90.for_grid(grid)  # whose model also sizes the tiles of other architectures
         self.uses_tmem = any(self.architecture.atom_for(dot).accumulator == "tmem" for dot in self.dots)
 
     @cached_property
@@ -49,8 +49,11 @@ class DotWorkload(Workload):
     @cached_property
     def stateless(self) -> frozenset[Value]:
         """The results of the dots that a lookahead role would run."""
-        is_possible = not lookahead_obstacle(self.grid.body, self.architecture, GridSchedule())
-        return stateless_dots(self.grid.body) if is_possible else frozenset()
+        return stateless_dots(self.grid.body)
+
+    @cached_property
+    def can_look_ahead(self) -> bool:
+        return self.has_stateless_chain and not lookahead_obstacle(self.dots, self.architecture)
 
     @cached_property
     def has_stateless_chain(self) -> bool:
