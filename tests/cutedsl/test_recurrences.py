@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.cutedsl.compiled import scheduled
 from tests.simulator.plans import ON_BOTH, planned
+from tilec.backends import cutedsl
 from tilec.backends.cutedsl import plan as p
 from tilec.ir import For
 from tilec.ir.walk import walk
@@ -50,3 +52,10 @@ def test_small_stores_in_a_row_share_a_stage(length, on_gpu):
 def test_the_state_stays_in_registers_after_any_number_of_other_dots(before):
     plan = planned("long_preamble", "warps=8 lookahead=false", file=FILE, before=before)
     assert not [op for op in plan.ops(p.StoreShared) if [axis.name for axis in op.value.shape] == ["D", "D"]]
+
+
+def test_a_short_loop_gives_up_a_stage_before_the_main_one_gives_up_its_tiles():
+    variant, schedule = scheduled("kernels/kda_prefill.tile", "kda_prefill", H=8, span=2048)
+    stages = cutedsl.plan_program(variant, schedule)[1][-1].memory.stages
+    counts = {pipeline.name.split("_")[0]: count for pipeline, count in stages.items()}
+    assert schedule.tiles["j"] == 64 and (counts["transitions"], counts["k"]) == (1, 2)

@@ -36,13 +36,14 @@ from tilec.backends.cutedsl.plan import (
     TmaLoad,
     View,
     advance,
+    buffers_of,
 )
 from tilec.backends.cutedsl.plan.cp_async import chunk_layout
 from tilec.backends.cutedsl.plan.handover import Handover, consumer_body, producer_body
 from tilec.backends.cutedsl.plan.lookahead import work_ahead
 from tilec.backends.cutedsl.plan.pipelines import MOST_STAGES
 from tilec.backends.cutedsl.plan.tma import origin_of, tensor_map
-from tilec.ir import Arrange, Block, For, If, Op, Value
+from tilec.ir import Arrange, Block, Dot, For, If, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import blocks, defines, definitions, expand, free_values, results, users, uses, walk
 from tilec.variant import ALIGNMENT
@@ -55,6 +56,9 @@ def specialise_warps(plan: Plan) -> Plan:
     loads.find(body)
     if not loads.handovers:
         return plan
+    if loads.least_bytes() > plan.shared_budget and not plan.uses_tmem:
+        loads = _Loads(plan, _lesser_loads(body))
+        loads.find(body)
     loader = Role("loader", 1, producer_body(body, loads.handovers))
     if any(isinstance(op, CopyAsync) for op in walk(loader.body)):
         loader = replace(loader, warps=PRODUCER_WARPS, body=_with_invariants_hoisted(loader.body))
@@ -102,11 +106,18 @@ def _late_operands(body: Block) -> set[Value]:
     return {value for value in sources if len(readers[value]) == 1}
 
 
+def _lesser_loads(body: Block) -> frozenset[Op]:
+    """Those of the loops with fewer dots than another. They can do with one stage, unless a dot of theirs runs late."""
+    dots = {op: sum(isinstance(each, Dot) for each in op.body) for op in walk(body) if isinstance(op, For)}
+    lesser = (loop for loop, count in dots.items() if count < max(dots.values()) and not final_accumulation(loop))
+    return frozenset(op for loop in lesser for op in loop.body if isinstance(op, AsyncLoad))
+
+
 class _Loads:
     """Gives each asynchronous load a pipeline, a buffer and a copy."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, lesser: frozenset[Op] = frozenset()) -> None:
+        self.plan, self.lesser = plan, lesser
         self.late = _late_operands(plan.compute.body)
         # The compute role never enters a loop that runs ahead, so it could not release stages that the two shared.
         self.ahead = {op for _, ops in work_ahead(plan.compute.body, plan.ahead) for op in walk(ops)}
@@ -131,7 +142,7 @@ class _Loads:
             for operand, late, method in itertools.product((True, False), (False, True), ("tma", "cp.async")):
                 kind = (operand, late, method)
                 if group := [load for load in loads if (load.operand, load.result in self.late, load.method) == kind]:
-                    mainloop = innermost and (operand or not has_operands)
+                    mainloop = innermost and (operand or not has_operands) and group[0] not in self.lesser
                     reuses = innermost and is_loop_body and group[0] not in self.ahead
                     buffers = self.buffers(group, mainloop, most_stages, reuses)
                     self.hand_over(group, buffers, in_loop)
@@ -140,6 +151,11 @@ class _Loads:
                 self.start_in_order_of_need(loads, groups, block)
         if innermost and is_loop_body and any(map(_has_async_load, block)):
             self.spare, self.in_use = self.spare | self.in_use, {}
+
+    def least_bytes(self) -> int:
+        buffers = {buffer for each in self.handovers.values() for op in each.consumer for buffer in buffers_of(op)}
+        main = self.plan.options.stages or 2
+        return sum(each.bytes * (main if each.pipeline and each.pipeline.mainloop else 1) for each in buffers)
 
     def start_in_order_of_need(self, loads: list[AsyncLoad], groups: list[list[AsyncLoad]], block: Block) -> None:
         """The loader waits for each stage in turn, and that of the load with the longest way to go is free first."""
