@@ -17,7 +17,7 @@ def chunk_loops(plan):
 
 
 @ON_BOTH
-def test_an_inner_loop_without_loads_costs_neither_the_vector_warps_nor_the_peeling(on_gpu):
+def test_an_inner_loop_costs_neither_the_vector_warps_nor_the_peeling(on_gpu):
     plan = planned("weighted_keys", "warps=4 blocks=1 lookahead=false", file=FILE)
     full, last = ([op for op in walk(loop.body) if isinstance(op, p.MaskTail)] for loop in chunk_loops(plan))
     assert "vectors" in plan.roles and last and not [op for op in full if len(op.result.shape) > 1]

@@ -4,8 +4,8 @@
         s = mma q, k                  ->    for t in tiles(whole, hi):  s = mma q, k;  o = mma mask_tail(exp(s)), v
         o = mma mask_tail(exp(s)), v
 
-Even a mask that is branched round has a cost, as ptxas schedules no arithmetic across the branch. A loop is peeled,
-with dots or without, if it goes forwards and no loop inside it loads. Beside a lookahead role the last tile's masks
+Even a mask that is branched round has a cost, as ptxas schedules no arithmetic across the branch. A loop is peeled
+if it goes forwards, and is innermost or has dots of its own. Beside a lookahead role the last tile's masks
 keep their branches, as ptxas would otherwise hold their predicates in registers that the dots need.
 """
 
@@ -13,8 +13,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilec.backends.cutedsl.plan import ClearShared, MaskTail, Plan, ProxyFence, Sync, layout_of
-from tilec.backends.cutedsl.plan.rewriting import copy_of, has_loading_loop
+from tilec.backends.cutedsl.plan import ClearShared, MaskTail, Mma, Plan, ProxyFence, Sync, WarpMma, layout_of
+from tilec.backends.cutedsl.plan.rewriting import copy_of
 from tilec.ir import Block, Const, For, If, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
@@ -47,7 +47,8 @@ def _counts(loop: For) -> set[Value]:
 def peeled(loop: For, branches: bool = False) -> Block:
     """Some scalars, the loop over the full tiles and the one over the last. Nothing, if there is no mask to save."""
     each, inner, counts = loop.range, list(walk(loop.body)), _counts(loop)
-    if not each.axis or has_loading_loop(loop.body):
+    has_dots = any(isinstance(op, (Mma, WarpMma)) for op in loop.body)
+    if not each.axis or (any(isinstance(op, For) for op in inner) and not has_dots):
         return ()
     size = each.axis.capacity
     masks = [op for op in inner if isinstance(op, MaskTail) and op.count in counts]

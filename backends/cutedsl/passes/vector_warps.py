@@ -5,11 +5,12 @@
         acc += (xs * w).T @ xs
 
 That work is a chain of latencies, so the warps that the other producers leave of their warpgroup take the loop's
-iterations in rotation. A loop that has another's loads inside it is left as it is.
+iterations in rotation.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
@@ -31,7 +32,6 @@ from tilec.backends.cutedsl.plan import (
 )
 from tilec.backends.cutedsl.plan.handover import Handover, consumer_body, producer_body
 from tilec.backends.cutedsl.plan.pipelines import counter
-from tilec.backends.cutedsl.plan.rewriting import has_loading_loop
 from tilec.ir import I32, Block, Dot, For, If, Op, Value, Window
 from tilec.ir.builder import Builder
 from tilec.ir.walk import blocks, results, users, uses, walk
@@ -55,6 +55,14 @@ def vector_warps(plan: Plan) -> Plan:
     return replace(plan, roles=(*plan.roles, role)).with_pipelines(*vectors.pipelines)
 
 
+def _inner_first(block: Block) -> Iterator[For]:
+    for op in block:
+        for inner in blocks(op):
+            yield from _inner_first(inner)
+        if isinstance(op, For):
+            yield op
+
+
 class _Vectors:
     """Finds the work on vectors and scalars that needs no matrix and no carried value, and so can run ahead."""
 
@@ -65,8 +73,9 @@ class _Vectors:
 
     def find(self, body: Block) -> None:
         tied, readers = self.tied_to_compute(body), users(body)
-        for loop in walk(body):
-            if not isinstance(loop, For) or has_loading_loop(loop.body):
+        for loop in _inner_first(body):
+            # The compute role would wait for this loop's stage before it freed those that the warps fill first.
+            if not self.handovers.keys().isdisjoint(walk(loop.body)):
                 continue
             ahead: dict[Value, Op] = {}
             for op in loop.body:

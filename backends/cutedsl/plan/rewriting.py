@@ -7,8 +7,8 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from tilec.backends.cutedsl.plan.memory import Access, Buffer, SharedLayout, View, shared_buffers_of
-from tilec.backends.cutedsl.plan.operations import LoadGlobal, is_scalar_arithmetic
-from tilec.backends.cutedsl.plan.pipelines import Advance, Pipeline
+from tilec.backends.cutedsl.plan.operations import is_scalar_arithmetic
+from tilec.backends.cutedsl.plan.pipelines import Pipeline
 from tilec.backends.cutedsl.plan.structure import Plan, Role
 from tilec.ir import Block, For, Op, Range, Value
 from tilec.ir.builder import Builder
@@ -43,11 +43,6 @@ def with_properties(
 def shared_pipelines_in(block: Iterable[Op]) -> set[Pipeline]:
     """The pipelines whose buffers in shared memory are used."""
     return {buffer.pipeline for op in walk(block) for buffer in shared_buffers_of(op) if buffer.pipeline}
-
-
-def has_loading_loop(block: Block) -> bool:
-    loops = (op for op in walk(block) if isinstance(op, For))
-    return any(isinstance(op, (Advance, LoadGlobal)) for loop in loops for op in walk(loop.body))
 
 
 def without_carried(loop: For, positions: Iterable[int]) -> For:
