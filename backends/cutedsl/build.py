@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tilec.cache import cached_file, module_from_source
+from tilec.errors import ScheduleError
 from tilec.export.loader import cpu_features
 from tilec.variant import Binary
 
@@ -41,6 +42,16 @@ def _toolchain() -> tuple[object, ...]:
     return (cutlass.__version__, cuda, import_module("tvm_ffi").__version__, host)
 
 
+def _compiled(launch: Any, options: str) -> Any:
+    try:
+        return launch.compile(options)
+    except Exception as error:
+        if "Register allocation failed" not in str(error):
+            raise
+        message = "ptxas cannot fit a dot's tiles into the registers that this schedule leaves a thread"
+        raise ScheduleError(message, hint="use smaller tiles, or fewer warps or resident blocks") from error
+
+
 def artefact(source: str, position: int, suffix: str) -> Path:
     """A launch as an object file (".o"), a cubin or PTX. One compilation stores all three."""
 
@@ -54,7 +65,7 @@ def artefact(source: str, position: int, suffix: str) -> Path:
         # The compiler writes outside the cache. If the cache is full, the copy raises where it would truncate a file.
         with tempfile.TemporaryDirectory(prefix="tilec-") as folder:
             with _compiler:
-                compiled = launch.compile(f"--keep-cubin --keep-ptx --dump-dir '{folder}'")
+                compiled = _compiled(launch, f"--keep-cubin --keep-ptx --dump-dir '{folder}'")
                 compiled.export_to_c(f"{folder}/launch.o", function_name=SYMBOL, **host_options)
             made = {each.suffix: each for each in Path(folder).iterdir()}
             shutil.copyfile(made[suffix], path)
