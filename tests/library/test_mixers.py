@@ -169,11 +169,19 @@ def check_kda(arguments):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("decay", [0.0, -0.1, -30.0, -1e6])
-def test_kda_is_right_under_any_decay(decay, dtype):
-    arguments = kda_arguments("cpu", decay, dtype=dtype)
-    arguments["g"][0, 70, 0, :5] = -math.inf
-    check_kda(arguments)
+def test_kda_is_right_under_any_decay(dtype, device):
+    for decay in (0.0, -0.1, -6.0, -30.0, -1e6):
+        arguments = kda_arguments(device, decay, dtype=dtype)
+        arguments["g"][0, 70, 0, :5] = -math.inf
+        check_kda(arguments)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_kda_keeps_the_range_of_values_where_the_state_takes_half_of_the_decay(size):
+    arguments = kda_arguments("cpu", -6.0)
+    scaled = {name: arguments[name] * size for name in ("v", "initial_state")}
+    for result, expected in zip(kernels.chunk_kda(**arguments | scaled), reference.chunk_kda(**arguments), strict=True):
+        assert_close((result / size).to(result.dtype), expected, torch.bfloat16)
 
 
 def test_kda_with_its_gates_in_the_kernel():
