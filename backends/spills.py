@@ -12,7 +12,7 @@ from tilec.schedule import Schedule
 _MOST_COMPILED, _MOST_REFUSED = 3, 8  # alternatives for one grid, which bound the time of a first call
 _LEAST_FREED, _MOST_FREED = 8, 48  # registers that the next alternative is to free, by how much was spilled
 _LEAST_SLOWDOWN, _DOUBLING_BYTES = 1.15, 256
-_CHANCE_BYTES = 128  # So small a spill may be gone in a block of another shape, even one with fewer registers.
+_CHANCE_BYTES, _MOST_RESHAPED = 128, 2  # So small a spill may be gone with other tiles, even if they free no registers.
 SERIALISED_BYTES = 16  # a spill that costs as much as waiting for each instruction of every dot
 
 
@@ -31,9 +31,15 @@ def spill_slowdown(spilled: int) -> float:
 
 
 def least_spilling(
-    schedule: Schedule, spilled_by: Callable[[Schedule], int], alternatives: Callable[[], Iterable[Alternative]]
+    schedule: Schedule,
+    spilled_by: Callable[[Schedule], int],
+    alternatives: Callable[[], Iterable[Alternative]],
+    reshapes: bool = False,
 ) -> Schedule:
-    """For one grid. `spilled_by` compiles it, and the `alternatives` come fastest first."""
+    """For one grid. `spilled_by` compiles it, and the `alternatives` come fastest first.
+
+    With `reshapes`, a small spill is also tried with tiles that free no registers.
+    """
     spilled = spilled_by(schedule)
     if not spilled:
         return schedule
@@ -55,10 +61,21 @@ def least_spilling(
         compiled, freed = compiled + 1, trial.freed
         if (cost := trial.slowdown * spill_slowdown(spilled)) < least:
             least, schedule = cost, trial.schedule
-    if compiled or spilled > _CHANCE_BYTES:
+    if compiled or spilled > _CHANCE_BYTES or not reshapes:
         return schedule
-    for trial in [each for each in others if each.slowdown < least and -_MOST_FREED < each.freed < 0][:1]:
-        with suppress(ScheduleError):
-            if trial.slowdown * spill_slowdown(spilled_by(trial.schedule)) < least:
-                return trial.schedule
+    near = [each for each in others if each.slowdown < least and -_MOST_FREED < each.freed <= 0]
+    return _reshaped(schedule, least, near, spilled_by)
+
+
+def _reshaped(
+    schedule: Schedule, cost: float, alternatives: list[Alternative], spilled_by: Callable[[Schedule], int]
+) -> Schedule:
+    """The first with other tiles that costs less, if it is found soon."""
+    shapes = [schedule.tiles]
+    for trial in alternatives:
+        if trial.schedule.tiles not in shapes and len(shapes) <= _MOST_RESHAPED:
+            shapes.append(trial.schedule.tiles)
+            with suppress(ScheduleError):
+                if trial.slowdown * spill_slowdown(spilled_by(trial.schedule)) < cost:
+                    return trial.schedule
     return schedule

@@ -37,6 +37,12 @@ def test_a_choice_that_spills_gives_way(backend, spilling):
     assert before > 0 == after and second.tiles["k"] == 32 and second.tiles["m"] * second.tiles["n"] >= 128 * 128
 
 
+def test_a_small_spill_gives_way_to_the_same_tiles_turned_round():
+    variant, schedule = scheduled(EVERYDAY, "int8_gemm", assembles=True)
+    assert schedule.tiles["m"] * schedule.tiles["n"] == 128 * 256
+    assert not resources_of(*cutedsl.binaries(variant, schedule)).spilled
+
+
 def test_a_spill_does_not_cut_a_long_loop_into_single_elements():
     variant, schedule = scheduled("examples/moe.tile", "moe")
     sizes = {"Tokens": 4096, "E": 32, "I": 1024, "K": 2048}
@@ -66,19 +72,20 @@ def test_a_compiled_plan_is_checked_for_spills_once(monkeypatch, tmp_path):
         ({0: 900, 1: 500, 2: 100, 3: 300}, [(1.0, 50 * n) for n in range(1, 9)], [0, 1, 2, 3], 2),
         ({0: 900, 2: 0}, [(1.0, 10), (1.1, 30)], [0, 2], 2),  # none frees enough, so it takes the one that frees most
         ({0: 80, 1: None, 2: 0}, [(1.0, 50), (1.1, 50)], [0, 1, 2], 2),  # the first cannot be planned
-        ({0: 72, 2: 0}, [(1.0, 0), (1.1, -16), (1.1, -8)], [0, 2], 2),  # none frees any, but one has another shape
-        ({0: 72, 1: 80}, [(1.0, -16), (1.1, -8)], [0, 1], 0),
+        ({0: 72, 1: None, 2: 0}, [(1.0, 0), (1.1, -16)], [0, 1, 2], 2),  # none frees any, but other tiles may do
+        ({0: 72, 1: 80, 2: 80}, [(1.0, -16), (1.1, -8), (1.1, 0)], [0, 1, 2], 0),
     ],
 )
 def test_few_alternatives_are_compiled(spills, others, compiled, chosen):
-    def spilled_by(number):
-        seen.append(number)
+    def spilled_by(schedule):
+        seen.append(number := schedule.tiles["m"])
         if spills[number] is None:
             raise ScheduleError("no room")
         return spills[number]
 
-    seen, alternatives = [], [Alternative(number, *each) for number, each in enumerate(others, start=1)]
-    assert least_spilling(0, spilled_by, lambda: alternatives) == chosen and seen == compiled
+    seen, alternatives = [], [Alternative(Schedule({"m": n}), *each) for n, each in enumerate(others, start=1)]
+    assert least_spilling(Schedule({"m": 0}), spilled_by, lambda: alternatives, reshapes=True).tiles["m"] == chosen
+    assert seen == compiled
 
 
 @pytest.mark.parametrize(
