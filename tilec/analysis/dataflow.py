@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from tilec.ir import Arrange, Block, For, If, Op, Value
+from tilec.ir import Arrange, Block, Dot, For, If, Op, Value
 from tilec.ir.walk import blocks, results, uses, walk, written
 
 Node = TypeVar("Node")
@@ -67,6 +67,23 @@ def untransposed(value: Value, defined: Mapping[Value, Op]) -> Value:
     while isinstance(op := defined.get(value), Arrange) and len(op.dims) == len(value.shape):
         value = op.operand
     return value
+
+
+def summed_operands(dot: Dot, defined: Mapping[Value, Op]) -> Iterator[tuple[Value, int]]:
+    """Each operand before any transposition, and its axis that the dot sums over."""
+    for value, dim in ((dot.a, 1), (dot.b, 0)):
+        while isinstance(transpose := defined.get(value), Arrange) and len(transpose.dims) == 2:
+            value, dim = transpose.operand, transpose.dims.index(dim)
+        yield value, dim
+
+
+def summed_dims(dots: Iterable[Dot], defined: Mapping[Value, Op]) -> dict[Value, set[int]]:
+    """For each of those operands, all its axes that these dots sum over."""
+    found: dict[Value, set[int]] = {}
+    for dot in dots:
+        for source, dim in summed_operands(dot, defined):
+            found.setdefault(source, set()).add(dim)
+    return found
 
 
 def closure(seeds: Iterable[Node], edges: Mapping[Node, Iterable[Node]]) -> set[Node]:

@@ -19,6 +19,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from tilec.analysis.dataflow import summed_dims, summed_operands
 from tilec.ir import (
     Arrange,
     Block,
@@ -58,15 +59,7 @@ class _Masker:
                 self.zero_dims[result] = {dim for dim in range(len(result.shape)) if self.gives_zero(op, dim)}
         self.masked_values: dict[tuple[Value, int, int | float], Value] = {}
         self.after: dict[Value, list[Op]] = defaultdict(list)
-        self.summed: dict[Value, set[int]] = defaultdict(set)  # the dimensions of each operand before any transposition
-        for dot in (op for op in walk(block) if isinstance(op, Dot)):
-            for operand, dim in ((dot.a, 1), (dot.b, 0)):
-                source, is_transposed = self.source(operand)
-                self.summed[source].add(dim ^ is_transposed)
-
-    def source(self, operand: Value) -> tuple[Value, bool]:
-        op = self.definitions.get(operand)
-        return (op.operand, True) if isinstance(op, Arrange) and op.dims == (1, 0) else (operand, False)
+        self.summed = summed_dims((op for op in walk(block) if isinstance(op, Dot)), self.definitions)
 
     def constant(self, value: Value) -> float:
         """NaN unless `value` is a constant."""
@@ -98,7 +91,8 @@ class _Masker:
     def consume(self, op: Op) -> Op:
         match op:
             case Dot():
-                return replace(op, a=self.operand(op.a, 1, op), b=self.operand(op.b, 0, op))
+                first, second = summed_operands(op, self.definitions)
+                return replace(op, a=self.operand(op.a, 1, *first, op), b=self.operand(op.b, 0, *second, op))
             case Reduce():
                 return replace(op, operand=self.masked(op.operand, op.dim, neutral(op.kind, op.operand.dtype), op))
             case Fold() if op.reverse or not op.running:
@@ -110,13 +104,12 @@ class _Masker:
                 return replace(op, operand=self.masked(op.operand, op.dim, neutral("sum", op.operand.dtype), op))
         return op
 
-    def operand(self, value: Value, dim: int, dot: Dot) -> Value:
-        source, is_transposed = self.source(value)
+    def operand(self, value: Value, dim: int, source: Value, source_dim: int, dot: Dot) -> Value:
         tiled = [each for each in (0, 1) if source.shape[each].tiling]
         if len(self.summed[source]) < 2 or len(tiled) != 1 or self.is_zero(source, *tiled):
             return self.masked(value, dim, 0.0, dot)
         both = self.masked(self.masked(source, tiled[0], 0.0, dot), 1 - tiled[0], 0.0, dot)  # only the first can sink
-        if not is_transposed:
+        if dim == source_dim:
             return both
         self.after[both].append(Arrange(transposed := replace(value), both, (1, 0), location=dot.location))
         return transposed

@@ -13,13 +13,13 @@ Where an atom's own sums are less exact than f32, each product is added separate
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from tilec.analysis.dataflow import summed_dims, summed_operands
 from tilec.backends.cutedsl.plan import Plan
 from tilec.backends.cutedsl.targets import Architecture
 from tilec.errors import ScheduleError
-from tilec.ir import F16, F32, I8, I32, Arrange, Block, Dot, DType, Load, Map, Op, Span, Value
+from tilec.ir import F16, F32, I8, I32, Block, Dot, DType, Load, Map, Op, Span, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
 from tilec.variant import Variant
@@ -40,12 +40,7 @@ def select_atoms(plan: Plan) -> Plan:
 
 def k_major_dims(body: Block, architecture: Architecture) -> dict[Value, set[int]]:
     """The tiles that must be contiguous along the depth of a dot, and for each the axes that dots sum over."""
-    defined = definitions(body)
-    found: dict[Value, set[int]] = {}
-    for dot in _k_major_dots(body, architecture):
-        for source, dim in _summed_dims(dot, defined):
-            found.setdefault(source, set()).add(dim)
-    return found
+    return summed_dims(_k_major_dots(body, architecture), definitions(body))
 
 
 def fit_operands(body: Block, architecture: Architecture, variant: Variant) -> Block:
@@ -63,8 +58,8 @@ def fit_operands(body: Block, architecture: Architecture, variant: Variant) -> B
         if not isinstance(op, Dot) or op not in dots:
             return (op,)
         atom, builder = architecture.atom_for(op), Builder(op.location)
-        fits = [is_k_major(*each) for each in _summed_dims(op, defined)]
-        if op.a.dtype == I8 and any(len(dims[source]) > 1 for source, _ in _summed_dims(op, defined)):
+        fits = [is_k_major(*each) for each in summed_operands(op, defined)]
+        if op.a.dtype == I8 and any(len(dims[source]) > 1 for source, _ in summed_operands(op, defined)):
             return _in_f16(op)
         if atom.tf32 or op.a.dtype == I8:
             a, b = (x if fitting else _copied(x, x.dtype, builder) for x, fitting in zip((op.a, op.b), fits))
@@ -107,14 +102,6 @@ def _promoted(body: Block, architecture: Architecture) -> Block:
 
 def _k_major_dots(body: Block, architecture: Architecture) -> list[Dot]:
     return [op for op in walk(body) if isinstance(op, Dot) and architecture.atom_for(op).k_major_only]
-
-
-def _summed_dims(dot: Dot, defined: Mapping[Value, Op]) -> Iterator[tuple[Value, int]]:
-    """Each operand before any transposition, and its axis that the dot sums over."""
-    for value, dim in ((dot.a, 1), (dot.b, 0)):
-        while isinstance(transpose := defined.get(value), Arrange) and len(transpose.dims) == 2:
-            value, dim = transpose.operand, transpose.dims.index(dim)
-        yield value, dim
 
 
 def _contiguous_dim(op: Op | None, variant: Variant) -> int | None:

@@ -16,6 +16,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tilec.analysis.dataflow import untransposed
+from tilec.backends.cutedsl.passes.allocate_shared import mainloop_depth
 from tilec.backends.cutedsl.passes.delay_dots import final_accumulation
 from tilec.backends.cutedsl.passes.partial_boxes import partial_boxes_for
 from tilec.backends.cutedsl.plan import (
@@ -36,7 +37,6 @@ from tilec.backends.cutedsl.plan import (
     TmaLoad,
     View,
     advance,
-    buffers_of,
 )
 from tilec.backends.cutedsl.plan.cp_async import chunk_layout
 from tilec.backends.cutedsl.plan.handover import Handover, consumer_body, producer_body
@@ -52,13 +52,17 @@ PRODUCER_WARPS = 4  # one warpgroup for all producers, as a second would take re
 
 
 def specialise_warps(plan: Plan) -> Plan:
-    body, loads = plan.compute.body, _Loads(plan)
+    specialised = _with_loader(plan)
+    if specialised is plan or plan.uses_tmem or mainloop_depth(specialised) >= 0:
+        return specialised
+    return _with_loader(plan, _lesser_loads(plan.compute.body))
+
+
+def _with_loader(plan: Plan, lesser: frozenset[Op] = frozenset()) -> Plan:
+    body, loads = plan.compute.body, _Loads(plan, lesser)
     loads.find(body)
     if not loads.handovers:
         return plan
-    if loads.least_bytes() > plan.shared_budget and not plan.uses_tmem:
-        loads = _Loads(plan, _lesser_loads(body))
-        loads.find(body)
     loader = Role("loader", 1, producer_body(body, loads.handovers))
     if any(isinstance(op, CopyAsync) for op in walk(loader.body)):
         loader = replace(loader, warps=PRODUCER_WARPS, body=_with_invariants_hoisted(loader.body))
@@ -116,7 +120,7 @@ def _lesser_loads(body: Block) -> frozenset[Op]:
 class _Loads:
     """Gives each asynchronous load a pipeline, a buffer and a copy."""
 
-    def __init__(self, plan: Plan, lesser: frozenset[Op] = frozenset()) -> None:
+    def __init__(self, plan: Plan, lesser: frozenset[Op]) -> None:
         self.plan, self.lesser = plan, lesser
         self.late = _late_operands(plan.compute.body)
         # The compute role never enters a loop that runs ahead, so it could not release stages that the two shared.
@@ -151,11 +155,6 @@ class _Loads:
                 self.start_in_order_of_need(loads, groups, block)
         if innermost and is_loop_body and any(map(_has_async_load, block)):
             self.spare, self.in_use = self.spare | self.in_use, {}
-
-    def least_bytes(self) -> int:
-        buffers = {buffer for each in self.handovers.values() for op in each.consumer for buffer in buffers_of(op)}
-        main = self.plan.options.stages or 2
-        return sum(each.bytes * (main if each.pipeline and each.pipeline.mainloop else 1) for each in buffers)
 
     def start_in_order_of_need(self, loads: list[AsyncLoad], groups: list[list[AsyncLoad]], block: Block) -> None:
         """The loader waits for each stage in turn, and that of the load with the longest way to go is free first."""
