@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 
 from tilec.runtime.devices import automatic_backend, target_of
+from tilec.runtime.precompiled import either
 from tilec.runtime.selection import chosen_schedule, named_backend
 
 _SCAN_BLOCKS_PER_SM = 2
@@ -44,14 +45,15 @@ def solves_on_chip(
     if not k.shape[3] == v.shape[3] == _ON_CHIP_WIDTH or _trains(k, v, *others):
         return False
     (batch, tokens, heads, _), at_once = v.shape, multiprocessors(v.device)
-    places = (sequences * heads + at_once - 1) // at_once * at_once
-    if 100 * batch * tokens * heads <= _ON_CHIP_PERCENT * places * longest:
+    if 100 * sequences * heads <= _ON_CHIP_PERCENT * at_once:
         return False
+    places = (sequences * heads + at_once - 1) // at_once * at_once
+    fills = 100 * batch * tokens * heads > _ON_CHIP_PERCENT * places * longest
     if torch.compiler.is_dynamo_compiling():
         from tilec.runtime.dynamo import asked_once
 
-        return asked_once(_looks_ahead, v.device)
-    return _looks_ahead(v.device)
+        return bool(fills) and asked_once(_looks_ahead, v.device)
+    return _looks_ahead(v.device) and either(fills)
 
 
 def _looks_ahead(device: torch.device) -> bool:

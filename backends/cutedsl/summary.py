@@ -10,7 +10,7 @@ from tilec.analysis.grid import Workload
 from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.build import launch_binary
 from tilec.backends.cutedsl.emit.module import emit_module
-from tilec.backends.cutedsl.plan.lookahead import lookahead_obstacle
+from tilec.backends.cutedsl.plan.lookahead import held_back, lookahead_obstacle
 from tilec.backends.cutedsl.planner import plan_program
 from tilec.backends.cutedsl.tuning import model, model_sm100
 from tilec.backends.cutedsl.tuning.rates import RATES
@@ -34,6 +34,8 @@ from tilec.ir.walk import walk
 from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Variant
 
+NO_LOOKAHEAD = "dots that need no state wait for those that do, and could run beside them"
+
 
 def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) -> list[Summary]:
     """Compiles the launches that run at these sizes, to read their registers."""
@@ -44,7 +46,7 @@ def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) ->
         compiles = work.runs and importlib.util.find_spec("cutlass")
         position, persistent_blocks = plan.grid.position, variant.target.multiprocessors * plan.resident
         losses = [*plan.losses, *_losses(plan, work, schedule.tiles)]
-        if position is not None and not plan.ahead:
+        if position is not None and not plan.uses_tmem:
             losses += _lost_lookahead(grids[position], schedule.tiles, schedule.grid(position))
         summary = Summary(
             work,
@@ -83,16 +85,18 @@ def _prediction(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedu
 
 def _lost_lookahead(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedule) -> Iterator[Loss]:
     """It is no loss where the model finds the schedule faster without."""
-    if not work.has_stateless_chain or work.uses_tmem:
+    for dot, why in held_back(work.grid.body):
+        yield Loss(dot.location.line, f"{NO_LOOKAHEAD}: {why}")
+    if options.lookahead or not work.has_stateless_chain:
         return
     reason = lookahead_obstacle(work.dots, work.architecture)
-    if not reason and (time := least_cycles(work, GridSchedule(lookahead=True))) == inf:
+    if not reason and (time := least_cycles(work, GridSchedule(blocks=1, lookahead=True))) == inf:
         reason = "the tiles of both would not fit the registers and shared memory"
     elif not reason and time < grid_cycles(work, tiles, options):
         reason = "the schedule leaves out `lookahead=true`, as it is pinned or stored, or spilled with it"
     if reason:
         first = min(dot.location.line for dot in work.dots if dot.result in work.stateless)
-        yield Loss(first, f"dots that need no state wait for those that do, and could run beside them: {reason}")
+        yield Loss(first, f"{NO_LOOKAHEAD}: {reason}")
 
 
 def _losses(plan: p.Plan, work: Workload, tiles: Mapping[str, int]) -> Iterator[Loss]:

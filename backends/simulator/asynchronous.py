@@ -23,8 +23,8 @@ def _sync(group: WarpGroup, op: p.Sync) -> None:
     group.clock.learn([group.now])
 
 
-@executes(p.SchedulingBarrier)
-def _scheduling_barrier(group: WarpGroup, op: p.SchedulingBarrier) -> None:
+@executes(p.SchedulingBarrier, p.Materialise)
+def _scheduling_hint(group: WarpGroup, op: p.SchedulingBarrier | p.Materialise) -> None:
     """It matters only to ptxas."""
 
 

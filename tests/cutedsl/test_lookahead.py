@@ -54,6 +54,22 @@ def test_a_loop_that_needs_no_state_goes_ahead_whole(schedule, on_gpu):
     plan.check(on_gpu=on_gpu)
 
 
+@ON_BOTH
+@pytest.mark.parametrize("edit", ["", "scaled", "shared"])
+@pytest.mark.parametrize("schedule", ["warps=4 persistent=true", "warps=8 persistent=false", "warps=4 stages=0"])
+def test_the_dots_may_take_a_matrix_from_before_the_loop(edit, schedule, on_gpu):
+    plan = planned("projected_keys", f"lookahead=true {schedule}", file=FILE, edit=edit)
+    assert {op.location.text.split()[0] for op in plan.ops(p.Mma, "lookahead")} == {"keys", "gram"}
+    plan.check(on_gpu=on_gpu)
+
+
+@ON_BOTH
+def test_each_role_loads_such_a_matrix_itself_if_threads_must_zero_its_end(on_gpu):
+    plan = planned("short_weights", AHEAD, file=FILE)
+    assert {op.map.tensor.name for op in plan.ops(p.TmaLoad)} == {"k"}
+    plan.check(on_gpu=on_gpu)
+
+
 @pytest.mark.parametrize(
     ("role", "kind"), [("compute", p.ConsumerWait), ("compute", p.ConsumerRelease), ("lookahead", p.ProducerAcquire)]
 )
@@ -97,6 +113,10 @@ def test_dots_that_would_not_fit_together_wait_so_that_ptxas_need_not_serialise_
     [
         ("o * q_scale[:, None]", "o * q_scale[:, None] + v[b, t, h, j]"),
         ("tc.rsqrt(tc.sum(qs * qs, axis=1) + 1e-6)", "inverse_norms(qs @ qs.T, position)"),
+        ("gamma[:, None] * q_state", "gamma[:, None] * (qs @ state_operand)"),
+        (" * (1.0 / column_scale)[:, None]", ""),
+        ("ks.T @ (v_new * to_end[:, None]).to(dtype)", "(ks * to_end[:, None]).to(dtype).T @ v_new.to(dtype)"),
+        ("gamma[:, None] * q_state", "(qs * gamma[:, None]).to(dtype) @ state_operand"),
     ],
 )
 def test_nor_after_an_edit_that_moves_the_dots_or_reads_a_tile_twice(old, new, tmp_path):

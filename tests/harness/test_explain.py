@@ -163,6 +163,19 @@ def test_a_recurrence_that_does_not_look_ahead(flags, reason, summary):
     assert ("dots that need no state wait" in text) == bool(reason) and (reason or "") in text
 
 
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ("edit='scaled'", None),
+        ("edit='squared'", "which is made before the loop"),
+        ("edit='late'", "which loads for the others"),
+    ],
+)
+def test_dots_that_are_held_back_by_how_they_are_written(setting, reason, summary):
+    text = summary("projected_keys", "cutedsl", "--set", setting, file=ROOT / "tests/cutedsl/recurrences.tile")
+    assert ("dots that need no state wait" in text) == bool(reason) and (reason or "") in text
+
+
 def test_dots_that_the_assembler_serialises(summary):
     options = ("--schedule", "m=192 n=256 warps=12", "--set", "D=128")
     text = summary("attention", "cutedsl", *options, file=ROOT / "kernels/benchmarks/attention.tile")

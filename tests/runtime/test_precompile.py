@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilec
+from tilec import kernels
 from tilec.harness import precompile as ahead
 from tilec.runtime import compile_cache, precompiled
 
@@ -52,6 +53,28 @@ def test_a_call_far_outside_gets_its_own_schedule(monkeypatch):
         assert step(96).eq(2).all()
         with pytest.raises(ZeroDivisionError):
             step(1024)
+
+
+def test_both_sides_of_a_marked_choice_are_compiled(monkeypatch):
+    def step(length):
+        dtype = torch.float16 if precompiled.either(length == 72) else torch.float32
+        return doubled(torch.ones(2, length, dtype=dtype), torch.zeros(1))
+
+    with tilec.use_backend("simulator"):
+        tilec.precompile(step, jobs=0, length=range(64, 97, 32))
+        monkeypatch.setattr(compile_cache, "choose_schedule", None)
+        assert step(72).eq(2).all() and step(80).eq(2).all()
+
+
+@pytest.mark.gpu
+def test_no_batch_of_the_delta_rule_chooses_a_schedule(monkeypatch):
+    def prefill(batch):
+        x, gates = torch.zeros(batch, 128, 3, 128, device="cuda").bfloat16(), torch.zeros(batch, 128, 3, device="cuda")
+        return kernels.chunk_gated_delta_rule(x, x, x, gates, gates)[0]
+
+    tilec.precompile(prefill, jobs=4, batch=range(24, 65))  # Only 36 to 44 fill a Hopper's one wave.
+    monkeypatch.setattr(compile_cache, "choose_schedule", None)
+    assert not any(prefill(batch).any() for batch in range(24, 65))
 
 
 def test_a_range_is_sampled_twice_to_a_doubling():

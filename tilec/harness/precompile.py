@@ -98,7 +98,11 @@ def _collect(
     with progress("tracing") as show, substituting(lambda _: None), launchers.intercepting(note):
         for done, point in enumerate(points_by_rank, 1):
             is_main = all(own for _, own in point)
-            function(**{name: value for name, (value, _) in zip(samples, point)})
+            for answer in (False, True):
+                with precompiled.choosing(answer) as asked:
+                    function(**{name: value for name, (value, _) in zip(samples, point)})
+                if not asked:
+                    break
             show(done, len(points_by_rank))
     return tasks
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 
 from tilec.runtime.stored import loop_sizes
 from tilec.schedule import Schedule
@@ -12,6 +13,26 @@ from tilec.variant import Variant
 Sizes = tuple[int, ...]
 
 _tables: dict[Hashable, dict[Sizes, Schedule]] = {}
+_forced: list[tuple[bool, list[bool]]] = []  # what `either` is to answer, and what it has been asked
+
+
+def either(choice: bool) -> bool:
+    """Marks a choice between two kernels that a sample's neighbours may make otherwise, so that both are compiled."""
+    if not _forced:
+        return choice
+    answer, asked = _forced[-1]
+    asked.append(choice)
+    return answer
+
+
+@contextmanager
+def choosing(answer: bool) -> Iterator[list[bool]]:
+    """Gives what `either` was asked inside."""
+    _forced.append((answer, []))
+    try:
+        yield _forced[-1][1]
+    finally:
+        _forced.pop()
 
 
 def family(backend: str, variant: Variant, pinned: Schedule | str | None) -> Hashable:

@@ -12,12 +12,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
-from tilec.analysis.dataflow import Dataflow, read_after_write, untransposed
-from tilec.backends.cutedsl.plan import AsyncLoad, LoadGlobal, MaskTail, Plan
+from tilec.analysis.dataflow import Dataflow, closure, read_after_write, untransposed
+from tilec.backends.cutedsl.plan import AsyncLoad, LoadGlobal, MaskTail, Plan, Slice
+from tilec.backends.cutedsl.plan.lookahead import work_ahead
 from tilec.backends.summary import Loss
 from tilec.errors import ScheduleError
 from tilec.ir import Arrange, Block, Dot, Fold, For, If, Map, Op, Reduce, Scan, Value, Window
-from tilec.ir.walk import blocks, defines, definitions, expand, walk
+from tilec.ir.walk import blocks, defines, definitions, expand, free_values, walk
 
 LONGEST_INDEX_VECTOR = 256
 
@@ -39,12 +40,16 @@ def _choose(plan: Plan) -> tuple[dict[Op, AsyncLoad], list[Loss]]:
     stale = read_after_write(body)
     from_tiles = dataflow.dependents(value for value in dataflow.inputs if value.shape)
     beyond_producers = dataflow.dependents([*stale, *_computed_together(body, plan)])
+    taken_ahead = _taken_ahead(plan, dataflow)
 
     def method_for(load: LoadGlobal, in_loop: bool) -> tuple[Literal["tma", "cp.async"] | None, str]:
         """Or why there is none."""
         needs = dataflow.needs(load)
         if load.result in stale:
             return None, "the grid also writes it"
+        ends_early = any(isinstance(index, Slice) and index.count for index in load.access.indices)
+        if ends_early and load.result in taken_ahead:
+            return None, "it may end inside its tensor, and the work ahead could not zero that end in time for the rest"
         if beyond_producers.intersection(needs):
             return None, "its address depends on a matrix, a reduction or a tensor that the grid writes"
         obstacle = plan.tma_obstacle(load.access)
@@ -71,6 +76,14 @@ def _choose(plan: Plan) -> tuple[dict[Op, AsyncLoad], list[Loss]]:
             name = load.access.tensor.name
             losses.append(Loss(load.location.line, f"`{name}` is loaded without a pipeline: {obstacle}"))
     return chosen, losses
+
+
+def _taken_ahead(plan: Plan, dataflow: Dataflow) -> set[Value]:
+    """What the lookahead role takes from before its loops. Only inside them does the compute role wait for it."""
+    taken = set[Value]()
+    for loop, ops in work_ahead(plan.compute.body, plan.ahead):
+        taken |= closure(free_values(tuple(ops)), dataflow.inputs) - definitions((loop,)).keys()
+    return taken
 
 
 def _computed_together(body: Block, plan: Plan) -> Iterator[Value]:

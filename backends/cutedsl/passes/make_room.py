@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tilec.analysis.dataflow import Dataflow
 from tilec.backends.cutedsl.passes.reload import advances_twice, reloadable, reloading
-from tilec.backends.cutedsl.plan import Advance, LoadShared, MaskTail, Mma, MmaWait
+from tilec.backends.cutedsl.plan import Advance, LoadShared, MaskTail, Materialise, Mma, MmaWait
 from tilec.backends.cutedsl.plan.registers import LEAST_REALLOCATED, tile_registers
 from tilec.ir import Arrange, Block, Const, For, Iota, Map, Op, Value
 from tilec.ir.walk import expand, free_values, results
@@ -33,6 +33,7 @@ def make_room(body: Block, registers: int) -> Block:
         if isinstance(op, For):
             for number in range(sum(isinstance(each, Mma) for each in op.body)):
                 op = _with_room_for([each for each in op.body if isinstance(each, Mma)][number], op, room)
+            op = _held_to_order(op)
         return (op,)
 
     return expand(body, rewrite)
@@ -55,6 +56,35 @@ def _with_room_for(dot: Mma, loop: For, room: int) -> For:
         if fits(start, end):
             return replace(loop, body=(*start, *end))
     return loop
+
+
+def _held_to_order(loop: For) -> For:
+    """ptxas would put off narrowing a tile until the next dot is running, unless that dot takes it."""
+    body, narrow = list[Op](), list[Value]()
+    for position, op in enumerate(loop.body):
+        if isinstance(op, Mma):
+            later = {*free_values(loop.body[position:]), *loop.yields}
+            if waiting := [tile for tile in narrow if tile in later - {op.a, op.b}]:
+                op = replace(op, overwrites=_spent_product(tuple(body), op, later - set(narrow), loop))
+                body += (Materialise(tile, location=op.location) for tile in waiting)
+            narrow = []
+        elif isinstance(op, Map) and len(op.result.shape) > 1 and op.result.dtype.itemsize == 2:
+            narrow.append(op.result)
+        body.append(op)
+    return replace(loop, body=tuple(body))
+
+
+def _spent_product(before: Block, dot: Mma, kept: set[Value], loop: For) -> Value | None:
+    """The last product, if nothing wide is left of it, for a dot that starts a sum of products.
+
+    ptxas gives such a sum other registers than these, though none are free. Other dots find them, and would only lose
+    the use of them for the arithmetic in between.
+    """
+    last = next((op for op in reversed(before) if isinstance(op, Mma)), None)
+    starts_sum = not dot.accumulator and any(isinstance(op, Mma) and op.accumulator is dot.result for op in loop.body)
+    if not (last and starts_sum and last.tiled == dot.tiled):
+        return None
+    return last.result if kept.isdisjoint({last.result, *Dataflow(before).dependents([last.result])}) else None
 
 
 def _running(before: Block, dot: Mma) -> list[Mma]:

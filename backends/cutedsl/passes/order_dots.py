@@ -232,7 +232,7 @@ class _Graph:
                 if needed & anchors & ~timeline.done == step
             )
             fitting = sorted((each for each in longer if each.peak <= ceiling), key=self.cost, reverse=True)
-            distinct = {(each.done, len(each.running)): each for each in fitting}
+            distinct = {(each.done, *(dot.position for dot in each.running)): each for each in fitting}
             beam = sorted(distinct.values(), key=self.cost)[:BEAM]
         best = min((self.after(timeline, everything) for timeline in beam), key=self.total, default=as_written)
         is_better = self.total(best) < (1 - LEAST_GAIN) * self.total(as_written)

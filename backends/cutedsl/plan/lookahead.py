@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 
 from tilec.analysis.dataflow import Dataflow, read_after_write
 from tilec.backends.cutedsl.targets import Architecture
@@ -42,6 +42,29 @@ def work_ahead(body: Block, dots: Collection[Value]) -> Iterator[tuple[For, list
             yield loop, ops
 
 
+def is_chain(body: Block, dots: Set[Value]) -> bool:
+    """Whether one of these waits for another. If none does, the compute role hides them behind its own."""
+    dataflow = Dataflow(body)
+    return any(len(dataflow.dependents([dot]) & dots) > 1 for dot in dots)
+
+
+def held_back(body: Block) -> Iterator[tuple[Dot, str]]:
+    """The first of each chain of dots that need no state and yet are no `stateless_dots`, with the reason."""
+    dataflow, stateless = Dataflow(body), stateless_dots(body)
+    for loop in (op for op in walk(body) if isinstance(op, For)):
+        dots = [op for op in loop.body if isinstance(op, Dot)]
+        tied = dataflow.dependents(_state(body, loop))
+        free = [dot for dot in dots if dot.result not in tied]
+        left = [dot for dot in free if dot.result not in stateless]
+        if not left or len(free) == len(dots) or not is_chain(body, {dot.result for dot in free}):
+            continue
+        earlier = (op for op in walk(body) if isinstance(op, Dot) and op.result not in definitions((loop,)))
+        if product := next((op for op in earlier if left[0].result in dataflow.dependents([op.result])), None):
+            yield left[0], f"they take the product of line {product.location.line}, which is made before the loop"
+        elif inner := next(filter(_loads_in_a_loop, loop.body[: loop.body.index(left[0])]), None):
+            yield left[0], f"they come after the loop of line {inner.location.line}, which loads for the others"
+
+
 def _dots(ops: Collection[Op]) -> set[Value]:
     return {op.result for op in walk(ops) if isinstance(op, Dot)}
 
@@ -55,21 +78,26 @@ def _recurrences(body: Block) -> list[tuple[For, set[Value]]]:
 
 
 def _stateless_ops(body: Block, loop: For, dots: Collection[Value]) -> list[Op]:
-    """Those of the loop that need no state, no dots but these, and no matrix that is read before the loop."""
+    """Those of the loop that need no state and no dots but these."""
     inside = definitions((loop,))
-    nested = set(walk(loop.body))  # What these carry starts afresh in each iteration.
-    loops = (op for op in walk(body) if isinstance(op, For) and _dots(op.body) and op not in nested)
-    carried = (value for op in loops for value in op.carried)
-    matrices = (value for op in walk(body) if op.reads for value in results(op) if len(value.shape) > 1)
     others = (value for value in _dots(body) if value not in dots or value not in inside)
-    seeds = [*carried, *others, *(value for value in matrices if value not in inside), *read_after_write(body)]
-    tied, free = Dataflow(body).dependents(seeds), []
+    tied, free = Dataflow(body).dependents([*_state(body, loop), *others]), []
     for op in loop.body:
         is_tied = written((op,)) or tied.intersection((*free_values((op,)), *definitions((op,))))
-        if (is_tied or not _dots([op])) and any(isinstance(each, For) and read((each,)) for each in walk([op])):
+        if (is_tied or not _dots([op])) and _loads_in_a_loop(op):
             break  # The loader would wait here for the compute role, which starts only when the work ahead is done.
         if is_tied:
             tied.update(results(op))
         else:
             free.append(op)
     return free
+
+
+def _state(body: Block, loop: For) -> list[Value]:
+    nested = set(walk(loop.body))  # What these carry starts afresh in each iteration.
+    loops = (op for op in walk(body) if isinstance(op, For) and _dots(op.body) and op not in nested)
+    return [*(value for op in loops for value in op.carried), *read_after_write(body)]
+
+
+def _loads_in_a_loop(op: Op) -> bool:
+    return any(isinstance(each, For) and read((each,)) for each in walk([op]))

@@ -179,6 +179,14 @@ class SchedulingBarrier(Op):
     ordered = True
 
 
+@dataclass(frozen=True, eq=False)
+class Materialise(Op):
+    """Does nothing, but ptxas must have computed and packed this 16-bit tile before the next dot starts."""
+
+    operand: Value
+    ordered = True
+
+
 # Scalars
 
 
@@ -307,6 +315,7 @@ class Mma(Op):
     accumulator: Value | None
     tiled: TiledMma
     zeros: int = 0  # how many different opaque zeros make its copy of a register operand; see `copy_operands`
+    overwrites: Value | None = None  # a result that nothing needs any more, whose registers this one takes
 
     @property
     def reads(self) -> tuple[Buffer, ...]:

@@ -71,7 +71,7 @@ def _overwritten(op: Op) -> set[Value | None]:
     """The inputs whose registers the results take over."""
     if isinstance(op, MaskTail):
         return {op.operand}
-    return {*getattr(op, "initial", ()), getattr(op, "accumulator", None)}
+    return {*getattr(op, "initial", ()), getattr(op, "accumulator", None), getattr(op, "overwrites", None)}
 
 
 def launch_registers(architecture: Architecture, warps: int, resident: int) -> int:

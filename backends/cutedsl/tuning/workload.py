@@ -14,7 +14,7 @@ from tilec.backends.cutedsl.passes.pad import padded_geometry
 from tilec.backends.cutedsl.passes.select_atoms import fit_operands
 from tilec.backends.cutedsl.passes.swap_operands import DotGroups
 from tilec.backends.cutedsl.plan.geometry import Geometry
-from tilec.backends.cutedsl.plan.lookahead import lookahead_obstacle, stateless_dots, work_ahead
+from tilec.backends.cutedsl.plan.lookahead import is_chain, lookahead_obstacle, stateless_dots, work_ahead
 from tilec.backends.cutedsl.targets import SM90, Architecture, architecture_of
 from tilec.ir import Grid, Load, Program, Range, Span, Store, Tensor, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
@@ -57,9 +57,7 @@ class DotWorkload(Workload):
 
     @cached_property
     def has_stateless_chain(self) -> bool:
-        """Whether one of those waits for another. If none does, the compute role hides them behind its own."""
-        dataflow = Dataflow(self.grid.body)
-        return any(len(dataflow.dependents([dot]) & self.stateless) > 1 for dot in self.stateless)
+        return is_chain(self.grid.body, self.stateless)
 
     @cached_property
     def lookahead_values(self) -> set[Value]:

@@ -13,7 +13,7 @@ from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.scalars import Scalar, itemsize, ptx, to_words, typed
 from tilec.backends.cutedsl.emit.device.shared import Shared
 from tilec.backends.cutedsl.emit.device.source_lines import ptx_block, source_location
-from tilec.backends.cutedsl.emit.device.tiles import Tile, from_array
+from tilec.backends.cutedsl.emit.device.tiles import Layout, Tile, Variable, from_array, value
 from tilec.backends.cutedsl.emit.device.tma import swizzled
 
 UNPACKED_STEPS = 2  # instructions along the depth
@@ -61,8 +61,12 @@ def mma(
     groups: tuple[int, int],
     width: int,
     zeros: int = 0,
+    overwrites: bool = False,
 ) -> Tile:
-    """Starts `a @ b + accumulator`. The warpgroups form a grid of `groups`; an instruction is 64 x `width`."""
+    """Starts `a @ b + accumulator`. The warpgroups form a grid of `groups`; an instruction is 64 x `width`.
+
+    With `overwrites`, the accumulator only gives its registers. ptxas must not know that it is left out of the sum.
+    """
     depth, share = b.extents[b.dims[0]], b.extents[b.dims[1]] // groups[1]
     in_registers = isinstance(a, Tile)
     a_major = OperandMajorMode.K if isinstance(a, Tile) or a.dims[1] == 1 else OperandMajorMode.MN
@@ -109,12 +113,13 @@ def mma(
         starts = [accumulator.registers[at] for at in positions(*corner)] if accumulator else []
         for i, start in enumerate(starts or ptx("", [summed] * (width // 2))):
             fragment[i] = typed(start)
+    adds = cute.arch.grid_dim()[2] > 1 if overwrites else accumulator is not None
     for k in steps:
         if k % part == 0:
             a_fragments = [a_fragment(m, steps[k : k + part]) for m in heights] if k else a_fragments
             with source_location():  # CuTe's fence takes no location of its own
                 warpgroup.fence()
-        tiled.set(warpgroup.Field.ACCUMULATE, k > 0 or accumulator is not None)
+        tiled.set(warpgroup.Field.ACCUMULATE, k > 0 or adds)
         for (m, n), fragment in accumulators.items():
             operands = a_fragments[m][None, None, k], b_fragments[n][None, None, k]
             ptx_block(cute.gemm, tiled, fragment, *operands, fragment)
@@ -134,6 +139,15 @@ def transpose(x: Any) -> Any:
 
 def mma_transposed(a: Shared, b: Tile | Shared, accumulator: Tile | None, warp_group: WarpGroup, **shape: Any) -> Tile:
     return transpose(mma(transpose(b), transpose(a), transpose(accumulator), warp_group, **shape))  # type: ignore[no-any-return]
+
+
+def materialise(x: Tile, layout: Layout) -> None:
+    """Stores the packed words if the launch has a third axis, which none has. No store moves past a dot's fence."""
+    packed = Variable(x.registers.flat[0].dtype, layout, x)
+    x.registers = value(packed).registers
+    for first in range(0, len(packed.pairs), 4):
+        words = (packed.storage[min(first + i, len(packed.pairs) - 1)] for i in range(4))
+        ptx("@$0 st.shared.v4.b32 [$1], {$2, $3, $4, $5};", [], cute.arch.grid_dim()[2] > 1, 0, *words)
 
 
 def mma_wait(pending: int, *ready: Tile) -> None:

@@ -153,12 +153,13 @@ def mma(op: p.Mma, printer: Printer) -> str:
     tiled = op.tiled
     return call(
         "mma_transposed" if tiled.swapped else "mma",
-        *map(printer.text, (op.a, op.b, op.accumulator)),
+        *map(printer.text, (op.a, op.b, op.accumulator or op.overwrites)),
         "warp_group",
         rows=tiled.rows,
         groups=(tiled.row_groups, tiled.column_groups),
         width=tiled.width,
         zeros=op.zeros,
+        overwrites=bool(op.overwrites),
     )
 
 

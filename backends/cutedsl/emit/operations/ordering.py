@@ -29,6 +29,11 @@ def scheduling_barrier(op: p.SchedulingBarrier, printer: Printer) -> str:
 
 
 @spell.register
+def materialise(op: p.Materialise, printer: Printer) -> str:
+    return f"materialise({printer.text(op.operand)}, {printer.layout(op.operand)})"
+
+
+@spell.register
 def turn(op: p.Turn, printer: Printer) -> str:
     return f"order_barrier({op.step!r}, {op.barrier}, warp_group)"
 
