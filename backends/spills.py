@@ -31,15 +31,9 @@ def spill_slowdown(spilled: int) -> float:
 
 
 def least_spilling(
-    schedule: Schedule,
-    spilled_by: Callable[[Schedule], int],
-    alternatives: Callable[[], Iterable[Alternative]],
-    reshapes: bool = False,
+    schedule: Schedule, spilled_by: Callable[[Schedule], int], alternatives: Callable[[], Iterable[Alternative]]
 ) -> Schedule:
-    """For one grid. `spilled_by` compiles it, and the `alternatives` come fastest first.
-
-    With `reshapes`, a small spill is also tried with tiles that free no registers.
-    """
+    """For one grid. `spilled_by` compiles it, and the `alternatives` come fastest first."""
     spilled = spilled_by(schedule)
     if not spilled:
         return schedule
@@ -61,7 +55,7 @@ def least_spilling(
         compiled, freed = compiled + 1, trial.freed
         if (cost := trial.slowdown * spill_slowdown(spilled)) < least:
             least, schedule = cost, trial.schedule
-    if compiled or spilled > _CHANCE_BYTES or not reshapes:
+    if compiled or spilled > _CHANCE_BYTES:
         return schedule
     near = [each for each in others if each.slowdown < least and -_MOST_FREED < each.freed <= 0]
     return _reshaped(schedule, least, near, spilled_by)

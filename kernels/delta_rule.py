@@ -14,6 +14,7 @@ from tilec.kernels.segments import delta_span, solves_on_chip
 _kernels = tc.load(Path(__file__).with_name("gdn_decode.tile"))
 gdn_prefill = tc.load(Path(__file__).with_name("gdn_prefill.tile")).gdn_prefill
 gdn_on_chip = tc.load(Path(__file__).with_name("gdn_on_chip.tile")).gdn_on_chip
+kda_on_chip = tc.load(Path(__file__).with_name("kda_on_chip.tile")).kda_on_chip
 kda_prefill = tc.load(Path(__file__).with_name("kda_prefill.tile")).kda_prefill
 
 # The keywords of other libraries' functions of these names that would change the result, and their neutral values.
@@ -210,7 +211,7 @@ def chunk_kda(
     return _prefill(
         kda_prefill, (q, k, v, g, beta), scale, initial_state, cu_seqlens, (A_log, dt_bias),
         _most_beta(use_beta_sigmoid_in_kernel, allow_neg_eigval), use_qk_l2norm_in_kernel, output_final_state,
-        not (state_v_first or transpose_state_layout), lower_bound=lower_bound,
+        not (state_v_first or transpose_state_layout), _longest(cu_seqlens_cpu), lower_bound=lower_bound,
     )  # fmt: skip
 
 
@@ -252,12 +253,10 @@ def _prefill(
     if scale is None:
         scale = max(k.shape[-1], 1) ** -0.5
     choices, tensors = (most_beta, bool(normalise), bool(keep_final), keys_first), (*inputs, initial_state)
-    if kernel is gdn_prefill and v.ndim == 4:
-        sequences, longest = v.shape[:2] if cu_seqlens is None else (cu_seqlens.numel() - 1, longest)
-        kernel = gdn_on_chip if solves_on_chip(k, v, sequences, longest, *tensors, *gate_parameters) else kernel
-    if kernel is gdn_on_chip:
-        result = kernel(*inputs, scale, initial_state, cu_seqlens, *gate_parameters, *choices)
+    arguments, is_kda = (*inputs, scale, initial_state, cu_seqlens, *gate_parameters, *choices), kernel is kda_prefill
+    sequences, longest = (*v.shape, 0, 0)[:2] if cu_seqlens is None else (cu_seqlens.numel() - 1, longest)
+    if solves_on_chip(k, v, sequences, longest, *tensors, *gate_parameters, is_kda=is_kda):
+        result = (kda_on_chip if is_kda else gdn_on_chip)(*arguments, **options)
     else:
-        span = delta_span(v, *tensors)
-        result = kernel(*inputs, scale, initial_state, cu_seqlens, *gate_parameters, *choices, span, **options)
+        result = kernel(*arguments, delta_span(v, *tensors), **options)
     return result if keep_final else (result, None)

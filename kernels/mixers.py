@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 import tilec as tc
-from tilec.kernels.delta_rule import gdn_on_chip, gdn_prefill, kda_prefill
+from tilec.kernels.delta_rule import gdn_on_chip, gdn_prefill, kda_on_chip, kda_prefill
 from tilec.kernels.mixer_gradients import causal_conv, gated_norm
 from tilec.kernels.scan import fits_on_chip, halves
 from tilec.kernels.scan_gradients import packed_scan
@@ -175,12 +175,11 @@ def delta_mixer(
         False,
     )  # fmt: skip
     parameters, pool = (a, b, A_log, dt_bias), (states, slots, has_initial_state)
-    if is_kda:
-        o = kda_prefill(*arguments, delta_span(v, *parameters), *pool, lower_bound)
-    elif solves_on_chip(k, v, len(sequences.cu_seqlens) - 1, max_seqlen, *parameters):
-        o = gdn_on_chip(*arguments, *pool)
+    last = (*pool, lower_bound) if is_kda else pool
+    if solves_on_chip(k, v, len(sequences.cu_seqlens) - 1, max_seqlen, *parameters, is_kda=is_kda):
+        o = (kda_on_chip if is_kda else gdn_on_chip)(*arguments, *last)
     else:
-        o = gdn_prefill(*arguments, delta_span(v, *parameters), *pool)
+        o = (kda_prefill if is_kda else gdn_prefill)(*arguments, delta_span(v, *parameters), *last)
     is_real, z = _real_tokens(sequences.cu_seqlens, tokens, slots), z.unflatten(1, (heads, width))
     return gated_norm(o[0], z, is_real, norm_weight.expand(heads, width), _GATES[gate], True, eps).flatten(1)
 

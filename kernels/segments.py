@@ -21,6 +21,7 @@ _LEAST_DELTA_TOKENS = 2048
 _LEAST_DELTA_SPAN = 256
 _ON_CHIP_WIDTH = 128  # of keys and values
 _ON_CHIP_PERCENT = 80  # of its waves that a batch must fill, since a launch of their own spreads the solves evenly
+_LEAST_KDA_WAVES = 8  # A head of strong decay takes nearly twice as long, and fewer would not even that out.
 
 
 def multiprocessors(device: torch.device) -> int:
@@ -37,27 +38,32 @@ def _trains(*tensors: torch.Tensor | None) -> bool:
 
 
 def solves_on_chip(
-    k: torch.Tensor, v: torch.Tensor, sequences: int, longest: int | None, *others: torch.Tensor | None
+    k: torch.Tensor,
+    v: torch.Tensor,
+    sequences: int,
+    longest: int | None,
+    *others: torch.Tensor | None,
+    is_kda: bool = False,
 ) -> bool:
-    """Whether gdn_on_chip.tile is faster. Each wave of its blocks takes as long as the `longest` sequence, if known."""
+    """Whether one launch beats two. Each wave of its blocks takes as long as the `longest` sequence, if known."""
     if longest is None or not (v.is_cuda and k.ndim == v.ndim == 4 and v.dtype == torch.bfloat16):
         return False
     if not k.shape[3] == v.shape[3] == _ON_CHIP_WIDTH or _trains(k, v, *others):
         return False
     (batch, tokens, heads, _), at_once = v.shape, multiprocessors(v.device)
-    if 100 * sequences * heads <= _ON_CHIP_PERCENT * at_once:
+    if 100 * sequences * heads <= _ON_CHIP_PERCENT * at_once * (_LEAST_KDA_WAVES if is_kda else 1):
         return False
     places = (sequences * heads + at_once - 1) // at_once * at_once
     fills = 100 * batch * tokens * heads > _ON_CHIP_PERCENT * places * longest
     if torch.compiler.is_dynamo_compiling():
         from tilec.runtime.dynamo import asked_once
 
-        return bool(fills) and asked_once(_looks_ahead, v.device)
-    return _looks_ahead(v.device) and either(fills)
+        return bool(fills) and asked_once(_suits_one_launch, v.device)
+    return _suits_one_launch(v.device) and either(fills)
 
 
-def _looks_ahead(device: torch.device) -> bool:
-    """Only CuTe DSL on Hopper has a lookahead role. A pinned schedule may name the grids of gdn_prefill.tile."""
+def _suits_one_launch(device: torch.device) -> bool:
+    """One launch has been timed only through CuTe DSL on Hopper. A pinned schedule may name the grids of the two."""
     backend = named_backend() or automatic_backend(device)
     return backend == "cutedsl" and target_of(device).arch == "sm_90a" and chosen_schedule.get() is None
 

@@ -44,7 +44,7 @@ def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, s
     for position, work in enumerate(workloads(variant, sizes)):
         if work.runs and find_spec("cutlass"):
             others = partial(alternatives, variant, sizes, pinned, schedule, position)
-            schedule = least_spilling(schedule, partial(spilled_by, position), others, reshapes=True)
+            schedule = least_spilling(schedule, partial(spilled_by, position), others)
     return schedule
 
 

@@ -43,10 +43,10 @@ def test_the_instructions(file, name, arch):
 
 
 KERNELS = [(file, name) for file in FILES for name in kernels_of(file)]
-HOPPER_ONLY = ("kernels/gdn_on_chip.tile", "gdn_on_chip")  # The library calls it nowhere else.
+HOPPER_ONLY = [(f"kernels/{name}.tile", name) for name in ("gdn_on_chip", "kda_on_chip")]  # as the library calls them
 
 
-@pytest.mark.parametrize(("file", "name"), [each for each in KERNELS if each not in (*INSTRUCTIONS, HOPPER_ONLY)])
+@pytest.mark.parametrize(("file", "name"), [each for each in KERNELS if each not in (*INSTRUCTIONS, *HOPPER_ONLY)])
 def test_no_other_kernel_spills(file, name):
     """With the schedule that a call on that GPU gets, which gives way to another if it spills."""
     sass = disassemble(*scheduled(file, name, "sm_100a", assembles=True))

@@ -216,3 +216,39 @@ def test_the_loader_first_fetches_what_has_furthest_to_go(order, tmp_path):
     (path := tmp_path / "scan.tile").write_text(reordered((ROOT / SMALL_SCAN["file"]).read_text(), order))
     first = planned("mamba2", "t=64 chunk=64 warps=4", **SMALL_SCAN | {"file": path, "span": 128}).plans[0]
     assert [op.map.tensor.name for op in first.ops if isinstance(op, p.TmaLoad)] == ["x", "B"]
+
+
+TWO_STORES = """\
+import tilec as tc
+
+N = tc.dims("N")
+
+
+@tc.kernel
+@tc.example(N=1024, start=8, dtype=tc.f32)
+def stores(out: tc.Tensor[4, 2, N], start: int):
+    for i in tc.grid(4):
+        for step in range(STEPS):
+            first = start * i + 256 * step
+            out[i, 0, first : first + 256] = tc.arange(256) + step
+            out[i, ROW, first + SHIFT : first + SHIFT + 256] = tc.arange(256) * 2 + step
+"""
+
+
+@pytest.mark.parametrize(
+    ("row", "shift", "steps", "waits"),
+    [(1, 3, 1, False), (0, 256, 1, False), (0, -256, 1, False), (0, 255, 1, True), (0, 259, "start // 4", True)],
+)
+def test_accesses_that_lie_apart_need_no_barrier(row, shift, steps, waits, tmp_path):
+    text = TWO_STORES.replace("ROW", str(row)).replace("SHIFT", str(shift)).replace("STEPS", str(steps))
+    (tmp_path / "stores.tile").write_text(text)
+    plan = planned("stores", "warps=4", file=tmp_path / "stores.tile")
+    assert bool(plan.ops(p.Sync)) == waits
+    plan.check()
+
+
+@pytest.mark.parametrize("name", ["mamba2_step", "delta_step"])
+def test_a_cluster_waits_once_for_a_vector_that_is_sliced_twice_and_not_to_sum_a_short_one(name):
+    plan = planned(name, "warps=2 cluster=4", file="kernels/mixer_decode.tile", Tokens=2)
+    assert len(plan.ops(p.Sync)) == 2 and not plan.ops(p.AcrossWarps)
+    plan.check()

@@ -84,7 +84,7 @@ def test_few_alternatives_are_compiled(spills, others, compiled, chosen):
         return spills[number]
 
     seen, alternatives = [], [Alternative(Schedule({"m": n}), *each) for n, each in enumerate(others, start=1)]
-    assert least_spilling(Schedule({"m": 0}), spilled_by, lambda: alternatives, reshapes=True).tiles["m"] == chosen
+    assert least_spilling(Schedule({"m": 0}), spilled_by, lambda: alternatives).tiles["m"] == chosen
     assert seen == compiled
 
 

@@ -9,7 +9,7 @@ import torch
 import tilec
 from tests.library.calls import assert_close
 from tilec import kernels
-from tilec.kernels import mixers, reference, segments
+from tilec.kernels import delta_rule, mixers, reference, segments
 from tilec.kernels.delta_rule import gdn_prefill
 
 POOLS = ("conv_states", "states")
@@ -76,10 +76,11 @@ def test_a_packed_prefill_in_segments(device, kind, monkeypatch):
     assert not out[152:160].any() and not out[170:].any()
 
 
-def test_a_packed_prefill_on_chip(device, monkeypatch):
-    monkeypatch.setattr(mixers, "solves_on_chip", lambda *_: True)
+@pytest.mark.parametrize("kind", ["delta", "kda"])
+def test_a_packed_prefill_on_chip(device, kind, monkeypatch):
+    monkeypatch.setattr(mixers, "solves_on_chip", lambda *_, **__: True)
     sequences = {"slots": [2, 4, 1, -1, 0], "has_initial_state": [True, True, True, True, False]}
-    arguments = layer("delta", device, 175, cu_seqlens=[0, 2, 152, 152, 160, 170], **sequences)
+    arguments = layer(kind, device, 175, cu_seqlens=[0, 2, 152, 152, 160, 170], **sequences)
     for name in ("qkv", "z", "a", "b"):
         arguments[name][152:160] = arguments[name][170:] = math.nan
     arguments["states"][0] = arguments["conv_states"][0] = math.nan
@@ -168,8 +169,16 @@ def check_kda(arguments):
         assert_close(result, expected, arguments["v"].dtype)
 
 
+@pytest.fixture(params=[False, True], ids=["two launches", "on chip"])
+def on_chip(request, monkeypatch):
+    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda k, v, *_, **__: request.param)
+    return request.param
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_kda_is_right_under_any_decay(dtype, device):
+def test_kda_is_right_under_any_decay(dtype, device, on_chip):
+    if on_chip and dtype != torch.bfloat16:
+        pytest.skip("only bf16 is solved on chip")
     for decay in (0.0, -0.1, -6.0, -30.0, -1e6):
         arguments = kda_arguments(device, decay, dtype=dtype)
         arguments["g"][0, 70, 0, :5] = -math.inf
@@ -177,14 +186,14 @@ def test_kda_is_right_under_any_decay(dtype, device):
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e12])
-def test_kda_keeps_the_range_of_values_where_the_state_takes_half_of_the_decay(size):
+def test_kda_keeps_the_range_of_values_where_the_state_takes_half_of_the_decay(size, on_chip):
     arguments = kda_arguments("cpu", -6.0)
     scaled = {name: arguments[name] * size for name in ("v", "initial_state")}
     for result, expected in zip(kernels.chunk_kda(**arguments | scaled), reference.chunk_kda(**arguments), strict=True):
         assert_close((result / size).to(result.dtype), expected, torch.bfloat16)
 
 
-def test_kda_with_its_gates_in_the_kernel():
+def test_kda_with_its_gates_in_the_kernel(on_chip):
     gates = {"use_gate_in_kernel": True, "dt_bias": torch.randn(64), "use_beta_sigmoid_in_kernel": True}
     check_kda(kda_arguments("cpu", 1.0, state_v_first=True, **gates))
     check_kda(kda_arguments("cpu", 1.0, A_log=torch.randn(2), lower_bound=-1.0, **gates))

@@ -97,12 +97,12 @@ def test_bad_arguments_are_named(change, error, message):
 
 
 def test_a_full_batch_solves_its_chunks_on_chip(device, monkeypatch):
-    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda *_: True)
+    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda *_, **__: True)
     check_prefill(prefill_arguments(device, batch=2, length=70))
 
 
 def test_the_options_on_chip(monkeypatch):
-    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda *_: True)
+    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda *_, **__: True)
     gates = {"use_gate_in_kernel": True, "A_log": torch.randn(2) - 2, "use_beta_sigmoid_in_kernel": True}
     arguments = prefill_arguments("cpu", use_qk_l2norm_in_kernel=False, initial_state=None, state_v_first=True, **gates)
     check_prefill(arguments | {"k": arguments["k"] / 6})
@@ -111,16 +111,17 @@ def test_the_options_on_chip(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_batch_is_solved_on_chip_only_where_that_is_faster(compiled):
-    def chosen(heads, longest=8):
+    def chosen(heads, longest=8, is_kda=False):
         v = torch.empty(1, 8, heads, 128, dtype=torch.bfloat16, device="cuda")
         torch.compiler.reset()
         ask = torch.compile(segments.solves_on_chip, backend="eager", fullgraph=True)
-        return (ask if compiled else segments.solves_on_chip)(v, v, 1, longest)
+        return (ask if compiled else segments.solves_on_chip)(v, v, 1, longest, is_kda=is_kda)
 
     full, is_hopper = segments.multiprocessors(torch.device("cuda")), torch.cuda.get_device_capability() == (9, 0)
     with tilec.use_backend("cutedsl"):
         assert [chosen(full), chosen(full + 8), chosen(2 * full - 8)] == [is_hopper, False, is_hopper]
         assert not chosen(full, longest=16) and not chosen(full, longest=None)
+        assert [chosen(waves * full, is_kda=True) for waves in (4, 8)] == [False, is_hopper]
         with tilec.use_schedule("1.stages=2"):
             assert not chosen(full)
     with tilec.use_backend("triton"):
@@ -129,7 +130,7 @@ def test_a_batch_is_solved_on_chip_only_where_that_is_faster(compiled):
 
 def test_the_hosts_lengths_let_packed_sequences_be_solved_on_chip(device, monkeypatch):
     asked, bounds = [], torch.tensor([0, 70, 70, 150])
-    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda k, v, *lengths: asked.append(lengths[:2]) or True)
+    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda k, v, *lengths, **_: asked.append(lengths[:2]) or True)
     arguments = prefill_arguments(device, sequences=3, cu_seqlens=bounds.to(device))
     results = kernels.chunk_gated_delta_rule(**arguments, cu_seqlens_cpu=bounds)
     for result, expected in zip(results, reference.chunk_gated_delta_rule(**arguments)):

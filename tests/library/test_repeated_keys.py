@@ -73,5 +73,5 @@ def test_other_strengths_and_lengths(dtype, beta, noise, length):
     ("beta", "noise", "length"), [(1.9, 0.0, 200), (0.9, 0.0, 200), (2.0, 0.0, 130), (2.0, 0.1, 64)]
 )
 def test_with_the_chunks_solved_on_chip(beta, noise, length, monkeypatch):
-    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda *_: True)
+    monkeypatch.setattr(delta_rule, "solves_on_chip", lambda *_, **__: True)
     check(repeated_keys("cpu", torch.bfloat16, beta, noise, length))

@@ -3,9 +3,10 @@
     store_shared p;  mma p, v           ->      store_shared p;  proxy_fence;  sync;  mma p, v
     store x[i];  load x[j]              ->      store x[i];  sync;  load x[j]
 
-It tracks what has been read and written since the last barrier, round loops until nothing changes. A pipeline's
-stages are ordered by its own mbarriers. They need only a fence, before TMA may overwrite what threads have read,
-and before the tensor cores read what `cp.async` has written. A fence sinks below the arithmetic after it.
+It tracks what has been read and written since the last barrier, round loops until nothing changes. Accesses
+that lie a known distance apart along some axis of their tensor need none. A pipeline's stages are ordered by its own
+mbarriers. They need only a fence, before TMA may overwrite what threads have read, and before the tensor cores read
+what `cp.async` has written. A fence sinks below the arithmetic after it.
 
 It also gives each copy of a role of several warps a named barrier. A role that is spread over a cluster uses the
 cluster's.
@@ -15,6 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilec.backends.cutedsl.passes.schedule import SINKING
 from tilec.backends.cutedsl.plan import (
@@ -33,6 +35,7 @@ from tilec.backends.cutedsl.plan import (
     Plan,
     ProxyFence,
     Role,
+    Slice,
     StoreGlobal,
     StoreShared,
     Sync,
@@ -42,8 +45,20 @@ from tilec.backends.cutedsl.plan import (
     shared_buffers_of,
 )
 from tilec.backends.cutedsl.plan.layout import WARP
-from tilec.ir import Block, For, If, Op, Tensor
-from tilec.ir.walk import walk
+from tilec.backends.cutedsl.plan.shifts import Sum, as_sum
+from tilec.ir import Block, For, If, Op, Tensor, Value
+from tilec.ir.walk import definitions, walk
+
+
+class _Run(NamedTuple):
+    """Consecutive indices."""
+
+    first: Sum
+    length: int
+
+    def is_apart(self, other: _Run) -> bool:
+        distance = other.first.constant - self.first.constant
+        return self.first.terms == other.first.terms and not -other.length < distance < self.length
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,10 @@ class _Touch:
     place: Buffer | Tensor
     writes: bool
     owners: Hashable = None
+    runs: tuple[_Run | None, ...] = ()  # along each axis of a tensor, where that is known
+
+    def is_apart(self, other: _Touch) -> bool:
+        return any(ours and theirs and ours.is_apart(theirs) for ours, theirs in zip(self.runs, other.runs))
 
 
 @dataclass(frozen=True)
@@ -89,6 +108,7 @@ class _Synchroniser:
     def __init__(self, plan: Plan, role: Role) -> None:
         ops = [op for each in plan.computing for op in walk(each.body)]
         self.threads, self.memory = role.warps * WARP, plan.memory
+        self.defined, self.bounds = definitions(role.body), plan.bounds
         self.ordered = {op.access.tensor for op in ops if isinstance(op, StoreGlobal) and not op.unordered}
         self.operands = {buffer for op in ops if isinstance(op, (Mma, Umma)) for buffer in op.reads}
         pipelines = {buffer.pipeline for buffer in self.operands}
@@ -100,8 +120,15 @@ class _Synchroniser:
             starts = tuple(getattr(index, "offset", index) for index in op.access.indices)
             gathers = any(isinstance(index, Gather) for index in op.access.indices)
             one_thread_each = (layout.holders == self.threads or isinstance(op, StoreGlobal)) and not gathers
-            return {_Touch(op.access.tensor, bool(op.writes), (starts, layout) if one_thread_each else None)}
+            owners, runs = (starts, layout) if one_thread_each else None, tuple(map(self.run, op.access.indices))
+            return {_Touch(op.access.tensor, bool(op.writes), owners, runs)}
         return {_Touch(buffer, buffer in op.writes) for buffer in shared_buffers_of(op) if not buffer.pipeline}
+
+    def run(self, index: Value | Slice | Gather) -> _Run | None:
+        if isinstance(index, Gather):
+            return None
+        first, length = (index.offset, index.axis.capacity) if isinstance(index, Slice) else (index, 1)
+        return _Run(as_sum(first, self.defined, self.bounds), length)
 
     def conflict(self, a: _Touch, b: _Touch) -> bool:
         if not (a.writes or b.writes):
@@ -109,7 +136,7 @@ class _Synchroniser:
         if isinstance(a.place, Buffer) and isinstance(b.place, Buffer):
             first, second = self.memory.offsets[a.place], self.memory.offsets[b.place]
             return first < second + b.place.bytes and second < first + a.place.bytes
-        return a.place is b.place and (a.owners is None or a.owners != b.owners)
+        return a.place is b.place and (a.owners is None or a.owners != b.owners) and not a.is_apart(b)
 
     def block(self, block: Block, since: _Since) -> tuple[Block, _Since]:
         ops: list[Op] = []
@@ -131,7 +158,9 @@ class _Synchroniser:
         while True:
             body, end = self.block(loop.body, since)
             # In the next iteration the same indices name other elements.
-            end = replace(end, touches=frozenset(replace(touch, owners=None) for touch in end.touches - since.touches))
+            end = replace(
+                end, touches=frozenset(_Touch(touch.place, touch.writes) for touch in end.touches - since.touches)
+            )
             if since | end == since:
                 return replace(loop, body=body), since
             since |= end

@@ -43,7 +43,7 @@ from tilec.ir import Arrange, Block, For, If, Map, Op, Value
 from tilec.ir.walk import blocks, free_values, results, uses, walk, written
 
 BEAM = 24
-LEAST_GAIN = 0.02
+LEAST_GAIN, LEAST_CROWDED_GAIN = 0.02, 0.05
 WAIT_CYCLES, BARRIER_CYCLES, LOAD_CYCLES = 60, 160, 400
 SPILL_CYCLES = 16  # for each register too many
 SERIALISED_CYCLES = 1000  # the same, if ptxas then waits for every instruction of every dot
@@ -232,11 +232,18 @@ class _Graph:
                 if needed & anchors & ~timeline.done == step
             )
             fitting = sorted((each for each in longer if each.peak <= ceiling), key=self.cost, reverse=True)
-            distinct = {(each.done, *(dot.position for dot in each.running)): each for each in fitting}
+            distinct = {self.state(each): each for each in fitting}
             beam = sorted(distinct.values(), key=self.cost)[:BEAM]
         best = min((self.after(timeline, everything) for timeline in beam), key=self.total, default=as_written)
-        is_better = self.total(best) < (1 - LEAST_GAIN) * self.total(as_written)
+        is_better = self.total(best) < (1 - self.least_gain(best, as_written)) * self.total(as_written)
         return tuple(self.run[n] for n in best.order) if is_better else self.run
+
+    def state(self, timeline: _Timeline) -> Hashable:
+        """The beam keeps one order for each. A finer one finds orders that are better only by the model."""
+        return timeline.done, len(timeline.running)
+
+    def least_gain(self, best: _Timeline, as_written: _Timeline) -> float:
+        return LEAST_GAIN
 
     def cost(self, timeline: _Timeline, exposed: float = EXPOSED) -> float:
         busy = max(timeline.running[-1].finish - timeline.now, 0) if timeline.running else 0
@@ -288,6 +295,15 @@ class _CrowdedGraph(_Graph):
         operands = {operand for op in self.run if isinstance(op, Mma) for operand in (op.a, op.b)}
         self.sizes = self.sizes | dict.fromkeys(reloadable(self.run).keys() - operands, 0)
         super().__post_init__()
+
+    def state(self, timeline: _Timeline) -> Hashable:
+        """Here the order of the running dots decides which tiles are live together."""
+        return timeline.done, *(dot.position for dot in timeline.running)
+
+    def least_gain(self, best: _Timeline, as_written: _Timeline) -> float:
+        """The dots take the best order whatever the source's. Moving only other work gains less than it seems to."""
+        first, second = ([n for n in each.order if self.tensor[n]] for each in (best, as_written))
+        return LEAST_CROWDED_GAIN if first == second else 0
 
     def placing(self, timeline: _Timeline, wanted: int) -> _Timeline:
         last, placed = wanted.bit_length() - 1, self.after(timeline, wanted)

@@ -459,9 +459,16 @@ def _lighter(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, 
     first = _plain(work, tiles, pinned, largest)
     same = replace(pinned, warps=first.options.warps, cluster=first.options.cluster)
     smaller = [_plain(work, tiles, same, largest, scale) for scale in (0.5, 0.25)]
+    if smaller[-1].tiles == first.tiles:  # as when a loop's tiles have grown to keep the memory busy
+        smaller = [_capped(first, parts) for parts in (2, 4)]
     ones, shrinking = dict.fromkeys(work.open_tilings(tiles), 1), max(smaller[-1].tiles.values(), default=1)
     widest = _Choice(ones, _pin(GridSchedule(warps=16), pinned), cycles=shrinking)  # it has that many more iterations
     return [first, *smaller, widest]
+
+
+def _capped(choice: _Choice, parts: int) -> _Choice:
+    most = max(max(choice.tiles.values(), default=1) // parts, 1)
+    return replace(choice, tiles={name: min(size, most) for name, size in choice.tiles.items()})
 
 
 def _dot_variations(work: DotWorkload) -> list[_Choice]:
