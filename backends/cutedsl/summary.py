@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from math import inf
 
 from tilec.analysis.grid import Workload
@@ -29,6 +30,7 @@ from tilec.backends.summary import (
     memory_bytes,
     scattered_accesses,
 )
+from tilec.errors import ScheduleError
 from tilec.ir import For
 from tilec.ir.walk import walk
 from tilec.schedule import GridSchedule, Schedule
@@ -47,7 +49,7 @@ def summarise(variant: Variant, schedule: Schedule, sizes: Mapping[str, int]) ->
         position, persistent_blocks = plan.grid.position, variant.target.multiprocessors * plan.resident
         losses = [*plan.losses, *_losses(plan, work, schedule.tiles)]
         if position is not None and not plan.uses_tmem:
-            losses += _lost_lookahead(grids[position], schedule.tiles, schedule.grid(position))
+            losses += _lost_lookahead(grids[position], schedule, position)
         summary = Summary(
             work,
             schedule.tiles,
@@ -83,8 +85,9 @@ def _prediction(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedu
     return Prediction(grid_cycles(work, tiles, options), busy)
 
 
-def _lost_lookahead(work: DotWorkload, tiles: Mapping[str, int], options: GridSchedule) -> Iterator[Loss]:
+def _lost_lookahead(work: DotWorkload, schedule: Schedule, position: int) -> Iterator[Loss]:
     """It is no loss where the model finds the schedule faster without."""
+    tiles, options = schedule.tiles, schedule.grid(position)
     for dot, why in held_back(work.grid.body):
         yield Loss(dot.location.line, f"{NO_LOOKAHEAD}: {why}")
     if options.lookahead or not work.has_stateless_chain:
@@ -93,10 +96,20 @@ def _lost_lookahead(work: DotWorkload, tiles: Mapping[str, int], options: GridSc
     if not reason and (time := least_cycles(work, GridSchedule(blocks=1, lookahead=True))) == inf:
         reason = "the tiles of both would not fit the registers and shared memory"
     elif not reason and time < grid_cycles(work, tiles, options):
-        reason = "the schedule leaves out `lookahead=true`, as it is pinned or stored, or spilled with it"
+        reason = _why_left_out(work.variant, schedule, position)
     if reason:
         first = min(dot.location.line for dot in work.dots if dot.result in work.stateless)
         yield Loss(first, f"{NO_LOOKAHEAD}: {reason}")
+
+
+def _why_left_out(variant: Variant, schedule: Schedule, position: int) -> str:
+    grids = list(schedule.grids)
+    grids[position] = replace(grids[position], lookahead=True, blocks=1, pingpong=False)
+    try:
+        plan_program(variant, replace(schedule, grids=tuple(grids)))
+    except ScheduleError as refusal:
+        return f"with `lookahead=true`, {refusal.message}"
+    return "the schedule leaves out `lookahead=true`, as it is pinned or stored, or spilled with it"
 
 
 def _losses(plan: p.Plan, work: Workload, tiles: Mapping[str, int]) -> Iterator[Loss]:

@@ -62,6 +62,11 @@ def test_a_compiled_plan_is_checked_for_spills_once(monkeypatch, tmp_path):
     assert len(checked) == 1
 
 
+def test_one_stage_is_preferred_to_a_large_spill():
+    _, schedule = scheduled("kernels/kda_on_chip.tile", "kda_on_chip", normalise=False)
+    assert (schedule.tiles["j"], schedule.grid(0).warps, schedule.grid(0).stages) == (128, 8, 1)
+
+
 @pytest.mark.parametrize(
     ("spills", "others", "compiled", "chosen"),
     [

@@ -46,6 +46,7 @@ SMALL_SIZE = 512  # sizes below this are rounded up, so that a changing batch ha
 SMALL_STEP = 64  # to a power of two as far as this, and then to its multiples
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
 PAIRED_WAVES, PAIRED_ITERATIONS = 6, 24
+ONE_STAGE_SLOWDOWN = 1.5  # a guess, as the model prices only pipelines of two or more
 TRIES = 6
 WARPGROUP_ROWS = 64
 LOADS = (0.8, 0.65, 0.5, 0.35, 0.2, 0.1)  # shares of a block's room to fall back on, if the model expects too little
@@ -252,26 +253,38 @@ def _spare_registers(work: DotWorkload, tiles: Mapping[str, int], choice: _Choic
 
 
 def _best_planned(variant: Variant, base: Schedule, position: int, offers: Iterable[Iterable[_Choice]]) -> Schedule:
-    """The first choice whose plan fits its registers, unless one before it overflows them by too little to matter."""
+    """The first choice whose plan fits its registers, unless one before it overflows them by too little to matter.
+
+    If all that can be planned overflow them, the best of those that cannot are tried with one stage.
+    """
     tried: set[Schedule] = set()
     errors = []
+    planned: list[tuple[float, Schedule]] = []
+    refused: list[_Choice] = []
+
+    def fits(choice: _Choice) -> bool:
+        if (schedule := _with(base, position, choice)) in tried:
+            return False
+        tried.add(schedule)
+        try:
+            excess = _excess_registers(variant, position, schedule)
+        except ScheduleError as error:
+            errors.append(error)
+            refused.append(choice)
+            return False
+        planned.append((choice.cycles * spill_slowdown(4 * excess), schedule))
+        return excess <= 0
+
     for choices in offers:
-        planned = []
-        for choice in choices:
-            if (schedule := _with(base, position, choice)) in tried:
-                continue
-            tried.add(schedule)
-            try:
-                excess = _excess_registers(variant, position, schedule)
-            except ScheduleError as error:
-                errors.append(error)
-                continue
-            planned.append((choice.cycles * spill_slowdown(4 * excess), schedule))
-            if excess <= 0:
-                break
+        if not any(map(fits, choices)) and planned:
+            any(fits(_with_one_stage(each)) for each in refused[:TRIES] if each.options.stages is None)
         if planned:
             return min(planned, key=lambda pair: pair[0])[1]
     raise errors[-1]
+
+
+def _with_one_stage(choice: _Choice) -> _Choice:
+    return _Choice(choice.tiles, replace(choice.options, stages=1), choice.cycles * ONE_STAGE_SLOWDOWN)
 
 
 def _with_one_grid(program: Program, position: int) -> Program:
