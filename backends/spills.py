@@ -12,7 +12,10 @@ from tilec.schedule import Schedule
 _MOST_COMPILED, _MOST_REFUSED = 3, 8  # alternatives for one grid, which bound the time of a first call
 _LEAST_FREED, _MOST_FREED = 8, 48  # registers that the next alternative is to free, by how much was spilled
 _LEAST_SLOWDOWN, _DOUBLING_BYTES = 1.15, 256
-_CHANCE_BYTES, _MOST_RESHAPED = 128, 2  # So small a spill may be gone with other tiles, even if they free no registers.
+_CHANCE_BYTES, _MOST_RESHAPED = (
+    128,
+    2,
+)  # So small a spill may be gone in another shape, even if that frees no registers.
 SERIALISED_BYTES = 16  # a spill that costs as much as waiting for each instruction of every dot
 
 
@@ -57,18 +60,22 @@ def least_spilling(
             least, schedule = cost, trial.schedule
     if compiled or spilled > _CHANCE_BYTES:
         return schedule
-    near = [each for each in others if each.slowdown < least and -_MOST_FREED < each.freed <= 0]
-    return _reshaped(schedule, least, near, spilled_by)
+    near = [each for each in others if -_MOST_FREED < each.freed or each.schedule.tiles == schedule.tiles]
+    return _reshaped(schedule, least, [each for each in near if each.slowdown < least and each.freed <= 0], spilled_by)
 
 
 def _reshaped(
     schedule: Schedule, cost: float, alternatives: list[Alternative], spilled_by: Callable[[Schedule], int]
 ) -> Schedule:
-    """The first with other tiles that costs less, if it is found soon."""
-    shapes = [schedule.tiles]
+    """The first with other tiles or warps that costs less, if it is found soon."""
+
+    def shape(each: Schedule) -> object:
+        return each.tiles, [options.warps for options in each.grids]
+
+    shapes = [shape(schedule)]
     for trial in alternatives:
-        if trial.schedule.tiles not in shapes and len(shapes) <= _MOST_RESHAPED:
-            shapes.append(trial.schedule.tiles)
+        if shape(trial.schedule) not in shapes and len(shapes) <= _MOST_RESHAPED:
+            shapes.append(shape(trial.schedule))
             with suppress(ScheduleError):
                 if trial.slowdown * spill_slowdown(spilled_by(trial.schedule)) < cost:
                     return trial.schedule

@@ -49,6 +49,7 @@ WORKLOADS: dict[str, Callable[[], list[Case]]] = {
     "gdn_prefill": prefill.lengths,
     "gdn_prefill-options": prefill.options,
     "kda": kda.cases,
+    "kda-options": kda.options,
     "mamba2_update": mixers.updates,
     "mamba2_mixer": mixers.mamba2,
     "delta_mixer": mixers.delta,

@@ -20,6 +20,10 @@ def cases() -> list[Case]:
     return [case(1, 8192), case(8, 2048)]
 
 
+def options() -> list[Case]:
+    return [case(32, 512), case(128, 128)]
+
+
 def case(sequences: int, length: int, heads: int = 32) -> Case:
     tokens = sequences * length
     return Case(

@@ -17,7 +17,7 @@ from tilec.backends.spills import Alternative, least_spilling
 from tilec.runtime import compile_cache, stored
 from tilec.runtime.arguments import bind
 from tilec.runtime.launchers import plan, read_schedule
-from tilec.schedule import Schedule
+from tilec.schedule import GridSchedule, Schedule
 from tilec.variant import Target
 
 MATMUL = ("kernels/matmul.tile", "matmul")
@@ -60,6 +60,11 @@ def test_a_compiled_plan_is_checked_for_spills_once(monkeypatch, tmp_path):
     assert plan(call, "cutedsl", Target())[1].tiles != lighter.tiles and not checked
     assert [plan(call, "cutedsl", Target(), assembles=True)[1].tiles for _ in range(2)] == [lighter.tiles] * 2
     assert len(checked) == 1
+
+
+def test_a_small_spill_is_tried_with_other_warps():
+    few, many = (Schedule(grids=(GridSchedule(warps=warps),)) for warps in (8, 16))
+    assert least_spilling(few, {few: 24, many: 0}.get, lambda: [Alternative(many, 1.0, -64)]) == many
 
 
 def test_one_stage_is_preferred_to_a_large_spill():

@@ -317,8 +317,9 @@ class LayoutInference:
         if gcd(op.offset, extent) % layout.period(op.dim):
             return None
         source = layout.resized(op.dim, extent)
-        is_window = isinstance(self.defined.get(op.operand), Window)  # which is taken in any layout at no more cost
-        is_as_good = is_window or source.holders >= self.natural(op.operand).holders
+        # A window can be taken in any layout. That takes more registers, but saves a cluster a barrier.
+        saves_barrier = self.plan.spread > 1 and isinstance(self.defined.get(op.operand), Window)
+        is_as_good = saves_barrier or source.holders >= self.natural(op.operand).holders
         return source if is_as_good and self.anchors.get(op.operand, source) == source else None
 
     def demand_indices(self, access: Access, layout: Layout) -> None:
