@@ -50,6 +50,12 @@ def test_the_plans_verifier_names_the_broken_rule():
     assert "start 0 times" in first_problem(plans.without("loader", p.LaunchDependents))
 
 
+def test_a_load_by_vectors_must_stay_inside_its_buffer():
+    plans = planned("delta_step", "warps=8", file="kernels/mixer_decode.tile")
+    widened = plans.changed("compute", p.LoadShared, lambda op: [replace(op, transfer=p.Transfer(4))])
+    assert "reaches beyond its buffer" in first_problem(widened)
+
+
 def test_a_pass_that_breaks_a_plan_is_named(monkeypatch):
     def forgetful(plan):
         return replace(plan, pipelines=())

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import dropwhile
-from math import gcd, prod
+from math import prod
 
 from tilec.backends.cutedsl.passes.infer_layouts import LayoutInference, before_reshape
 from tilec.backends.cutedsl.plan import (
@@ -31,7 +31,6 @@ from tilec.backends.cutedsl.plan import (
     StoreGlobal,
     StoreShared,
     Subtile,
-    Transfer,
     View,
     WarpMma,
     layout_of,
@@ -153,9 +152,7 @@ class _Rewriter:
                 return Subtile(result, self.get(op.operand, source), op.dim, op.offset, location=op.location)
             case Window():
                 shift = tuple(op.offset if dim == op.dim else 0 for dim in range(len(result.shape)))
-                view = self.views[op.operand]
-                vector = gcd(transfer(view, layout).vector, shift[view.dims.index(len(shift) - 1)])
-                return LoadShared(result, view, shift, Transfer(vector), location=op.location)
+                return LoadShared(result, self.views[op.operand], shift, location=op.location)
             case Reshape():
                 return replace(op, result=result, operand=self.get(op.operand, before_reshape(op, layout)))
             case Arrange():

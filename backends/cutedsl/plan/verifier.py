@@ -32,7 +32,7 @@ def hardware_problems(plan: p.Plan) -> Iterator[Problem]:
     has_layouts = any(isinstance(value, p.Fragment) for op in plan.ops for value in defines(op))
     for role in plan.roles if has_layouts else ():
         for op in walk(role.body):
-            for text in (*_layout_problems(op, role), *_instruction_problems(op, role)):
+            for text in (*_layout_problems(op, role), *_instruction_problems(op, role), *_vector_problems(op)):
                 yield text, op.location
     for text in (*_alignment_problems(plan), *_lane_problems(plan), *_register_problems(plan), *_pair_problems(plan)):
         yield text, plan.grid.location
@@ -200,6 +200,14 @@ def _expected_layouts(op: Op) -> Iterator[tuple[Value | None, Layout]]:
 
 
 # Matrix instructions
+
+
+def _vector_problems(op: Op) -> Iterator[str]:
+    """An address beyond a buffer is clamped to its last element, where no vector is aligned."""
+    if isinstance(op, p.LoadShared) and op.transfer.vector > 1:
+        dim = op.view.dims.index(len(op.view.dims) - 1)
+        if (op.shift[dim] if op.shift else 0) + p.layout_of(op.result).extents[dim] > op.view.buffer.extents[-1]:
+            yield "a load by vectors reaches beyond its buffer"
 
 
 def _instruction_problems(op: Op, role: p.Role) -> Iterator[str]:
