@@ -4,7 +4,7 @@
 
 What a stage holds is loaded again afterwards, and not kept. If that is too little, a wait frees the dots' operands, and
 if that is too, the arithmetic that rounds a result to 16 bits is done at once. Without this ptxas spills, and then
-waits for every instruction of every dot in the kernel.
+waits for every instruction of every dot in the kernel. ptxas is then held to this order, which it would undo.
 """
 
 from __future__ import annotations
