@@ -254,7 +254,12 @@ def _prefill(
         scale = max(k.shape[-1], 1) ** -0.5
     choices, tensors = (most_beta, bool(normalise), bool(keep_final), keys_first), (*inputs, initial_state)
     arguments, is_kda = (*inputs, scale, initial_state, cu_seqlens, *gate_parameters, *choices), kernel is kda_prefill
-    sequences, longest = (*v.shape, 0, 0)[:2] if cu_seqlens is None else (cu_seqlens.numel() - 1, longest)
+    if isinstance(cu_seqlens, torch.Tensor):
+        sequences = cu_seqlens.numel() - 1
+    elif cu_seqlens is None and v.ndim == 4:
+        sequences, longest = v.shape[:2]
+    else:  # The kernel will name the bad argument.
+        sequences, longest = 0, None
     if solves_on_chip(k, v, sequences, longest, *tensors, *gate_parameters, is_kda=is_kda):
         result = (kda_on_chip if is_kda else gdn_on_chip)(*arguments, **options)
     else:

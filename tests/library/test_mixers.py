@@ -201,6 +201,14 @@ def test_kda_with_its_gates_in_the_kernel(on_chip):
     check_kda(arguments | {"k": arguments["k"] / 6})
 
 
+@pytest.mark.parametrize("name", ["chunk_kda", "chunk_gated_delta_rule"])
+def test_bounds_that_are_no_tensor_are_named(name):
+    arguments = kda_arguments("cpu", -1.0, cu_seqlens=[0, 100])
+    gates = arguments["g"] if name == "chunk_kda" else arguments["g"][..., 0]
+    with pytest.raises(tilec.ArgumentError, match="cu_seqlens"):
+        getattr(kernels, name)(**arguments | {"g": gates})
+
+
 def test_a_snapshot_is_the_state_before_a_chunk(device):
     arguments = kda_arguments(device, -0.1, length=140)
     inputs = [arguments[name] for name in ("q", "k", "v")] + [arguments["g"][..., 0], arguments["beta"]]
