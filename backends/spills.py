@@ -12,10 +12,8 @@ from tilec.schedule import Schedule
 _MOST_COMPILED, _MOST_REFUSED = 3, 8  # alternatives for one grid, which bound the time of a first call
 _LEAST_FREED, _MOST_FREED = 8, 48  # registers that the next alternative is to free, by how much was spilled
 _LEAST_SLOWDOWN, _DOUBLING_BYTES = 1.15, 256
-_CHANCE_BYTES, _MOST_RESHAPED = (
-    128,
-    2,
-)  # So small a spill may be gone in another shape, even if that frees no registers.
+_CHANCE_BYTES = 128  # So small a spill may be gone in another shape, even if that frees no registers.
+_MOST_RESHAPED = 2
 SERIALISED_BYTES = 16  # a spill that costs as much as waiting for each instruction of every dot
 
 

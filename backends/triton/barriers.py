@@ -17,6 +17,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tilec.analysis.aliasing import Run, lie_apart
 from tilec.analysis.bounds import Bounds
 from tilec.ir import Block, For, Index, Load, Map, Op, Span, Store, Tensor, Value
 from tilec.ir.walk import definitions, map_blocks, walk
@@ -29,26 +30,15 @@ class Barrier(Op):
     ordered = True
 
 
-class _Run(NamedTuple):
-    """The indices from `term + start` up to `term + stop`."""
-
-    term: Value | None
-    start: int
-    stop: int
-
-    def is_apart(self, other: _Run) -> bool:
-        return self.term is other.term and (self.stop <= other.start or other.stop <= self.start)
-
-
 class _Access(NamedTuple):
     tensor: Tensor
     writes: bool
-    runs: list[_Run | None]  # along each axis, where that is known
+    runs: list[Run | None]  # along each axis, where that is known
 
     def conflicts(self, other: _Access) -> bool:
         if self.tensor is not other.tensor or not (self.writes or other.writes):
             return False
-        return not any(ours and theirs and ours.is_apart(theirs) for ours, theirs in zip(self.runs, other.runs))
+        return not lie_apart(self.runs, other.runs)
 
 
 def insert_barriers(body: Block, bounds: Bounds) -> Block:
@@ -70,11 +60,11 @@ def insert_barriers(body: Block, bounds: Bounds) -> Block:
         inner = definitions((op,))
         for each in walk([op]):
             if isinstance(each, Load) or (isinstance(each, Store) and not each.atomic):
-                runs: list[_Run | None] = []
+                runs: list[Run | None] = []
                 for index in each.indices:
                     first, length = (index.offset, index.axis.capacity) if isinstance(index, Span) else (index, 1)
                     found = place(first, inner)
-                    runs.append(found and _Run(found[0], found[1], found[1] + length))
+                    runs.append(found and Run(found[0], found[1], found[1] + length))
                 yield _Access(each.tensor, isinstance(each, Store), runs)
 
     def with_barriers(block: Block) -> Block:

@@ -1,18 +1,32 @@
-"""Finds the tensors that a grid never reads, and of which an iteration writes no element twice.
+"""Finds the accesses that cannot meet, and so need no order among themselves.
 
-Their stores need no order among themselves, so they may be left to TMA and need no barrier.
-The proof is simple and misses cases; those are only slower.
+If a grid never reads a tensor, and an iteration writes no element of it twice, its stores may be left to TMA.
+The proofs are simple and miss cases; those are only slower.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import Dataflow
 from tilec.ir import Block, For, If, Index, Map, Op, Range, Span, Store, Tensor, Value
 from tilec.ir.walk import blocks, defines, definitions, read, walk
+
+
+class Run(NamedTuple):
+    """The indices from `term + start` up to `term + stop`."""
+
+    term: Hashable
+    start: int
+    stop: int
+
+
+def lie_apart(first: Iterable[Run | None], second: Iterable[Run | None]) -> bool:
+    """For two accesses to a tensor, each with its run along every axis where that is known."""
+    return any(a and b and a.term == b.term and (a.stop <= b.start or b.stop <= a.start) for a, b in zip(first, second))
 
 
 def written_once(body: Block, bounds: Bounds) -> set[Tensor]:

@@ -73,17 +73,17 @@ def _largest(buffers: list[Buffer], stages: Mapping[Pipeline, int]) -> str:
     return ", ".join(f"{buffer.name or 'a tile'}: {counts[buffer]} x {buffer.bytes}" for buffer in largest)
 
 
-def _round_up(size: int, multiple: int) -> int:
+def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
 def _lay_out(buffers: list[Buffer], stages: dict[Pipeline, int], by_role: list[Lifetimes], copies: int) -> SharedLayout:
-    strides = {buffer: _round_up(buffer.bytes, buffer.alignment) for buffer in buffers}
+    strides = {buffer: round_up(buffer.bytes, buffer.alignment) for buffer in buffers}
     buffers = sorted(buffers, key=lambda buffer: -buffer.alignment)
 
     # All stores of a role share the stages of one staging pipeline.
     staged = [buffer for buffer in buffers if buffer.pipeline and buffer.private]
-    stage_bytes = _round_up(max((buffer.start + buffer.bytes for buffer in staged), default=0), LARGEST_ALIGNMENT)
+    stage_bytes = round_up(max((buffer.start + buffer.bytes for buffer in staged), default=0), LARGEST_ALIGNMENT)
     strides |= dict.fromkeys(staged, stage_bytes)
     staging_end = max((stage_bytes * stages[buffer.pipeline] for buffer in staged if buffer.pipeline), default=0)
     overlays = any(pipeline.overlays for pipeline in stages)
@@ -93,20 +93,20 @@ def _lay_out(buffers: list[Buffer], stages: dict[Pipeline, int], by_role: list[L
     for lifetimes in by_role:
         scratch |= _place_scratch([each for each in buffers if each in lifetimes and not each.pipeline], lifetimes, end)
         end = max((offset + buffer.bytes for buffer, offset in scratch.items()), default=end)
-    staging_start = _round_up(end, LARGEST_ALIGNMENT) if overlays else 0
+    staging_start = round_up(end, LARGEST_ALIGNMENT) if overlays else 0
     offsets = {buffer: staging_start + buffer.start for buffer in staged} | scratch
-    private_bytes = _round_up(end, LARGEST_ALIGNMENT) if copies > 1 else 0
+    private_bytes = round_up(end, LARGEST_ALIGNMENT) if copies > 1 else 0
     end += private_bytes * (copies - 1)
 
     for buffer in buffers:
         if buffer.pipeline and not buffer.private:
-            offsets[buffer] = _round_up(end, buffer.alignment)
+            offsets[buffer] = round_up(end, buffer.alignment)
             end = offsets[buffer] + strides[buffer] * stages[buffer.pipeline]
     end = max(end, staging_start + staging_end)
     barriers = {}
     for pipeline in stages:
         if pipeline.has_barriers:
-            barriers[pipeline] = _round_up(end, MBARRIER_BYTES)
+            barriers[pipeline] = round_up(end, MBARRIER_BYTES)
             end = barriers[pipeline] + 2 * MBARRIER_BYTES * stages[pipeline]
     return SharedLayout(stages, offsets, strides, barriers, end, private_bytes)
 
@@ -115,11 +115,11 @@ def _place_scratch(buffers: list[Buffer], lifetimes: Lifetimes, start: int) -> d
     """Each at the lowest offset where it meets no buffer that is live at the same time."""
     offsets: dict[Buffer, int] = {}
     for buffer in buffers:
-        (first, last), offset = lifetimes[buffer], _round_up(start, buffer.alignment)
+        (first, last), offset = lifetimes[buffer], round_up(start, buffer.alignment)
         for other in sorted(offsets, key=offsets.__getitem__):
             live_together = lifetimes[other][0] <= last and first <= lifetimes[other][1]
             if live_together and offsets[other] < offset + buffer.bytes:
-                offset = max(offset, _round_up(offsets[other] + other.bytes, buffer.alignment))
+                offset = max(offset, round_up(offsets[other] + other.bytes, buffer.alignment))
         offsets[buffer] = offset
     return offsets
 

@@ -16,8 +16,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
+from tilec.analysis.aliasing import Run, lie_apart
 from tilec.backends.cutedsl.passes.schedule import SINKING
 from tilec.backends.cutedsl.plan import (
     AcrossWarps,
@@ -45,20 +45,9 @@ from tilec.backends.cutedsl.plan import (
     shared_buffers_of,
 )
 from tilec.backends.cutedsl.plan.layout import WARP
-from tilec.backends.cutedsl.plan.shifts import Sum, as_sum
+from tilec.backends.cutedsl.plan.shifts import as_sum
 from tilec.ir import Block, For, If, Op, Tensor, Value
 from tilec.ir.walk import definitions, walk
-
-
-class _Run(NamedTuple):
-    """Consecutive indices."""
-
-    first: Sum
-    length: int
-
-    def is_apart(self, other: _Run) -> bool:
-        distance = other.first.constant - self.first.constant
-        return self.first.terms == other.first.terms and not -other.length < distance < self.length
 
 
 @dataclass(frozen=True)
@@ -68,10 +57,7 @@ class _Touch:
     place: Buffer | Tensor
     writes: bool
     owners: Hashable = None
-    runs: tuple[_Run | None, ...] = ()  # along each axis of a tensor, where that is known
-
-    def is_apart(self, other: _Touch) -> bool:
-        return any(ours and theirs and ours.is_apart(theirs) for ours, theirs in zip(self.runs, other.runs))
+    runs: tuple[Run | None, ...] = ()  # along each axis of a tensor, where that is known
 
 
 @dataclass(frozen=True)
@@ -124,11 +110,12 @@ class _Synchroniser:
             return {_Touch(op.access.tensor, bool(op.writes), owners, runs)}
         return {_Touch(buffer, buffer in op.writes) for buffer in shared_buffers_of(op) if not buffer.pipeline}
 
-    def run(self, index: Value | Slice | Gather) -> _Run | None:
+    def run(self, index: Value | Slice | Gather) -> Run | None:
         if isinstance(index, Gather):
             return None
         first, length = (index.offset, index.axis.capacity) if isinstance(index, Slice) else (index, 1)
-        return _Run(as_sum(first, self.defined, self.bounds), length)
+        terms, start = as_sum(first, self.defined, self.bounds)
+        return Run(terms, start, start + length)
 
     def conflict(self, a: _Touch, b: _Touch) -> bool:
         if not (a.writes or b.writes):
@@ -136,7 +123,7 @@ class _Synchroniser:
         if isinstance(a.place, Buffer) and isinstance(b.place, Buffer):
             first, second = self.memory.offsets[a.place], self.memory.offsets[b.place]
             return first < second + b.place.bytes and second < first + a.place.bytes
-        return a.place is b.place and (a.owners is None or a.owners != b.owners) and not a.is_apart(b)
+        return a.place is b.place and (a.owners is None or a.owners != b.owners) and not lie_apart(a.runs, b.runs)
 
     def block(self, block: Block, since: _Since) -> tuple[Block, _Since]:
         ops: list[Op] = []

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import gcd, lcm, prod
 
-from tilec.backends.cutedsl.passes.allocate_shared import LARGEST_ALIGNMENT, mainloop_depth
+from tilec.backends.cutedsl.passes.allocate_shared import LARGEST_ALIGNMENT, mainloop_depth, round_up
 from tilec.backends.cutedsl.plan import (
     Access,
     Buffer,
@@ -117,12 +117,15 @@ def _staged(plan: Plan, stores: set[StoreGlobal], subtile_bytes: int, overlays: 
     staging = replace(counter("staging", 2), overlays=overlays)
 
     runs = [run for op in plan.ops if isinstance(op, For) for run in _runs(op.body, stores, subtile_bytes)]
-    together = {store: run if store is run[-1] else [] for run in runs for store in run}
+    together = {store: run for run in runs if len(run) > 1 for store in run}
 
     def stage(op: Op) -> Block:
         if not (isinstance(op, StoreGlobal) and op in stores):
             return (op,)
-        subtiles = _in_subtiles(together.get(op, [op]), staging, subtile_bytes, plan)
+        if run := together.get(op):
+            subtiles = _in_one_stage(run, staging, subtile_bytes, plan) if op is run[-1] else ()
+        else:
+            subtiles = _in_subtiles(op, staging, subtile_bytes, plan)
         return (Sync(), *subtiles) if overlays else subtiles  # another warp may still be reading its operands
 
     return plan.with_compute((*expand(plan.compute.body, stage), TmaStoreWait())).with_pipelines(staging)
@@ -178,35 +181,62 @@ def _cuts(extent: int, size: int) -> Iterator[tuple[int, int]]:
         start += size
 
 
-def _in_subtiles(stores: list[StoreGlobal], staging: Pipeline, subtile_bytes: int, plan: Plan) -> Block:
-    """One store takes a stage for each subtile. Several take one between them."""
-    builder, sends, filled = Builder(), list[Op](), 0
+def _in_subtiles(op: StoreGlobal, staging: Pipeline, subtile_bytes: int, plan: Plan) -> Block:
+    """Each subtile takes a stage."""
+    builder, buffers = Builder(op.location), dict[tuple[int, ...], Buffer]()
+    store = _StagedStore(op, builder, plan)
+    for corner, extents in store.subtiles(subtile_bytes):
+        buffer, step = buffers.setdefault(extents, store.buffer(extents, staging)), advance(staging)
+        fill, send = store.through(buffer, step.stage, corner)
+        builder.ops += [step, fill, ProxyFence(), TmaStoreWait(), Sync(), send]
+    return builder.finish()
+
+
+def _in_one_stage(stores: list[StoreGlobal], staging: Pipeline, subtile_bytes: int, plan: Plan) -> Block:
+    builder, step, sends, filled = Builder(), advance(staging), list[Op](), 0
     for op in stores:
-        builder.location, layout, access = op.location, layout_of(op.value), op.access
-        contiguous = plan.contiguous(access)
+        builder.location = op.location
+        store = _StagedStore(op, builder, plan)
+        for corner, extents in store.subtiles(subtile_bytes):
+            buffer = store.buffer(extents, staging, filled)
+            fill, send = store.through(buffer, step.stage, corner)
+            builder.ops += [fill] if sends else [step, fill]
+            sends.append(send)
+            filled += round_up(buffer.bytes, LARGEST_ALIGNMENT)
+    return (*builder.finish(), ProxyFence(), TmaStoreWait(), Sync(), *sends)
+
+
+class _StagedStore:
+    """Corners and extents give the rows first, and then the contiguous axis. The scalars go to `builder`."""
+
+    def __init__(self, op: StoreGlobal, builder: Builder, plan: Plan) -> None:
+        contiguous = plan.contiguous(op.access)
         assert contiguous is not None
-        shape, dims = _subtile_shape(layout, contiguous, subtile_bytes), (0, 1) if contiguous else (1, 0)
-        down, across = (list(_cuts(layout.extents[dim], shape[dim])) for dim in (1 - contiguous, contiguous))
-        tma_clips = _tma_clips_rightly(access, contiguous, builder, plan)
-        buffers: dict[tuple[int, int, int], Buffer] = {}
-        for (top, rows), (left, width) in itertools.product(down, across):
-            buffer = Buffer(access.tensor.name, op.value.dtype, (rows, width), gcd(width, PANEL), staging, filled)
-            buffer = buffers.setdefault((rows, width, filled), buffer)
-            if not sends:
-                step = advance(staging)
-            view, shift = View(buffer, dims, step.stage), (top, left) if contiguous else (left, top)
-            described = tensor_map(access, view, "store", rows)
-            column, row, *others = origin_of(access, described, builder, plan.bounds)
-            corner = builder.map("add", column, left, name="column"), builder.map("add", row, top, name="row")
-            by_tma = TmaStore(buffer, step.stage, described, (*corner, *others), location=op.location)
-            builder.ops += [] if sends else [step]
-            builder.emit(StoreShared(view, op.value, shift, transfer(view, layout), location=op.location))
-            sends.append(If((), tma_clips, (by_tma,), (), (CopyToGlobal(access, view, shift, location=op.location),)))
-            filled += -(-buffer.bytes // LARGEST_ALIGNMENT) * LARGEST_ALIGNMENT
-            if len(stores) == 1:
-                builder.ops += [ProxyFence(), TmaStoreWait(), Sync(), sends.pop()]
-                filled = 0
-    return (*builder.finish(), ProxyFence(), TmaStoreWait(), Sync(), *sends) if sends else builder.finish()
+        self.op, self.builder, self.bounds, self.contiguous = op, builder, plan.bounds, contiguous
+        self.tma_clips = _tma_clips_rightly(op.access, contiguous, builder, plan)
+
+    def subtiles(self, subtile_bytes: int) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
+        """The corner and the extents of each."""
+        layout, contiguous = layout_of(self.op.value), self.contiguous
+        shape = _subtile_shape(layout, contiguous, subtile_bytes)
+        down, across = (_cuts(layout.extents[dim], shape[dim]) for dim in (1 - contiguous, contiguous))
+        return (((top, left), (rows, width)) for (top, rows), (left, width) in itertools.product(down, across))
+
+    def buffer(self, extents: tuple[int, int], staging: Pipeline, start: int = 0) -> Buffer:
+        return Buffer(self.op.access.tensor.name, self.op.value.dtype, extents, gcd(extents[1], PANEL), staging, start)
+
+    def through(self, buffer: Buffer, stage: Value, corner: tuple[int, int]) -> tuple[Op, Op]:
+        """What fills the buffer with one subtile, and what sends it on."""
+        op, builder, (top, left) = self.op, self.builder, corner
+        dims, shift = ((0, 1), (top, left)) if self.contiguous else ((1, 0), (left, top))
+        view = View(buffer, dims, stage)
+        described = tensor_map(op.access, view, "store", buffer.extents[0])
+        column, row, *others = origin_of(op.access, described, builder, self.bounds)
+        origin = (builder.map("add", column, left, name="column"), builder.map("add", row, top, name="row"), *others)
+        by_tma = TmaStore(buffer, stage, described, origin, location=op.location)
+        by_threads = CopyToGlobal(op.access, view, shift, location=op.location)
+        fill = StoreShared(view, op.value, shift, transfer(view, layout_of(op.value)), location=op.location)
+        return fill, If((), self.tma_clips, (by_tma,), (), (by_threads,))
 
 
 def _tma_clips_rightly(access: Access, contiguous: int, builder: Builder, plan: Plan) -> Value:

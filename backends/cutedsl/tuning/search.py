@@ -277,7 +277,9 @@ def _best_planned(variant: Variant, base: Schedule, position: int, offers: Itera
 
     for choices in offers:
         if not any(map(fits, choices)) and planned:
-            any(fits(_with_one_stage(each)) for each in refused[:TRIES] if each.options.stages is None)
+            for choice in refused[:TRIES]:
+                if choice.options.stages is None and fits(_with_one_stage(choice)):
+                    break
         if planned:
             return min(planned, key=lambda pair: pair[0])[1]
     raise errors[-1]
