@@ -16,12 +16,18 @@ LINE_BYTES = 128
 BYTES_IN_FLIGHT = 48 * 1024  # for each multiprocessor, that cover memory's latency
 WARP_ELEMENTS, USUAL_ELEMENTS, MOST_ELEMENTS = 1024, 4096, 16384  # in a tile
 LEAST_ITERATIONS = 4  # of a loop's part, or the launch that sums the parts costs more than they gain
-WARP = 32
+WARP, MOST_WARPS = 32, 32
 LONG_LOOP = 64  # iterations over integers, from which a block's time is that of its loop
 SERIAL_BLOCKS_EACH = 2  # that such a grid keeps for each multiprocessor
 GROWN_TILINGS = 8  # any more take a middling size
 LIVE_TILES = 4  # that a thread is taken to hold at once
 VARIATIONS = [(warps, scale) for warps in (None, 2, 4, 8, 1, 16) for scale in (1, 0.5, 2, 0.25, 4)]  # for tuning
+
+
+def lighter(warps: int, most_warps: int = MOST_WARPS) -> list[tuple[int, float]]:
+    """Warps and scales that may need fewer registers than the usual. With fewer warps, each thread may have more."""
+    shares = ((1, 0.5), (1, 0.25), (2, 0.5), (0.5, 1), (4, 0.25), (1, 1 / 16), (4, 1 / 16))
+    return [(min(max(int(warps * times), 1), most_warps), scale) for times, scale in shares]
 
 
 def plain_schedule(
@@ -97,7 +103,8 @@ class _Sizer:
             return wanted / (work.items(self.sizes) * self.elements(self.sizes) * self.itemsize)
 
         parts = self.parts(round(shortfall()), LEAST_ITERATIONS)
-        self.grow(self.streamed, min(self.elements(self.sizes) * shortfall() / parts * 1.5, MOST_ELEMENTS))
+        most = MOST_ELEMENTS * min(self.scale, 1)
+        self.grow(self.streamed, min(self.elements(self.sizes) * shortfall() / parts * 1.5, most))
         return GridSchedule(warps=_warps(self.elements(self.sizes)), split=parts if parts > 1 else None)
 
     def parts(self, wanted: int, least_iterations: int) -> int:
@@ -140,4 +147,4 @@ class _Sizer:
 
 
 def _warps(elements: int) -> int:
-    return min(32, 1 << (max(elements // WARP_ELEMENTS, 1) - 1).bit_length())
+    return min(MOST_WARPS, 1 << (max(elements // WARP_ELEMENTS, 1) - 1).bit_length())

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from tilec.backends.resources import Resources
 from tilec.errors import ScheduleError
 from tilec.schedule import Schedule
 
-_MOST_COMPILED, _MOST_REFUSED = 3, 8  # alternatives for one grid, which bound the time of a first call
-_LEAST_FREED, _MOST_FREED = 8, 48  # registers that the next alternative is to free, by how much was spilled
+_MOST_COMPILED, _MOST_REFUSED = 12, 24  # alternatives for one grid, which bound the time of a first call
+_CHANCE_BYTES = 256  # So small a spill may be gone in another shape, even if the model frees no registers there.
+_CHANCES = 4  # such shapes that are tried at most
+_LEAST_FREED, _MOST_FREED = 8, 48  # registers that an alternative must free beyond those, by how much was spilled
 _LEAST_SLOWDOWN, _DOUBLING_BYTES = 1.15, 256
-_CHANCE_BYTES = 128  # So small a spill may be gone in another shape, even if that frees no registers.
-_MOST_RESHAPED = 2
-SERIALISED_BYTES = 16  # a spill that costs as much as waiting for each instruction of every dot
+_SERIALISED_SLOWDOWN = 1.2
 
 
 @dataclass(frozen=True)
@@ -25,56 +26,74 @@ class Alternative:
     slowdown: float  # its time over the present one's
     freed: float  # how many more registers a thread has to spare
 
+    @property
+    def shape(self) -> Schedule:
+        """What decides a thread's registers."""
+        grids = tuple(replace(each, group=None, cluster=None, split=None) for each in self.schedule.grids)
+        return replace(self.schedule, grids=grids)
+
+
+class _Trial(NamedTuple):
+    alternative: Alternative
+    found: Resources
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Whether it spills, and then its cost."""
+        slowdown = max(spill_slowdown(self.found.spilled), _SERIALISED_SLOWDOWN if self.found.serialised else 1)
+        return self.found.spilled > 0, self.alternative.slowdown * slowdown
+
+
+def with_lean(alternatives: list[Alternative], position: int, slowdown: float, freed: float) -> list[Alternative]:
+    """Each also with the option `lean` for the grid at `position`, fastest first."""
+
+    def lean(each: Alternative) -> Alternative:
+        grids = list(each.schedule.grids)
+        grids[position] = replace(grids[position], lean=True)
+        return Alternative(replace(each.schedule, grids=tuple(grids)), each.slowdown * slowdown, each.freed + freed)
+
+    return sorted([*alternatives, *map(lean, alternatives)], key=lambda each: each.slowdown)
+
 
 def spill_slowdown(spilled: int) -> float:
-    """What spilling so many bytes is taken to cost. A few, which may lie outside every loop, justify no tiny tile."""
+    """What spilling so many bytes is taken to cost."""
     return _LEAST_SLOWDOWN + spilled / _DOUBLING_BYTES if spilled > 0 else 1
 
 
 def least_spilling(
-    schedule: Schedule, spilled_by: Callable[[Schedule], int], alternatives: Callable[[], Iterable[Alternative]]
+    schedule: Schedule, assembled: Callable[[Schedule], Resources], alternatives: Callable[[], Iterable[Alternative]]
 ) -> Schedule:
-    """For one grid. `spilled_by` compiles it, and the `alternatives` come fastest first."""
-    spilled = spilled_by(schedule)
-    if not spilled:
-        return schedule
-    left = others = list(alternatives())
-    least, freed = spill_slowdown(spilled), 0.0
-    compiled = refused = 0
-    while spilled and compiled < _MOST_COMPILED and refused < _MOST_REFUSED:
-        left = [each for each in left if each.slowdown < least and each.freed >= freed + _LEAST_FREED]
-        if not left:
-            break
-        wanted = min(freed + min(spilled / 4, _MOST_FREED), max(each.freed for each in left))
-        trial = next(each for each in left if each.freed >= wanted)
-        left.remove(trial)
+    """For one grid, the fastest schedule that is found not to spill. If all do, the one that costs least.
+
+    The `alternatives` come fastest first, and are compiled in that order unless they are hopeless.
+    The last try goes to the one that frees most.
+    """
+    first = _Trial(Alternative(schedule, 1, 0), assembled(schedule))
+    left = list(alternatives()) if first.rank > (False, 1) else []
+    tried, refused = [first], 0
+    while True:
+        best = min(tried, key=lambda trial: trial.rank)
+        spills, cost = best.rank
+        most = max((each.freed for each in left), default=0)
+        left = [each for each in left if (spills or each.slowdown < cost) and not _is_hopeless(each, tried, most)]
+        if not left or len(tried) > _MOST_COMPILED or refused == _MOST_REFUSED:
+            return best.alternative.schedule
+        chosen = max(left, key=lambda each: each.freed) if len(tried) == _MOST_COMPILED else left[0]
+        left.remove(chosen)
         try:
-            spilled = spilled_by(trial.schedule)
+            tried.append(_Trial(chosen, assembled(chosen.schedule)))
         except ScheduleError:
             refused += 1
-            continue
-        compiled, freed = compiled + 1, trial.freed
-        if (cost := trial.slowdown * spill_slowdown(spilled)) < least:
-            least, schedule = cost, trial.schedule
-    if compiled or spilled > _CHANCE_BYTES:
-        return schedule
-    near = [each for each in others if -_MOST_FREED < each.freed or each.schedule.tiles == schedule.tiles]
-    return _reshaped(schedule, least, [each for each in near if each.slowdown < least and each.freed <= 0], spilled_by)
 
 
-def _reshaped(
-    schedule: Schedule, cost: float, alternatives: list[Alternative], spilled_by: Callable[[Schedule], int]
-) -> Schedule:
-    """The first with other tiles or warps that costs less, if it is found soon."""
+def _is_hopeless(each: Alternative, tried: list[_Trial], most: float) -> bool:
+    """Whether those that were tried with about as many registers to spare have spilled too much, or too often.
 
-    def shape(each: Schedule) -> object:
-        return each.tiles, [options.warps for options in each.grids]
-
-    shapes = [shape(schedule)]
-    for trial in alternatives:
-        if shape(trial.schedule) not in shapes and len(shapes) <= _MOST_RESHAPED:
-            shapes.append(shape(trial.schedule))
-            with suppress(ScheduleError):
-                if trial.slowdown * spill_slowdown(spilled_by(trial.schedule)) < cost:
-                    return trial.schedule
-    return schedule
+    No more is asked of it than the `most` that any alternative frees.
+    """
+    against = 0.0
+    for trial, found in tried:
+        needed = max(min((found.spilled - _CHANCE_BYTES) / 4, _MOST_FREED, most - trial.freed), _LEAST_FREED)
+        if each.freed < trial.freed + needed:
+            against += max(found.spilled / _CHANCE_BYTES, 1 / _CHANCES)
+    return against >= 1 or any(each.shape == trial.shape for trial, _ in tried)

@@ -13,6 +13,7 @@ from tilec.backends.resources import Resources
 from tilec.ir import Grid, Load, Program, Range, Span, Store, Tensor, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import Number
+from tilec.schedule import Schedule, format_schedule
 from tilec.variant import ALIGNMENT, Variant
 
 CYCLES_PER_MICROSECOND = 1500  # that a Hopper GPU holds under load
@@ -121,6 +122,19 @@ def format_summaries(summaries: Sequence[Summary]) -> str:
         lines += [f"launch {number} ({origin}): {_time(summary)}", f"  {_blocks(summary)}", f"  {_memory(summary)}"]
         lines += [f"  slow: {text}" for text in dict.fromkeys(_losses(summary))]
     return "\n".join(lines) + "\n"
+
+
+def format_replaced(first: Schedule, summaries: Sequence[Summary]) -> str:
+    """Why the cost model's `first` choice, which has these summaries, is not the default."""
+    faults = [
+        f"launch {number} " + (f"spills {found.spilled} bytes" if found.spilled else "waits for each dot instruction")
+        for number, found in enumerate(summary.resources for summary in summaries)
+        if found and (found.spilled or found.serialised)
+    ]
+    return (
+        f"The model's first choice was --schedule '{format_schedule(first)}',\n"
+        f"but there {' and '.join(faults)}. It may still be faster: `tilec tune` times both.\n"
+    )
 
 
 def _time(summary: Summary) -> str:

@@ -13,7 +13,7 @@ from tilec.kernels.delta_rule import gdn_on_chip, gdn_prefill, kda_on_chip, kda_
 from tilec.kernels.mixer_gradients import causal_conv, gated_norm
 from tilec.kernels.scan import fits_on_chip, halves
 from tilec.kernels.scan_gradients import packed_scan
-from tilec.kernels.segments import delta_span, scan_span, solves_on_chip
+from tilec.kernels.segments import delta_span, scan_span, solves_on_chip, suits_one_launch
 
 _steps = tc.load(Path(__file__).with_name("mixer_decode.tile"))
 _real_tokens = tc.load(Path(__file__).with_name("segments.tile")).real_tokens
@@ -23,6 +23,8 @@ _WIDEST_CHANNEL_TILE = 1024
 _PIECE = 8192  # elements of state in a tile of a decode step
 _LONGEST_BLOCK = 32768  # elements of state that one block takes, which fill half of a multiprocessor's registers
 _MANY_BLOCKS = 48  # that draw much of the memory's bandwidth
+_MOST_CLUSTERS = 32
+_LARGEST_CLUSTER, _SMALL_STEP = 2**16, 2**20  # elements of state, in one cluster and in all
 _LARGE_STEP = 2**25  # elements of state, whose traffic dwarfs a second launch. Smaller steps gain from smaller tiles.
 
 
@@ -73,11 +75,13 @@ def mamba2_mixer(
     norm_width = _share(inner, "z's channels", norm_groups, "norm_groups")
     sequences = _checked(_Sequences(conv_states, states, slots, cu_seqlens, has_initial_state), xBC, conv_weight)
     if sequences.cu_seqlens is None:
-        fuses = norm_groups == groups and _decodes_in_one_launch(tokens * groups, norm_width * state_size)
+        fuses, piece = _decode_form(tokens * groups, inner // groups * state_size, xBC.device, norm_groups == groups)
+        joins_heads = piece > _PIECE and width & (width - 1) == 0  # Other widths are slow to reshape.
+        rows = _rows_at_once(piece // state_size, width, heads_per_group if joins_heads else 1)
         return _steps.mamba2_step(
             xBC, dt, z, conv_weight, A, D, dt_bias, conv_states, states, (heads_per_group, width, state_size, taps),
-            norm_width, _rows_at_once(tokens * heads, width, state_size, fuses), fuses, conv_bias, norm_weight, slots,
-            has_initial_state, token_mask, bool(norm_before_gate), eps, *dt_limit,
+            norm_width, rows, fuses, conv_bias, norm_weight, slots, has_initial_state, token_mask,
+            bool(norm_before_gate), eps, *dt_limit,
         )  # fmt: skip
 
     _check_floats(
@@ -152,12 +156,12 @@ def delta_mixer(
         dt_bias = dt_bias.unflatten(0, gate_shape)
     sequences = _checked(_Sequences(conv_states, states, slots, cu_seqlens, has_initial_state), qkv, conv_weight)
     if sequences.cu_seqlens is None:
-        fuses = _decodes_in_one_launch(tokens * key_heads, heads_per_key * width * key_width)
+        fuses, piece = _decode_form(tokens * key_heads, heads_per_key * width * key_width, qkv.device)
+        rows = _rows_at_once(piece // key_width, width)
         gates = (None, None, a, dt_bias) if is_kda else (a, dt_bias, None, None)
         return _steps.delta_step(
             qkv, b, z, conv_weight, A_log, norm_weight, conv_states, states, (heads_per_key, width, key_width, taps),
-            _rows_at_once(tokens * heads, width, key_width, fuses), fuses, *gates, conv_bias, slots, has_initial_state,
-            _GATES[gate], most_beta, lower_bound, eps,
+            rows, fuses, *gates, conv_bias, slots, has_initial_state, _GATES[gate], most_beta, lower_bound, eps,
         )  # fmt: skip
 
     _check_floats(
@@ -199,18 +203,30 @@ def _convolve(
     )  # fmt: skip
 
 
-def _decodes_in_one_launch(blocks: int, elements: int) -> bool:
-    """Whether to give each of these blocks that many elements of state.
+def _decode_form(blocks: int, elements: int, device: torch.device, can_fuse: bool = True) -> tuple[bool, int]:
+    """Whether one launch gives each of these blocks that many elements of state, and the most elements of a tile.
 
-    A few long blocks would outlast two launches, and in a large step short ones keep the memory busier.
+    In a small step the compiler spreads each block over a cluster. Without that, a few long blocks would outlast two
+    launches. In a large step short ones keep the memory busier.
     """
-    is_middling = blocks >= _MANY_BLOCKS and blocks * elements < _LARGE_STEP
-    return elements <= _PIECE or (elements <= _LONGEST_BLOCK and is_middling)
+    total = blocks * elements
+    if can_fuse and elements > _PIECE and _spreads(blocks, elements, device):
+        return True, _LARGEST_CLUSTER
+    is_middling = blocks >= _MANY_BLOCKS and total < _LARGE_STEP
+    if can_fuse and (elements <= _PIECE or (elements <= _LONGEST_BLOCK and is_middling)):
+        return True, _PIECE
+    return False, _PIECE if total >= _LARGE_STEP else _PIECE // 2
 
 
-def _rows_at_once(states: int, rows: int, columns: int, fused: bool) -> int:
-    most = max((_PIECE if fused or states * rows * columns >= _LARGE_STEP else _PIECE // 2) // columns, 1)
-    return max(part for part in range(1, most + 1) if rows % part == 0)
+def _spreads(blocks: int, elements: int, device: torch.device) -> bool:
+    is_small = blocks <= _MOST_CLUSTERS and elements <= _LARGEST_CLUSTER and blocks * elements <= _SMALL_STEP
+    return bool(is_small) and suits_one_launch(device)
+
+
+def _rows_at_once(most: int, rows: int, heads: int = 1) -> int:
+    """At most so many, which divide a head's `rows`, or are those of some of these `heads`."""
+    parts = (part for part in range(1, max(most, 1) + 1) if rows % part == 0 or part % rows == heads * rows % part == 0)
+    return max(parts)
 
 
 def _share(total: int, whole: str, parts: int, among: str) -> int:

@@ -55,17 +55,22 @@ def solves_on_chip(
         return False
     places = (sequences * heads + at_once - 1) // at_once * at_once
     fills = 100 * batch * tokens * heads > _ON_CHIP_PERCENT * places * longest
+    return suits_one_launch(v.device) and (bool(fills) if torch.compiler.is_dynamo_compiling() else either(fills))
+
+
+def suits_one_launch(device: torch.device) -> bool:
+    """One launch has been timed only through CuTe DSL on Hopper. A pinned schedule may name the grids of the two."""
     if torch.compiler.is_dynamo_compiling():
         from tilec.runtime.dynamo import asked_once
 
-        return bool(fills) and asked_once(_suits_one_launch, v.device)
-    return _suits_one_launch(v.device) and either(fills)
+        return asked_once(_runs_unpinned_on_hopper, device)
+    return _runs_unpinned_on_hopper(device)
 
 
-def _suits_one_launch(device: torch.device) -> bool:
-    """One launch has been timed only through CuTe DSL on Hopper. A pinned schedule may name the grids of the two."""
-    backend = named_backend() or automatic_backend(device)
-    return backend == "cutedsl" and target_of(device).arch == "sm_90a" and chosen_schedule.get() is None
+def _runs_unpinned_on_hopper(device: torch.device) -> bool:
+    if device.type != "cuda" or chosen_schedule.get() is not None:
+        return False
+    return (named_backend() or automatic_backend(device)) == "cutedsl" and target_of(device).arch == "sm_90a"
 
 
 def delta_span(v: torch.Tensor, *others: torch.Tensor | None) -> int | None:

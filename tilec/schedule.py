@@ -39,6 +39,7 @@ class GridSchedule:
     split: int | None = None  # parts of the reduction loop, summed in a fixed order
     overlap_launch: bool | None = None  # programmatic dependent launch
     lookahead: bool | None = None  # a further warpgroup runs a recurrence's dots that do not need its state
+    lean: bool | None = None  # spend instructions to keep fewer values in registers
 
     def __post_init__(self) -> None:
         for name, (least, most) in _LIMITS.items():
@@ -69,6 +70,7 @@ class Schedule:
 
 _SWITCHES = tuple(option.name for option in fields(GridSchedule) if str(option.type).startswith("bool"))
 _OPTIONS = tuple(option.name for option in fields(GridSchedule))
+_LATER = ("lookahead", "lean")  # Schedules that were stored before these were options may size loops of their names.
 _ENTRY = re.compile(r"(?:(?P<scope>tile|\d{1,9})\.)?(?P<name>[^=]+)=(?P<value>\w+)")
 
 
@@ -85,8 +87,7 @@ def parse_schedule(text: str, grids: int) -> Schedule:
         if not match:
             raise ScheduleError(f"cannot read {entry!r} in the schedule", hint="write it like 'm=128 stages=4'")
         scope, name, value = match.group("scope", "name", "value")
-        # Schedules that were stored before `lookahead` was an option may size a loop of that name.
-        if scope == "tile" or (scope is None and (name not in _OPTIONS or (name == "lookahead" and value.isdigit()))):
+        if scope == "tile" or (scope is None and (name not in _OPTIONS or (name in _LATER and value.isdigit()))):
             tiles[name] = _integer(name, value, 1, LARGEST_TILE)
             continue
         if name not in _OPTIONS:

@@ -15,8 +15,8 @@ from tilec.backends.cutedsl.summary import summarise
 from tilec.backends.cutedsl.tuning.lengths import serving_sizes
 from tilec.backends.cutedsl.tuning.search import alternatives, candidates, choose_schedule
 from tilec.backends.cutedsl.tuning.workload import workloads
-from tilec.backends.resources import resources_of
-from tilec.backends.spills import SERIALISED_BYTES, least_spilling
+from tilec.backends.resources import Resources, resources_of
+from tilec.backends.spills import least_spilling
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
 
@@ -35,16 +35,15 @@ __all__ = [
 
 
 def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule) -> Schedule:
-    def spilled_by(position: int, schedule: Schedule) -> int:
+    def assembled(position: int, schedule: Schedule) -> Resources:
         program, plans = plan_program(variant, schedule)
         number = [plan.grid.position for plan in plans].index(position)
-        found = resources_of(launch_binary(emit_module(variant, schedule, program, plans), number))
-        return max(found.spilled, SERIALISED_BYTES * found.serialised)
+        return resources_of(launch_binary(emit_module(variant, schedule, program, plans), number))
 
     for position, work in enumerate(workloads(variant, sizes)):
         if work.runs and find_spec("cutlass"):
             others = partial(alternatives, variant, sizes, pinned, schedule, position)
-            schedule = least_spilling(schedule, partial(spilled_by, position), others)
+            schedule = least_spilling(schedule, partial(assembled, position), others)
     return schedule
 
 

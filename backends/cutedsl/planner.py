@@ -29,7 +29,9 @@ from tilec.backends.cutedsl.passes.flatten_masks import flatten_masks
 from tilec.backends.cutedsl.passes.hoist_loads import hoist_loads
 from tilec.backends.cutedsl.passes.interior import interior
 from tilec.backends.cutedsl.passes.launch_control import launch_control
+from tilec.backends.cutedsl.passes.load_once import load_once
 from tilec.backends.cutedsl.passes.lookahead import lookahead
+from tilec.backends.cutedsl.passes.mailboxes import mailboxes
 from tilec.backends.cutedsl.passes.mma_warp import mma_warp
 from tilec.backends.cutedsl.passes.order_dots import order_dots
 from tilec.backends.cutedsl.passes.pack_ctas import pack_ctas
@@ -97,6 +99,8 @@ PASSES: tuple[Callable[[Plan], Plan], ...] = (
     launch_control,
     # Resources and synchronisation
     allocate_shared,
+    mailboxes,
+    load_once,
     barriers,
     take_turns,
     start_and_exit,

@@ -134,9 +134,12 @@ def _fold(group: WarpGroup, op: Fold) -> None:
 
 def _exchange_totals(group: WarpGroup, op: Op) -> None:
     for scratch in p.buffers_of(op):
-        use_named_barrier(group)
         group.shared(group.touch(op, writes=True), scratch, None).view(torch.uint8).fill_(0xFF)
-        group.clock.learn([group.now])
+        if scratch in group.cluster.plan.memory.mailboxes:
+            group.receive(scratch)
+        else:
+            use_named_barrier(group)
+            group.clock.learn([group.now])
         group.step += 1
         group.shared(group.touch(op, writes=False), scratch, None)
 

@@ -23,6 +23,11 @@ def _sync(group: WarpGroup, op: p.Sync) -> None:
     group.clock.learn([group.now])
 
 
+@executes(p.Receive)
+def _receive(group: WarpGroup, op: p.Receive) -> None:
+    group.receive(op.buffer)
+
+
 @executes(p.SchedulingBarrier, p.Materialise)
 def _scheduling_hint(group: WarpGroup, op: p.SchedulingBarrier | p.Materialise) -> None:
     """It matters only to ptxas."""

@@ -11,13 +11,13 @@ from tilec.ir import Value
 
 
 def _reach(group: WarpGroup, op: p.LoadGlobal | p.StoreGlobal, value: Value) -> Region | None:
-    memory, layout, writes = group.cluster.memory, p.layout_of(value), isinstance(op, p.StoreGlobal)
+    memory, layout = group.cluster.memory, p.layout_of(value)
     region = memory.region(op.access, group.values, layout.extents)
     if region:
         aligned = op.aligned if isinstance(op, p.LoadGlobal) else None
         if op.vector > 1 and (aligned is None or group.get(aligned)):
             memory.check_vectors(region, op.access, layout, op.vector)
-        alone = writes or layout.holders == group.threads
+        alone = isinstance(op, p.StoreGlobal) or op.once or layout.holders == group.threads
         group.touch_tensor(op, region, group.clock, layout if alone else None)
     return region
 

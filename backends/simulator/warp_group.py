@@ -20,7 +20,7 @@ from tilec.backends.cutedsl import plan as p
 from tilec.backends.cutedsl.plan.layout import WARP, Layout
 from tilec.backends.cutedsl.plan.operations import is_scalar_arithmetic
 from tilec.backends.cutedsl.plan.registers import launch_registers
-from tilec.backends.simulator.faults import BARRIER, EARLY_READ, describe, fault, require
+from tilec.backends.simulator.faults import BARRIER, DEADLOCK, EARLY_READ, describe, fault, require
 from tilec.backends.simulator.onchip import Log, SharedMemory, Touch
 from tilec.backends.simulator.ordering import Barrier, Clock, Moment
 from tilec.backends.simulator.tensors import GlobalMemory, Region
@@ -138,6 +138,7 @@ class WarpGroup:
         self.location = block.cluster.plan.grid.location
         self.advances: Counter[p.Pipeline] = Counter()
         self.unfenced: list[Touch] = []
+        self.sent: set[p.Buffer] = set()  # those with a mailbox
         self.copies: list[tuple[Touch, Callable[[], object]]] = []  # by `cp.async`, whose stage is not yet committed
         self.dots: list[Running] = []
         self.turn = "closed"  # its warpgroups' order barrier, which may also be "free" or "held"
@@ -233,10 +234,18 @@ class WarpGroup:
         touch.start, touch.stop = address, address + buffer.bytes
         if rows:
             touch.start, touch.stop = (address + n * buffer.bytes // buffer.extents[0] for n in (rows.start, rows.stop))
+        if touch.writes and buffer in self.cluster.plan.memory.mailboxes:
+            require(buffer not in self.sent, BARRIER, f"the mailbox of {buffer.name} counts only one store")
+            touch.done = [(buffer, 1)]
+            self.sent.add(buffer)
         memory.log.add(touch, self.clock)
         if not touch.asynchronous:
             self.unfenced.append(touch)
         return memory.tile(buffer, address)
+
+    def receive(self, buffer: p.Buffer) -> None:
+        require(buffer in self.sent, DEADLOCK, f"nothing has been sent to the mailbox of {buffer.name}")
+        self.clock.learn([(buffer, 1)])
 
     def view(self, touch: Touch, view: p.View, block: ThreadBlock | None = None) -> torch.Tensor:
         return self.shared(touch, view.buffer, view.stage, block).permute(view.dims)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tilec.backends.resources import resources_of
+from tilec.backends.resources import Resources, resources_of
 from tilec.backends.spills import least_spilling
 from tilec.backends.triton.explain import explain
 from tilec.backends.triton.module import write_module
@@ -63,16 +63,16 @@ def choose_schedule(variant: Variant, sizes: Mapping[str, int], pinned: Schedule
 
 
 def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule) -> Schedule:
-    def spilled_by(position: int, schedule: Schedule) -> int:
+    def assembled(position: int, schedule: Schedule) -> Resources:
         from tilec.backends.triton.compiler import checked_binary
 
         module = write_module(variant, schedule)
         launch = next(each for each in module.launches if each.plan.grid.position == position)
-        return resources_of(checked_binary(module, launch, variant.target)).spilled
+        return resources_of(checked_binary(module, launch, variant.target))
 
     for position in running_grids(variant, sizes) if can_compile() else ():
         others = partial(alternatives, variant, sizes, pinned, schedule, position)
-        schedule = least_spilling(schedule, partial(spilled_by, position), others)
+        schedule = least_spilling(schedule, partial(assembled, position), others)
     return schedule
 
 

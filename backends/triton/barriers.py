@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from tilec.analysis.aliasing import Run, lie_apart
 from tilec.analysis.bounds import Bounds
+from tilec.analysis.sums import as_sum
 from tilec.ir import Block, For, Index, Load, Map, Op, Span, Store, Tensor, Value
 from tilec.ir.walk import definitions, map_blocks, walk
 
@@ -44,28 +45,17 @@ class _Access(NamedTuple):
 def insert_barriers(body: Block, bounds: Bounds) -> Block:
     defined = definitions(body)
 
-    def place(index: Value, inner: Collection[Value]) -> tuple[Value | None, int] | None:
-        """An integer as a term and a constant, unless it is a vector or changes within one of the two operations."""
-        if (number := bounds.constant(index)) is not None:
-            return None, number
-        op = defined.get(index)
-        if index.shape or index in inner:
-            return None
-        if isinstance(op, Map) and op.function == "add" and (number := bounds.constant(op.operands[1])) is not None:
-            term = place(op.operands[0], inner)
-            return term and (term[0], term[1] + number)
-        return index, 0
+    def run(index: Index, inner: Collection[Value]) -> Run | None:
+        """Unless the index is a vector, or changes within the operation that defines `inner`."""
+        first, length = (index.offset, index.axis.capacity) if isinstance(index, Span) else (index, 1)
+        terms, start = as_sum(first, defined, bounds)
+        return None if first.shape or any(term in inner for term, _ in terms) else Run(terms, start, start + length)
 
     def accesses(op: Op) -> Iterator[_Access]:
         inner = definitions((op,))
         for each in walk([op]):
             if isinstance(each, Load) or (isinstance(each, Store) and not each.atomic):
-                runs: list[Run | None] = []
-                for index in each.indices:
-                    first, length = (index.offset, index.axis.capacity) if isinstance(index, Span) else (index, 1)
-                    found = place(first, inner)
-                    runs.append(found and Run(found[0], found[1], found[1] + length))
-                yield _Access(each.tensor, isinstance(each, Store), runs)
+                yield _Access(each.tensor, isinstance(each, Store), [run(index, inner) for index in each.indices])
 
     def with_barriers(block: Block) -> Block:
         ordered: list[Op] = []

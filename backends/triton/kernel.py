@@ -184,7 +184,8 @@ class KernelBody:
             self.values.texts[result] = self.names.of(carried)
         with self.sparse_iterations(op) if isinstance(op, SparseFor) else self.iterations(op):
             self.enter(op.range)
-            self.block(op.body)
+            with self.memory.inside(op.range):
+                self.block(op.body)
             self.assign(op.carried, op.yields)
 
     @contextmanager
@@ -192,6 +193,11 @@ class KernelBody:
         each, index = op.range, self.names.of(op.range.index)
         write = self.values.loose if each.index.dtype == I32 else self.values.typed
         start, stop, step = write(each.start), write(each.stop), each.step
+        if each.single:  # as a loop it would be pipelined, and its addresses kept in registers
+            with self.out.block(f"if {start} < {stop}:"):
+                self.out.line(f"{index} = {self.values.typed(each.start)}")
+                yield
+            return
         variable = self.names.fresh(f"{each.index.name}_forward") if each.reverse else index
         with self.header(op, variable, start, stop, step):
             if each.reverse:
@@ -213,7 +219,8 @@ class KernelBody:
     @contextmanager
     def header(self, op: For, variable: str, start: str, stop: str, step: int) -> Iterator[None]:
         bounds, stages = f"{start}, {stop}" + (f", {step}" if step > 1 else ""), self.plan.stages_of(op)
-        indices = f"range({bounds})" if stages is None else f"tl.range({bounds}, num_stages={stages})"
+        options = f", num_stages={stages}" * (stages is not None) + ", disable_licm=True" * self.plan.lean
+        indices = f"tl.range({bounds}{options})" if options else f"range({bounds})"
         with (
             self.out.block(f"if {start} < {stop}:") if op in self.plan.guarded else nullcontext(),
             self.out.block(f"for {variable} in {indices}:"),

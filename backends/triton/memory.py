@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from tilec.backends.triton.plan import Descriptor
 from tilec.backends.triton.values import Values, bracketed, stretched
-from tilec.ir import I64, Index, Load, Span, Store, Tensor, Value
+from tilec.ir import I64, Index, Load, Range, Span, Store, Tensor, Value
 from tilec.ir.walk import tile_dims
-from tilec.variant import NARROW_LIMIT
+from tilec.variant import ALIGNMENT, NARROW_LIMIT
 
 
 def _all_of(conditions: list[str]) -> str:
@@ -20,6 +21,25 @@ class Memory:
 
     def __init__(self, values: Values, strides: Mapping[tuple[Tensor, int], str]) -> None:
         self.values, self.plan, self.strides = values, values.plan, strides
+        self.indices: list[str] = []  # of the loops that are being printed
+        self.loops_ended = 0
+
+    @contextmanager
+    def inside(self, loop: Range) -> Iterator[None]:
+        self.indices.append(self.values.names.of(loop.index))
+        yield
+        self.indices.pop()
+        self.loops_ended += 1
+
+    def disguised(self, stride: str) -> str:
+        """In a `lean` grid a stride looks new in each iteration and after each loop, so no tile's offsets are kept.
+
+        A launch has one axis, so what this adds is zero.
+        """
+        if not self.plan.lean or stride.isdigit():
+            return stride
+        factors = ["tl.program_id(1)", *self.indices[-1:], str(ALIGNMENT * (self.loops_ended + 1))]
+        return f"({stride} + {' * '.join(factors)})"
 
     def load(self, op: Load) -> str:
         if op in self.plan.descriptors:
@@ -61,7 +81,7 @@ class Memory:
             if position is not None:
                 along = self.values.positions(index.axis) if isinstance(index, Span) else self.values.whole(index)
                 is_wide = bool(first.shape) and first.dtype == I64
-                offsets.append(self.scaled(stretched(along, [position], rank), is_wide, stride))
+                offsets.append(self.scaled(stretched(along, [position], rank), is_wide, self.disguised(stride)))
                 tests = [stretched(_all_of(tests), [position], rank)] if tests else []
             conditions += tests
         # The offsets within a tile are kept apart, so that they are computed once outside a loop.

@@ -29,7 +29,8 @@ class Pin(Op):
     operand: Value
 
 
-def pin_vectors(body: Block) -> Block:
+def pin_vectors(body: Block, loaded: bool) -> Block:
+    """With `loaded`, a vector that is only loaded counts as costly too, for the registers that it would take."""
     if not any(isinstance(op, Dot) for op in walk(body)):
         return body
     costly: dict[Value, bool] = {}  # for each vector that has no layout of its own
@@ -37,7 +38,8 @@ def pin_vectors(body: Block) -> Block:
         if isinstance(op, (Load, Iota, Map, Mask)) and len(op.result.shape) == 1:
             sources = [value for value in uses(op) if value.shape]
             if all(value in costly for value in sources):
-                costly[op.result] = _is_costly(op) or any(costly[value] for value in sources)
+                own = loaded if isinstance(op, Load) else _is_costly(op)
+                costly[op.result] = own or any(costly[value] for value in sources)
 
     def pinned(op: Op) -> Iterator[Op]:
         if isinstance(op, Arrange) and costly.get(op.operand) and op.operand.dtype == F32:

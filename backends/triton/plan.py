@@ -12,6 +12,7 @@ from tilec.backends.triton.barriers import insert_barriers
 from tilec.backends.triton.operands import Copy, Pipeliner, leading_to_dots, protect_operands
 from tilec.backends.triton.pins import pin_vectors
 from tilec.backends.triton.prefetch import prefetch_vectors
+from tilec.backends.triton.reorder import reorder
 from tilec.backends.triton.sparse import skip_idle_iterations
 from tilec.backends.triton.streaming import hoist_small_loads, join_early, keep_reductions_in_place
 from tilec.backends.triton.survey import Survey, byte_size, elements, reads_its_stores, uses_tensor_cores
@@ -91,7 +92,7 @@ class Plan:
         self.group = (options.group or 1) if len(grid.ranges) > 1 else 1
         self.resident = variant.target.multiprocessors * (options.blocks or 1) if options.persistent else None
         self.overlaps = self.capability >= HOPPER if options.overlap_launch is None else options.overlap_launch
-        self.registers = self._register_limit(options.blocks)
+        self.registers, self.lean = self._register_limit(options.blocks), bool(options.lean)
 
         self.grid = self._rewritten(program, grid)
         self.survey = Survey(self.grid, program, variant)
@@ -157,7 +158,9 @@ class Plan:
     def _rewritten(self, program: Program, grid: Grid) -> Grid:
         """The grid after this backend's own passes."""
         survey, is_hopper = Survey(grid, program, self.variant), self.capability == HOPPER
-        passes: dict[str, Callable[[Block], Block]] = {"pin_vectors": pin_vectors}
+        passes: dict[str, Callable[[Block], Block]] = {"pin_vectors": partial(pin_vectors, loaded=self.lean)}
+        if self.lean:
+            passes["reorder"] = partial(reorder, size=survey.size)
         if is_hopper:
             passes["feed_from_registers"] = partial(feed_from_registers, survey=survey)
         if self.stages > 1:

@@ -31,7 +31,7 @@ def _prefetched(loop: For, stored: Collection[Tensor], left: Collection[Value]) 
     addresses = _addresses(loop)
     vectors = [op for op in loop.body if isinstance(op, Load) and op.result.shape == (axis,)]
     loads = [op for op in vectors if op in addresses and op.tensor not in stored and op.result not in left]
-    if axis is None or not loads or not any(isinstance(op, Dot) for op in loop.body):
+    if axis is None or each.single or not loads or not any(isinstance(op, Dot) for op in loop.body):
         yield loop
         return
     whole, step = Axis(f"{axis.name}_next", axis.capacity), axis.capacity

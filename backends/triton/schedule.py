@@ -9,8 +9,16 @@ from functools import cached_property
 from typing import Any
 
 from tilec.analysis.grid import UNEVEN_BAND, GridAnalysis, Workload, free_tiling, lengths_at, size_of
-from tilec.backends.plain import BLOCKS_EACH, BYTES_IN_FLIGHT, LIVE_TILES, LONG_LOOP, VARIATIONS, plain_schedule
-from tilec.backends.spills import Alternative
+from tilec.backends.plain import (
+    BLOCKS_EACH,
+    BYTES_IN_FLIGHT,
+    LIVE_TILES,
+    LONG_LOOP,
+    VARIATIONS,
+    lighter,
+    plain_schedule,
+)
+from tilec.backends.spills import Alternative, with_lean
 from tilec.backends.summary import Prediction
 from tilec.backends.triton.cost_model import Tiled
 from tilec.backends.triton.sparse import without_skipped_branches
@@ -36,6 +44,8 @@ _MOST_STREAMING_STAGES = 32
 _GROUP = 8
 _CANDIDATES = 24
 _ROOMS = (1, 0.75, 0.5, 0.25, 0.1)  # the shares of shared memory that a choice is given, until one fits
+_LEAN = (1.02, 32)  # what the option `lean` is taken to cost, and the registers that it frees
+_IDLE_HANDICAP = 1.1  # for a chain of dots on half the GPU, as the model overrates what narrower tiles cost it
 _SURE_SHARE = 0.5  # Triton has been seen to take 1.6 times the estimate
 
 
@@ -79,7 +89,7 @@ def running_grids(variant: Variant, sizes: Mapping[str, int]) -> list[int]:
 
 def alternatives(
     variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule, position: int
-) -> Iterator[Alternative]:
+) -> list[Alternative]:
     """Other choices for one grid of a complete schedule, fastest first. Tiles that other dots use stay as they are."""
     grids = _Chooser(variant, sizes, pinned).grids
     grid, options = grids[position], pinned.grid(position)
@@ -87,11 +97,13 @@ def alternatives(
     free = grid.longest.keys() - shared - pinned.tiles.keys()
     kept = {name: size for name, size in schedule.tiles.items() if name not in free}
     present = grid.choices(schedule.tiles, schedule.grid(position))[0]
+    found = [Alternative(schedule, 1, 0)]
     for choice in grid.lighter(kept, options, present):
         slowdown = choice.cost[1] / present.cost[1] if grid.survey.dots else 1
         changed = (*schedule.grids[:position], choice.options, *schedule.grids[position + 1 :])
         freed = grid.registers(present) - grid.registers(choice)
-        yield Alternative(Schedule({**schedule.tiles, **choice.tiles}, changed), slowdown, freed)
+        found.append(Alternative(Schedule({**schedule.tiles, **choice.tiles}, changed), slowdown, freed))
+    return with_lean(found, position, *_LEAN) if grid.survey.dots and options.lean is None else found
 
 
 def predictions(variant: Variant, sizes: Mapping[str, int], schedule: Schedule) -> list[Prediction | None]:
@@ -181,12 +193,8 @@ class _GridChooser:
         """Where to look for a choice that takes fewer registers than the present one."""
         if self.survey.dots:
             return [choice for choice in self.choices(tiles, pinned) if choice.cost[0] == 0]
-        warps = present.options.warps or 4
-        shares = ((warps, 0.5), (2 * warps, 0.5), (4 * warps, 0.25))
-        return [
-            self.streaming(tiles, replace(pinned, warps=pinned.warps or min(count, _MOST_WARPS)), scale)
-            for count, scale in shares
-        ]
+        shares = lighter(present.options.warps or 4, _MOST_WARPS)
+        return [self.streaming(tiles, replace(pinned, warps=pinned.warps or warps), scale) for warps, scale in shares]
 
     def registers(self, choice: _Choice) -> float:
         tiled, warps = self.tiled(choice.tiles), choice.options.warps or 4
@@ -234,6 +242,8 @@ class _GridChooser:
             overrun = max(shared.most * (pinned.blocks or 1) - int(room * self.target.shared_bytes), 0)
             for warps, parts in itertools.product(warp_counts, splits):
                 cycles = tiled.cycles(warps, max(stages, 1), shared.likely, parts, accumulators)
+                if self.survey.chained and 2 * tiled.blocks * parts <= self.target.multiprocessors:
+                    cycles *= _IDLE_HANDICAP
                 yield _Choice(tiled.tiles, replace(pinned, warps=warps, stages=stages, split=parts), (overrun, cycles))
 
     def depths(self, tiled: Tiled) -> list[int]:

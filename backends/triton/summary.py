@@ -56,7 +56,7 @@ def _losses(plan: Plan, work: Workload, tiles: Mapping[str, int]) -> Iterator[Lo
         elif isinstance(op, Await):
             yield Loss(line, "the dot is waited for at once, or Triton could overwrite an operand that it still reads")
         elif isinstance(op, Load) and op.result in plan.survey.loaded_operands and step.loops:
-            if reason := _why_not_pipelined(plan, step, work.variant):
+            if not step.loops[-1].single and (reason := _why_not_pipelined(plan, step, work.variant)):
                 yield Loss(line, f"`{op.tensor.name}` is loaded without a pipeline: {reason}")
 
 

@@ -202,4 +202,5 @@ def reads_its_stores(loop: For) -> bool:
 
 
 def _can_pipeline(loop: For) -> bool:
-    return not any(isinstance(op, (For, Barrier)) for op in walk(loop.body)) and not reads_its_stores(loop)
+    is_plain = not any(isinstance(op, (For, Barrier)) for op in walk(loop.body))
+    return is_plain and not loop.range.single and not reads_its_stores(loop)

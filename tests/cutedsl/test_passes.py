@@ -247,8 +247,34 @@ def test_accesses_that_lie_apart_need_no_barrier(row, shift, steps, waits, tmp_p
     plan.check()
 
 
-@pytest.mark.parametrize("name", ["mamba2_step", "delta_step"])
-def test_a_cluster_waits_once_for_a_vector_that_is_sliced_twice_and_not_to_sum_a_short_one(name):
-    plan = planned(name, "warps=2 cluster=4", file="kernels/mixer_decode.tile", Tokens=2)
-    assert len(plan.ops(p.Sync)) == 2 and not plan.ops(p.AcrossWarps)
+UPDATE = """\
+import tilec as tc
+
+M, N = tc.dims("M N")
+
+
+@tc.kernel
+@tc.example(M=4, N=WIDTH, dtype=tc.f32)
+def update(x: tc.Tensor[M, 2, N]):
+    for i in tc.grid(M):
+        order = N - 1 - tc.arange(WIDTH)
+        old = x[i, i % 2, order]
+        x[i, 0, STORED] = VALUE
+"""
+
+
+@pytest.mark.parametrize(
+    ("width", "stored", "value", "waits"),
+    [
+        (128, "order", "old * 2.0", False),
+        (64, "order", "old * 2.0", False),  # two warps would hold copies
+        (16, "order", "old * 2.0", True),  # and here lanes
+        (128, "tc.arange(128)", "old * 2.0", True),
+    ],
+)
+def test_an_update_in_place_needs_no_barrier(width, stored, value, waits, tmp_path):
+    text = UPDATE.replace("WIDTH", str(width)).replace("STORED", stored).replace("VALUE", value)
+    (tmp_path / "update.tile").write_text(text)
+    plan = planned("update", "warps=4", file=tmp_path / "update.tile")
+    assert bool(plan.ops(p.Sync)) == waits
     plan.check()

@@ -12,13 +12,14 @@ from tilec import ScheduleError
 from tilec.backends import cutedsl, triton
 from tilec.backends.cutedsl.tuning.search import alternatives, predicted_cycles
 from tilec.backends.cutedsl.tuning.workload import workloads
-from tilec.backends.resources import resources_of
+from tilec.backends.resources import Resources, resources_of
 from tilec.backends.spills import Alternative, least_spilling
+from tilec.harness.problems import example_call
 from tilec.runtime import compile_cache, stored
 from tilec.runtime.arguments import bind
 from tilec.runtime.launchers import plan, read_schedule
-from tilec.schedule import GridSchedule, Schedule
-from tilec.variant import Target
+from tilec.schedule import Schedule, format_schedule
+from tilec.variant import Target, describe
 
 MATMUL = ("kernels/matmul.tile", "matmul")
 ATTENTION = ("examples/flash_attention.tile", "flash_attention")
@@ -62,9 +63,22 @@ def test_a_compiled_plan_is_checked_for_spills_once(monkeypatch, tmp_path):
     assert len(checked) == 1
 
 
-def test_a_small_spill_is_tried_with_other_warps():
-    few, many = (Schedule(grids=(GridSchedule(warps=warps),)) for warps in (8, 16))
-    assert least_spilling(few, {few: 24, many: 0}.get, lambda: [Alternative(many, 1.0, -64)]) == many
+@pytest.mark.parametrize(
+    ("backend", "file", "name", "kept"),
+    [
+        (cutedsl, "kernels/kda_on_chip.tile", "kda_on_chip", "j=128"),
+        (triton, "kernels/mamba2_packed.tile", "mamba2_packed", "chunk=64"),
+    ],
+)
+def test_a_small_spill_is_mended_without_smaller_tiles(backend, file, name, kept):
+    definition = kernels_of(file)[name]
+    call, _ = example_call(definition, definition.examples[0], {})
+    variant = describe(call.program, call.arguments, Target())
+    schedule = backend.avoid_spills(
+        variant, call.sizes, Schedule(), backend.choose_schedule(variant, call.sizes, Schedule())
+    )
+    assert kept in format_schedule(schedule).split()
+    assert not any(resources_of(each).spilled for each in backend.binaries(variant, schedule))
 
 
 def test_one_stage_is_preferred_to_a_large_spill():
@@ -72,29 +86,33 @@ def test_one_stage_is_preferred_to_a_large_spill():
     assert (schedule.tiles["j"], schedule.grid(0).warps, schedule.grid(0).stages) == (128, 8, 1)
 
 
+SERIALISED = -1
+
+
 @pytest.mark.parametrize(
     ("spills", "others", "compiled", "chosen"),
     [
         ({0: 0}, [(1.0, 50)], [0], 0),
-        ({0: 80, 2: 0}, [(1.0, 4), (1.1, 32)], [0, 2], 2),  # the first frees too few registers to be worth compiling
-        ({0: 8}, [(2.0, 100)], [0], 0),  # so small a spill is cheaper than half the speed
-        ({0: 900, 1: 0}, [(2.0, 100)], [0, 1], 1),
-        ({0: 900, 1: 500, 2: 100, 3: 300}, [(1.0, 50 * n) for n in range(1, 9)], [0, 1, 2, 3], 2),
-        ({0: 900, 2: 0}, [(1.0, 10), (1.1, 30)], [0, 2], 2),  # none frees enough, so it takes the one that frees most
+        ({0: 8, 1: 0}, [(3.0, 100)], [0, 1], 1),  # however slow, one that does not spill is taken
+        ({0: 24, 1: 0}, [(1.0, -64)], [0, 1], 1),  # a small spill may be gone in any other shape
+        ({0: 900, 2: 0}, [(1.0, 10), (1.1, 30)], [0, 2], 2),  # but a large one only where most is freed
+        ({0: 8, 1: 8, 2: 8, 3: 8, 6: 0}, [*[(1.0, 0)] * 5, (2.0, 40)], [0, 1, 2, 3, 6], 6),
         ({0: 80, 1: None, 2: 0}, [(1.0, 50), (1.1, 50)], [0, 1, 2], 2),  # the first cannot be planned
-        ({0: 72, 1: None, 2: 0}, [(1.0, 0), (1.1, -16)], [0, 1, 2], 2),  # none frees any, but other tiles may do
-        ({0: 72, 1: 80, 2: 80}, [(1.0, -16), (1.1, -8), (1.1, 0)], [0, 1, 2], 0),
+        ({0: 900, 1: 500, 2: 100}, [(1.0, 50), (4.0, 100)], [0, 1, 2], 1),  # all spill, so it takes the cheapest
+        (dict.fromkeys(range(12), 300) | {20: 0}, [(1.0, 50 * n) for n in range(1, 21)], [*range(12), 20], 20),
+        ({0: SERIALISED, 1: 8, 2: 0}, [(1.0, 8), (1.1, 8)], [0, 1, 2], 2),
+        ({0: SERIALISED}, [(2.0, 100)], [0], 0),  # that is no spill, and costs less than half the speed
     ],
 )
 def test_few_alternatives_are_compiled(spills, others, compiled, chosen):
-    def spilled_by(schedule):
+    def assembled(schedule):
         seen.append(number := schedule.tiles["m"])
         if spills[number] is None:
             raise ScheduleError("no room")
-        return spills[number]
+        return Resources(255, max(spills[number], 0), spills[number] == SERIALISED)
 
     seen, alternatives = [], [Alternative(Schedule({"m": n}), *each) for n, each in enumerate(others, start=1)]
-    assert least_spilling(Schedule({"m": 0}), spilled_by, lambda: alternatives).tiles["m"] == chosen
+    assert least_spilling(Schedule({"m": 0}), assembled, lambda: alternatives).tiles["m"] == chosen
     assert seen == compiled
 
 

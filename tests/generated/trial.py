@@ -32,8 +32,8 @@ Checks.after_every_pass = True  # also in the child processes, which do not read
 
 TILES = (64, 64, 64, 128, 128, 32, 32, 16, 48, 96)
 SHARED = {"warps": (4, 4, 8), "stages": (2, 3, 4, 1, 0), "persistent": (True,), "group": (2, 3), "split": (2, 3)}
-SHARED |= {"blocks": (1, 2), "overlap_launch": (False,)}
-PLANNED = SHARED | {"cluster": (2,), "pingpong": (True,)}
+SHARED |= {"blocks": (1, 2), "overlap_launch": (False,), "lean": (True,)}
+PLANNED = SHARED | {"cluster": (2, 2, 4), "pingpong": (True,)}
 OPTIONS = {"interpreter": {"split": (2, 3)}, "triton": SHARED, "cutedsl": PLANNED, "simulator": PLANNED}
 PINNED_ATTEMPTS = 3
 

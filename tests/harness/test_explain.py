@@ -123,6 +123,13 @@ def test_registers_and_spills_are_those_of_the_cubin(backend, summary, tmp_path)
     assert "do not fit in registers" in text
 
 
+def test_a_choice_that_gave_way_is_named(capsys):
+    file = str(ROOT / "kernels/benchmarks/everyday.tile")
+    assert main(["explain", file, "--kernel", "int8_gemm", "--backend", "cutedsl", "--arch", "sm_90a"]) == 0
+    _, summary, replaced, *_ = capsys.readouterr().out.split("\n\n")
+    assert "no spills" in summary and re.search(r"choice was --schedule 'm=.*\n.* launch 0 spills \d+ bytes", replaced)
+
+
 def test_a_sines_table_is_no_spill(summary):
     assert "no spills" in summary("pick_columns", "triton", "--set", "function=tc.sin", "--schedule", "m=1 n=128")
 

@@ -15,12 +15,13 @@ from tilec.kernels.delta_rule import gdn_prefill
 POOLS = ("conv_states", "states")
 
 
-def layer(kind, device, tokens, pool=5, dtype=torch.bfloat16, taps=4, **options):
+def layer(kind, device, tokens, pool=5, dtype=torch.bfloat16, taps=4, sizes=None, **options):
     """Two groups or key heads, with the inputs as views of one projection. `kind` is mamba2, delta or kda."""
     normal = partial(torch.randn, device=device, dtype=dtype)
-    heads, width, columns = (2 if kind == "kda" else 4), 16, 32
+    heads, width, columns = sizes or ((2 if kind == "kda" else 4), 16, 32)
     inner, channels = heads * width, heads * width + 4 * columns
-    x, z, a, b = normal(tokens, channels + inner + 8).split([channels, inner, 4, 4], dim=1)
+    widths = [channels, inner, *[max(heads, 4)] * 2]
+    x, z, a, b = normal(tokens, sum(widths)).split(widths, dim=1)
     shared = {"z": z, "conv_weight": normal(channels, taps) / 2}
     if pool:
         shared["conv_states"] = normal(pool, taps - 1, channels).mT
@@ -53,13 +54,32 @@ def check(arguments):
     return out
 
 
-@pytest.mark.parametrize(("kind", "launches"), [("mamba2", 1), ("mamba2", 2), ("delta", 1), ("delta", 2), ("kda", 1)])
-def test_a_decode_step(device, kind, launches, monkeypatch):
-    monkeypatch.setattr(mixers, "_decodes_in_one_launch", lambda *_: launches == 1)
-    monkeypatch.setattr(mixers, "_PIECE", 256 * launches)
+@pytest.mark.parametrize(
+    ("kind", "fuses", "piece"),
+    [(kind, fuses, 256) for kind in ("mamba2", "delta") for fuses in (True, False)]
+    + [("kda", True, 256), ("mamba2", True, 2**16)],
+)
+def test_a_decode_step(device, kind, fuses, piece, monkeypatch):
+    monkeypatch.setattr(mixers, "_decode_form", lambda *_: (fuses, piece))
     arguments = layer(kind, device, 3, slots=[3, -1, 0], has_initial_state=[True, True, False])
     arguments["z"][1] = arguments["states"][0] = arguments["conv_states"][0] = math.nan
     assert not check(arguments)[1].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "tokens", "heads", "width"),
+    [("mamba2", 1, 16, 64), ("mamba2", 3, 12, 64), ("mamba2", 2, 8, 80), ("delta", 1, 4, 128), ("kda", 13, 2, 128)],
+)
+def test_a_small_decode_step_is_one_launch(kind, tokens, heads, width):
+    if not segments.suits_one_launch(device := torch.device("cuda")):
+        pytest.skip("needs CuTe DSL on Hopper")
+    sequences = {"slots": [14, -1, *range(11)][:tokens], "has_initial_state": [n != 2 for n in range(tokens)]}
+    arguments = layer(kind, device, tokens, pool=15, sizes=(heads, width, 128), **sequences)
+    check(arguments)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        mixer(kernels, arguments)
+    assert sum("_step" in event.name for event in profile.events() if event.device_type.name == "CUDA") == 1
 
 
 @pytest.mark.parametrize("kind", ["mamba2", "delta", "kda"])

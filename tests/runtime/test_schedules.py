@@ -61,3 +61,8 @@ def test_a_damaged_or_stale_file_is_ignored_with_a_warning(planned, damage):
     stored._read.cache_clear()
     with pytest.warns(UserWarning, match="ignoring"):
         assert planned() != TUNED.tiles
+
+
+def test_a_stored_schedule_may_size_a_loop_that_has_a_later_options_name():
+    assert parse_schedule("lean=64", 1) == Schedule({"lean": 64}, (GridSchedule(),))
+    assert parse_schedule("lean=true", 1) == Schedule({}, (GridSchedule(lean=True),))

@@ -67,8 +67,20 @@ def test_only_a_short_last_tile_is_masked():
     body = PRODUCT.replace("a[m, k] @", "tc.exp2(a[m, k]) @")
     shapes = {"a": (20, 150), "b": (16, 150), "out": (20, 16)}
     variant, schedule = planned(body, MATRICES, "m=16 n=16 k=16", **shapes)
-    _, full, last = triton.emit(variant, schedule).partition("def launch")[0].split("    for ")
+    _, loop = triton.emit(variant, schedule).partition("def launch")[0].split("    for ")
+    full, last = loop.split("    if ")
     assert "tl.where" not in full and "tl.where" in last
+    agrees(variant, schedule, *(torch.randint(0, 4, shape).float() for shape in shapes.values()))
+
+
+@pytest.mark.parametrize("over", ["tc.tiles(K)", "tc.tiles(3, K - 9)", "reversed(tc.tiles(K - 9))"])
+@pytest.mark.parametrize("lean", ["true", "false"])
+@pytest.mark.parametrize("length", [pytest.param(n, marks=ON_GPU) for n in (12, 73, 150)])
+def test_a_lean_loop_has_a_last_tile_of_its_own_only_for_a_loads_sake(over, lean, length):
+    body = skipping("acc += tc.exp2(a[m, k]) @ b[n, k].T", over)
+    shapes = {"a": (20, length), "b": (16, length), "out": (20, 16)}
+    variant, schedule = planned(body, MATRICES, f"m=16 n=16 k=16 lean={lean}", **shapes)
+    assert triton.emit(variant, schedule).count("tl.dot(") == (1 if (lean, over) == ("true", "tc.tiles(K)") else 2)
     agrees(variant, schedule, *(torch.randint(0, 4, shape).float() for shape in shapes.values()))
 
 

@@ -140,6 +140,6 @@ def test_a_module_with_a_float_remainder_runs_in_tritons_own_interpreter(tmp_pat
 
 def test_the_backends_own_passes_are_verified(monkeypatch):
     launch = planned(PRODUCT, MATRICES, "m=64 n=64 k=64", dtype=torch.bfloat16, **SQUARE)
-    monkeypatch.setattr("tilec.backends.triton.plan.pin_vectors", lambda body: body[1:])
+    monkeypatch.setattr("tilec.backends.triton.plan.pin_vectors", lambda body, loaded: body[1:])
     with pytest.raises(BackendError, match="after `pin_vectors`: .* not defined"):
         triton.emit(*launch)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import Dataflow
-from tilec.ir import Block, For, If, Index, Map, Op, Range, Span, Store, Tensor, Value
+from tilec.analysis.sums import as_sum
+from tilec.ir import Block, For, If, Index, Map, Range, Span, Store, Tensor, Value
 from tilec.ir.walk import blocks, defines, definitions, read, walk
 
 
@@ -38,9 +39,13 @@ def written_once(body: Block, bounds: Bounds) -> set[Tensor]:
     def moves_with(store: Store, loop: Range) -> bool:
         spans = [index.offset for index in store.indices if isinstance(index, Span) and index.axis == loop.axis]
         starts = spans + [index for index in store.indices if isinstance(index, Value) and not index.shape]
-        changing = ([term for term in _terms(start, defined) if term in varying] for start in list(starts))
-        starts += [position for terms in changing if len(terms) == 1 and (position := numbered(terms[0], loop))]
-        return any([t for t in _terms(start, defined) if t in varying] == [loop.index] for start in starts)
+        starts += [position for term in map(changing, starts) if term and (position := numbered(term, loop))]
+        return loop.index in map(changing, starts)
+
+    def changing(index: Value) -> Value | None:
+        """The one term of `index` that changes in a loop, if it is added once."""
+        terms = [(term, factor) for term, factor in as_sum(index, defined, bounds).terms if term in varying]
+        return terms[0][0] if len(terms) == 1 and terms[0][1] == 1 else None
 
     def numbered(index: Value, loop: Range) -> Value | None:
         """What `index` is the quotient of, if it counts in whole tiles of `loop`, as `t.id` does."""
@@ -56,14 +61,14 @@ def written_once(body: Block, bounds: Bounds) -> set[Tensor]:
         for pair in zip(first.indices, second.indices, strict=True):
             scalars = [index for index in pair if isinstance(index, Value) and not index.shape and index not in varying]
             if len(scalars) == 2:
-                (a, i), (b, j) = (_split(_terms(index, defined), bounds) for index in scalars)
+                (a, i), (b, j) = (as_sum(index, defined, bounds) for index in scalars)
                 if a == b and i != j:
                     return True
         return False
 
     def position(index: Index) -> object:
         offset = index.offset if isinstance(index, Span) else index
-        return getattr(index, "axis", None), _split(_terms(offset, defined), bounds)
+        return getattr(index, "axis", None), as_sum(offset, defined, bounds)
 
     def alternate(first: Store, second: Store) -> bool:
         """Whether a branch chooses between the two, so that they count as one store."""
@@ -90,17 +95,3 @@ def _stores(block: Block, loops: tuple[Range, ...]) -> Iterator[tuple[Store, tup
             yield op, loops
         for inner in blocks(op):
             yield from _stores(inner, (*loops, op.range) if isinstance(op, For) else loops)
-
-
-def _terms(value: Value, defined: dict[Value, Op], depth: int = 4) -> list[Value]:
-    """Integers whose sum is `value`."""
-    op = defined.get(value)
-    if depth and isinstance(op, Map) and op.function in ("add", "cast") and op.operands[0].dtype.kind == "int":
-        return [term for operand in op.operands for term in _terms(operand, defined, depth - 1)]
-    return [value]
-
-
-def _split(terms: list[Value], bounds: Bounds) -> tuple[list[Value], int]:
-    """The terms that are not constants, and the sum of those that are."""
-    unknown = [term for term in terms if bounds.constant(term) is None]
-    return unknown, sum(bounds.constant(term) or 0 for term in terms)

@@ -217,8 +217,11 @@ class Bounds:
         op = self._definitions.get(value)
         if not isinstance(op, Map) or op.operands[0].dtype.kind != "int":
             return ()
-        exact = op.function == "cast" and self.interval(op.operands[0]).within(range_of(value.dtype))
-        return op.operands if exact or op.function == "minimum" else ()
+        return op.operands if self.is_exact_cast(op) or op.function == "minimum" else ()
+
+    def is_exact_cast(self, op: Map) -> bool:
+        between_integers = op.function == "cast" and op.operands[0].dtype.kind == op.result.dtype.kind == "int"
+        return between_integers and self.interval(op.operands[0]).within(range_of(op.result.dtype))
 
     def _read_inputs(self, program: Program, wide: bool) -> set[Value]:
         """Gives the inputs their intervals, and returns the sizes of the tensors."""

@@ -19,7 +19,7 @@ import tilec
 from tilec import cache
 from tilec.backends.cutedsl.plan.printer import print_plans
 from tilec.backends.cutedsl.planner import plan_program
-from tilec.backends.summary import format_summaries
+from tilec.backends.summary import format_replaced, format_summaries
 from tilec.errors import ArgumentError, CompileError, TilecError
 from tilec.export.writer import export
 from tilec.harness import report, startup, tune, verify
@@ -108,11 +108,14 @@ def run_export(options: Namespace) -> int:
 def run_explain(options: Namespace) -> int:
     calls = _calls(options)
     backend, plans = _plans(options, calls, assembles=True)
+    _, firsts = _plans(options, calls, assembles=False)
     for (_, problem), (name, (variant, schedule, sizes)) in zip(calls, plans.items(), strict=True):
         print(f"{name} for {variant.target.arch}, with --schedule '{format_schedule(schedule)}'\n")
         if isinstance(problem, BackwardProblem):
             print(memory_report(problem, schedule.tiles) + "\n")
         print(format_summaries(backend.summarise(variant, schedule, sizes)))
+        if (first := firsts[name][1]) != schedule:
+            print(format_replaced(first, backend.summarise(variant, first, sizes)))
     for variant, schedule, _ in plans.values():
         print(backend.explain(variant, schedule).rstrip() + "\n")
     return 0

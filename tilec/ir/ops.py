@@ -317,8 +317,8 @@ class Range:
     With no axis, `index` takes every integer. With one, it is the first index of each tile, so it
     steps by the axis's size, and the axis holds `min(size, stop - index)` real elements.
     `reverse` visits the same values from the last to the first. A pass sets `full` if it has chosen the bounds so
-    that no tile is short. The iterations of an `independent` loop are like a grid's: none writes an element that
-    another reads or writes.
+    that no tile is short, and `single` if so that there is at most one. The iterations of an `independent` loop are
+    like a grid's: none writes an element that another reads or writes.
     """
 
     index: Value
@@ -328,6 +328,7 @@ class Range:
     reverse: bool = False
     full: bool = False
     independent: bool = False
+    single: bool = False
 
     @property
     def step(self) -> int:

@@ -115,7 +115,8 @@ class Printer:
         bounds = f"{self.name(each.start)}, {self.name(each.stop)}"
         size = f", {each.axis.size}" if each.axis and each.axis.size else ""
         values = f"tiles({bounds}{size}) as {each.axis}" if each.axis else f"range({bounds})"
-        return f"{self.declare(each.index)} in {'reversed ' * each.reverse}{'full ' * each.full}{values}"
+        flags = "reversed " * each.reverse + "full " * each.full + "single " * each.single
+        return f"{self.declare(each.index)} in {flags}{values}"
 
     def dimension(self, dimension: Dimension) -> str:
         size = f"{dimension.tensor.name}.shape[{dimension.dim}]"

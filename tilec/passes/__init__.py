@@ -46,6 +46,11 @@ def lower(variant: Variant, schedule: Schedule, peels: bool = False) -> Program:
     Every `Const` of the result is in the host program, and is meant to be printed where it is used.
     A backend that cannot peel a loop's short last tile by itself asks for that with `peels`.
     """
+
+    def peeled(program: Program) -> Program:
+        lean = [op for op in program.body if isinstance(op, Grid) and options_of(op, schedule).lean]
+        return peel_short_tiles(program, variant.wide, lean) if peels else program
+
     return _run(
         canonical(variant, schedule.tiles),
         ("reshape", align_reshapes),
@@ -53,7 +58,7 @@ def lower(variant: Variant, schedule: Schedule, peels: bool = False) -> Program:
         ("split_masked_loops", lambda program: split_masked_loops(program, variant.wide)),
         ("fold_scales", fold_scales),
         ("mask", mask),
-        ("peel_short_tiles", lambda program: peel_short_tiles(program, variant.wide) if peels else program),
+        ("peel_short_tiles", peeled),
         ("unpack", convert_fields),
         ("narrow", lambda program: narrow(program, variant.wide)),
         ("simplify", simplify),  # `mask` and `narrow` leave behind what they replaced, and a cast at each use

@@ -18,7 +18,7 @@ attention's masked ones, as their weights of zero would still pass on a NaN amon
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -26,7 +26,26 @@ from tilec.analysis.bounds import Bounds
 from tilec.analysis.dataflow import Dataflow, read_after_write
 from tilec.analysis.grid import axes_of
 from tilec.analysis.regions import EVERYWHERE, Region, Regions
-from tilec.ir import BOOL, Arrange, Axis, Block, Const, Dot, For, Grid, If, Map, Mask, Op, Program, Range, Reduce, Value
+from tilec.ir import (
+    BOOL,
+    Arrange,
+    Axis,
+    Block,
+    Const,
+    Dot,
+    For,
+    Grid,
+    If,
+    Load,
+    Map,
+    Mask,
+    Op,
+    Program,
+    Range,
+    Reduce,
+    Span,
+    Value,
+)
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, map_blocks, substitute, users, walk
 from tilec.passes.rebuild import copied
@@ -54,9 +73,17 @@ def split_masked_loops(program: Program, wide: bool) -> Program:
     return _rewritten(program, wide, _Cutter.unmasked)
 
 
-def peel_short_tiles(program: Program, wide: bool) -> Program:
-    """After `mask`, gives a short last tile a loop of its own, if its padding would need a mask on a matrix."""
-    return _rewritten(program, wide, _Cutter.peeled)
+def peel_short_tiles(program: Program, wide: bool, lean: Collection[Grid]) -> Program:
+    """After `mask`, gives a short last tile a loop of its own, if its padding would need a mask on a matrix.
+
+    What that loop needs takes registers during the first. So in the `lean` grids it is made only for a load's sake.
+    """
+    sparing = {loop.range.index for grid in lean for loop in _loops(grid.body)}
+
+    def peeled(cutter: _Cutter, loop: For) -> Block | None:
+        return None if loop.range.index in sparing and cutter.pads_outside(loop) else cutter.peeled(loop)
+
+    return _rewritten(program, wide, peeled)
 
 
 def _with_branches(program: Program) -> Program:
@@ -205,7 +232,21 @@ class _Cutter:
         follows_cut = any(other.range.full and loop.initial == other.results for other in _loops(self.program.body))
         if follows_cut or self.bounds.is_full(each) or self.is_short(each) or not (regions := self.regions(loop)):
             return None
-        return self.cut(loop, regions, Region(high=each.stop), {}, {})
+        parts = self.cut(loop, regions, Region(high=each.stop), {}, {})
+        return tuple(
+            replace(op, range=replace(op.range, single=True)) if isinstance(op, For) and not op.range.full else op
+            for op in parts
+        )
+
+    def pads_outside(self, loop: For) -> bool:
+        """Whether a short tile's padding lies beyond every tensor that the loop loads a matrix of along its axis."""
+        loads = (op for op in walk(loop.body) if isinstance(op, Load) and len(op.result.shape) > 1)
+        return all(
+            index.offset is loop.range.index and self.bounds.short_only_at(loop.range, size)
+            for op in loads
+            for index, size in zip(op.indices, op.tensor.sizes, strict=True)
+            if isinstance(index, Span) and index.axis == loop.range.axis
+        )
 
     def masks(self, loop: For) -> dict[Value, bool]:
         """The conditions that put a constant in place of some elements, with the truth at which they do not."""

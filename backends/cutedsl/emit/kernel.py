@@ -72,7 +72,10 @@ def _write_buffers(printer: Printer, base: str, buffers: Iterable[p.Buffer]) -> 
         address = f"{base} + {memory.offsets[buffer]}" if memory.offsets[buffer] else base
         stage_bytes = memory.strides[buffer] if buffer.pipeline else None
         dtype = TYPES[buffer.dtype.name]
-        made = call("Shared", dtype, address, buffer.extents, panel=buffer.panel, stage_bytes=stage_bytes)
+        mailbox = f"{base} + {memory.mailboxes[buffer]}" if buffer in memory.mailboxes else None
+        made = call(
+            "Shared", dtype, address, buffer.extents, panel=buffer.panel, stage_bytes=stage_bytes, mailbox=mailbox
+        )
         printer.out.line(f"{printer.buffer(buffer)} = {made}")
 
 
@@ -103,7 +106,8 @@ def _branch_for(printer: Printer, role: p.Role, keyword: str) -> AbstractContext
 
 def _joining(plan: p.Plan, role: p.Role) -> str:
     if plan.spread > 1:
-        return call("join_cluster", "warp", warps=plan.warps, blocks=plan.spread)
+        mailboxes = (f"shared + {offset}" for offset in plan.memory.mailboxes.values())
+        return call("join_cluster", "warp", *mailboxes, warps=plan.warps, blocks=plan.spread)
     barrier: int | str | None = role.barrier
     if role.barrier and plan.packing.count > 1:
         barrier = f"{role.barrier} + {scaled('packed', plan.packing.barriers)}"

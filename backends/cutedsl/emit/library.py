@@ -14,6 +14,7 @@ MODULES = (
     "tiles",
     "nibbles",
     "tile_order",
+    "roles",
     "collectives",
     "memory",
     "shared",

@@ -46,7 +46,9 @@ def allocate_registers(plan: Plan) -> Plan:
     takers, givers = compute.all_warps // 4, -(-sum(role.all_warps for role in producers) // 4)  # warpgroups
     kept = 40 if len(producers) > 1 or takers < 3 else 32
     gained = reallocated_registers(architecture, plan.options, kept, givers)
-    if pressure + len(producers) * ADDRESS_REGISTERS > gained:
+    if plan.options.lean:
+        kept = LEAST_REALLOCATED
+    elif pressure + len(producers) * ADDRESS_REGISTERS > gained:
         kept = LEAST_REALLOCATED if len(producers) == 1 else 32  # a loader works mostly in uniform registers
     for role in producers:
         if any(isinstance(op, CopyAsync) for op in walk(role.body)):

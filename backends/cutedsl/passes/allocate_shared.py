@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from tilec.backends.cutedsl.plan import Buffer, Pipeline, Plan, SharedLayout, shared_buffers_of
 from tilec.backends.cutedsl.plan.pipelines import MOST_STAGES
+from tilec.backends.cutedsl.plan.structure import shared_budget
 from tilec.errors import ScheduleError
 from tilec.ir import Block, For
 from tilec.ir.walk import blocks
@@ -25,6 +26,9 @@ Lifetimes = Mapping[Buffer, tuple[int, int]]
 
 def allocate_shared(plan: Plan) -> Plan:
     shared = lay_out_shared(plan)
+    if plan.spread > 1 and plan.options.blocks:  # Only a lack of memory keeps further blocks off a multiprocessor.
+        one_more = shared_budget(plan.architecture, plan.variant, plan.options.blocks + 1)
+        shared = replace(shared, bytes=max(shared.bytes, one_more + LARGEST_ALIGNMENT))
     return replace(plan, shared=shared, options=replace(plan.options, stages=shared.mainloop_stages))
 
 

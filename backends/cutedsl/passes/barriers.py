@@ -9,7 +9,7 @@ mbarriers. They need only a fence, before TMA may overwrite what threads have re
 what `cp.async` has written. A fence sinks below the arithmetic after it.
 
 It also gives each copy of a role of several warps a named barrier. A role that is spread over a cluster uses the
-cluster's.
+cluster's, but not for a buffer that has a mailbox.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from tilec.analysis.aliasing import Run, lie_apart
+from tilec.analysis.sums import as_sum
 from tilec.backends.cutedsl.passes.schedule import SINKING
 from tilec.backends.cutedsl.plan import (
     AcrossWarps,
@@ -45,7 +46,6 @@ from tilec.backends.cutedsl.plan import (
     shared_buffers_of,
 )
 from tilec.backends.cutedsl.plan.layout import WARP
-from tilec.backends.cutedsl.plan.shifts import as_sum
 from tilec.ir import Block, For, If, Op, Tensor, Value
 from tilec.ir.walk import definitions, walk
 
@@ -71,7 +71,7 @@ class _Since:
 
 def barriers(plan: Plan) -> Plan:
     plan = plan.map_computing(lambda role: _Synchroniser(plan, role).block(role.body, _Since())[0])
-    if plan.spread > 1 and _ends_unordered(plan.compute.body):
+    if plan.spread > 1 and _ends_unordered(plan):
         plan = plan.with_compute((*plan.compute.body, Sync()))
     roles, unused = [], 1  # barrier 0 is the whole block's
     for role in plan.roles:
@@ -80,9 +80,11 @@ def barriers(plan: Plan) -> Plan:
     return replace(plan, roles=tuple(roles))
 
 
-def _ends_unordered(body: Block) -> bool:
+def _ends_unordered(plan: Plan) -> bool:
     """Whether a store to the shared memory of a cluster's other blocks may still be on its way when those exit."""
-    for op in reversed(body):
+    for op in reversed(plan.compute.body):
+        if any(place in plan.memory.mailboxes for place in op.writes):
+            continue
         if isinstance(op, (Sync, AcrossWarps)):
             return False
         if any(isinstance(each, StoreShared) for each in walk([op])):
@@ -103,12 +105,12 @@ class _Synchroniser:
     def touches(self, op: Op) -> set[_Touch]:
         if isinstance(op, (LoadGlobal, StoreGlobal)) and op.access.tensor in self.ordered:
             layout = layout_of(op.result if isinstance(op, LoadGlobal) else op.value)
-            starts = tuple(getattr(index, "offset", index) for index in op.access.indices)
-            gathers = any(isinstance(index, Gather) for index in op.access.indices)
-            one_thread_each = (layout.holders == self.threads or isinstance(op, StoreGlobal)) and not gathers
-            owners, runs = (starts, layout) if one_thread_each else None, tuple(map(self.run, op.access.indices))
+            one_thread_each = isinstance(op, StoreGlobal) or op.once or layout.holders == self.threads
+            owners = (tuple(map(_placing, op.access.indices)), layout) if one_thread_each else None
+            runs = tuple(map(self.run, op.access.indices))
             return {_Touch(op.access.tensor, bool(op.writes), owners, runs)}
-        return {_Touch(buffer, buffer in op.writes) for buffer in shared_buffers_of(op) if not buffer.pipeline}
+        buffers = (each for each in shared_buffers_of(op) if not each.pipeline and each not in self.memory.mailboxes)
+        return {_Touch(buffer, buffer in op.writes) for buffer in buffers}
 
     def run(self, index: Value | Slice | Gather) -> Run | None:
         if isinstance(index, Gather):
@@ -121,8 +123,7 @@ class _Synchroniser:
         if not (a.writes or b.writes):
             return False
         if isinstance(a.place, Buffer) and isinstance(b.place, Buffer):
-            first, second = self.memory.offsets[a.place], self.memory.offsets[b.place]
-            return first < second + b.place.bytes and second < first + a.place.bytes
+            return self.memory.overlap(a.place, b.place)
         return a.place is b.place and (a.owners is None or a.owners != b.owners) and not lie_apart(a.runs, b.runs)
 
     def block(self, block: Block, since: _Since) -> tuple[Block, _Since]:
@@ -168,13 +169,18 @@ class _Synchroniser:
                 return replace(since, touches=frozenset())
             case ProxyFence():
                 return replace(since, unfenced=frozenset())
-            case AcrossWarps():  # it has a barrier between its writes and its reads
+            case AcrossWarps() if op.scratch not in self.memory.mailboxes:  # a barrier parts its writes from its reads
                 return replace(since, touches=frozenset({_Touch(op.scratch, writes=False)}))
         read = op.reads if isinstance(op, (LoadShared, FmaDot, WarpMma)) else []
         pipelines = frozenset(
             buffer.pipeline for buffer in read if buffer.pipeline and buffer.pipeline.producer == "tma"
         )
         return since | _Since(frozenset(self.touches(op)), pipelines)
+
+
+def _placing(index: Value | Slice | Gather) -> Hashable:
+    """What decides an element's place in the tile. A scalar does not, and a scatter has no two equal indices."""
+    return index.offset if isinstance(index, Slice) else index.indices if isinstance(index, Gather) else None
 
 
 def _with_late_fences(ops: list[Op]) -> Block:

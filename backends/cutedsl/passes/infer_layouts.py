@@ -37,7 +37,6 @@ LEAST_GRAIN = 16  # elements; threads that repeated sooner would access memory i
 FOLDED_VECTOR = 4  # elements across a fold. Each has its own totals to exchange, so a thread takes few.
 MOST_UNPACKED = 8  # elements that one loaded element gives, and that are still kept in the thread that loaded it
 LONG_STRIDED_VECTOR = 128  # elements
-WARP_SUM = 1024  # elements that each warp sums for itself, sooner than wait for a cluster's barrier
 LONGEST_SHIFT = 4  # between loads that are worth sharing
 SMALL_TILE = 512  # elements, below which scattered accesses cost less than a trip through shared memory
 
@@ -126,8 +125,7 @@ class LayoutInference:
         if self.folded.intersection(shape):
             return self.spread_for_folds(shape, contiguous, vector)
         grains = [self.grains.get(axis, extent) for axis, extent in zip(shape, extents, strict=True)]
-        warps = 1 if self.plan.spread > 1 and reduced == [True] and extents[0] <= WARP_SUM else self.warps
-        plain, repeating = (spread(sizes, contiguous, vector, warps, reduced) for sizes in (extents, grains))
+        plain, repeating = (spread(sizes, contiguous, vector, self.warps, reduced) for sizes in (extents, grains))
         for dim, extent in enumerate(extents):
             repeating = repeating.resized(dim, extent)
         is_as_good = repeating.holders == plain.holders and repeating.run(contiguous) >= plain.run(contiguous)
@@ -317,9 +315,9 @@ class LayoutInference:
         if gcd(op.offset, extent) % layout.period(op.dim):
             return None
         source = layout.resized(op.dim, extent)
-        # A window can be taken in any layout. That takes more registers, but saves a cluster a barrier.
-        saves_barrier = self.plan.spread > 1 and isinstance(self.defined.get(op.operand), Window)
-        is_as_good = saves_barrier or source.holders >= self.natural(op.operand).holders
+        # A window can be taken in any layout. That takes more registers, but saves a cluster an exchange.
+        saves_exchange = self.plan.spread > 1 and isinstance(self.defined.get(op.operand), Window)
+        is_as_good = saves_exchange or source.holders >= self.natural(op.operand).holders
         return source if is_as_good and self.anchors.get(op.operand, source) == source else None
 
     def demand_indices(self, access: Access, layout: Layout) -> None:

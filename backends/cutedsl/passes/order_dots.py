@@ -54,7 +54,9 @@ _IN_ORDER = "in order"  # stands for what barriers, fences and staged stores all
 
 
 def order_dots(plan: Plan) -> Plan:
-    if plan.uses_tmem or sum(isinstance(op, Mma) for op in plan.ops) < 2:
+    # Beside a lookahead role the order is already chosen for its registers.
+    is_kept = plan.options.lean and not plan.ahead
+    if is_kept or plan.uses_tmem or sum(isinstance(op, Mma) for op in plan.ops) < 2:
         return plan
     return plan.map_computing(lambda role: _in_best_order(role.body, compute_registers(plan, role), bool(plan.ahead)))
 

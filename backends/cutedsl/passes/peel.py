@@ -21,6 +21,9 @@ from tilec.ir.walk import definitions, expand, walk
 
 
 def peel(plan: Plan) -> Plan:
+    if plan.options.lean:  # What the second loop needs would take registers during the first.
+        return plan
+
     def rewrite(op: Op) -> Block:
         return (peeled(op, branches=bool(plan.ahead)) if isinstance(op, For) else ()) or (op,)
 

@@ -2,8 +2,8 @@
 
     b = 0 + position;  valid = True & inside;  x = 1 * n      ->      b;  inside;  n
 
-Equal scalars are computed once, and those that several roles compute at their start move to the prologue. Tiles are
-left alone: each is recomputed or kept where an earlier pass decided.
+Equal scalars are computed once, and those that several roles compute at their start move to the prologue, unless
+the grid is `lean`. Tiles are left alone: each is recomputed or kept where an earlier pass decided.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from tilec.passes.simplify import Simplifier
 
 
 def simplify(plan: Plan) -> Plan:
-    return _without_dead_code(_with_shared_scalars_once(_folded(plan)))
+    plan = _folded(plan)
+    return _without_dead_code(plan if plan.options.lean else _with_shared_scalars_once(plan))
 
 
 def _folded(plan: Plan) -> Plan:

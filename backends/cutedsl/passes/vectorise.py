@@ -11,8 +11,8 @@ from __future__ import annotations
 from dataclasses import replace
 from math import gcd
 
+from tilec.analysis.sums import as_sum
 from tilec.backends.cutedsl.plan import LoadGlobal, Plan, Slice, StoreGlobal, layout_of
-from tilec.backends.cutedsl.plan.shifts import as_sum
 from tilec.ir import I32, Block, Const, If, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk

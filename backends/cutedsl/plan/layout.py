@@ -57,6 +57,11 @@ class Layout:
         """How many threads hold different elements."""
         return prod(self.extents) // prod(self.fragment)
 
+    @property
+    def lanes(self) -> int:
+        """How many of a warp's lanes do."""
+        return prod(digit.size for axis in self.axes for digit in axis if 0 < digit.stride < WARP)
+
     def select(self, dims: Iterable[int]) -> Layout:
         return Layout(tuple(self.axes[dim] for dim in dims))
 

@@ -217,6 +217,10 @@ class SharedLayout:
     barriers: Mapping[Pipeline, int]  # the full barriers, then the empty ones, 8 bytes each
     bytes: int
     private_bytes: int = 0  # each further copy of the compute role has its `private` buffers this much further on
+    mailboxes: Mapping[Buffer, int] = field(default_factory=dict)  # the mbarrier that counts a buffer's bytes
+
+    def overlap(self, a: Buffer, b: Buffer) -> bool:
+        return self.offsets[a] < self.offsets[b] + b.bytes and self.offsets[b] < self.offsets[a] + a.bytes
 
     @property
     def mainloop_stages(self) -> int:

@@ -33,6 +33,7 @@ class LoadGlobal(Op):
     vector: int = 1
     aligned: Value | None = None  # unless it holds, the elements come one at a time
     overlap: Overlap | None = None  # what a thread holds of that is not loaded again
+    once: bool = False  # of the threads that hold copies, all but the first get zeros
 
     @property
     def reads(self) -> tuple[Tensor]:
@@ -144,6 +145,14 @@ class CopyToGlobal(Op):
 class Sync(Op):
     """A barrier among the threads of one copy of the role: its named barrier, or `__syncwarp` for a single warp."""
 
+    ordered = True
+
+
+@dataclass(frozen=True, eq=False)
+class Receive(Op):
+    """Waits at the buffer's mailbox until the cluster's blocks have stored all of it in this one."""
+
+    buffer: Buffer
     ordered = True
 
 
@@ -370,7 +379,7 @@ class WarpMma(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AcrossWarps(Op):
-    """The warps write their totals to `scratch`, meet at a barrier, and read each other's."""
+    """The warps write their totals to `scratch`, meet at a barrier or its mailbox, and read each other's."""
 
     scratch: Buffer
 

@@ -139,6 +139,7 @@ class _PlanPrinter(Printer):
             parts.append(f"in TMEM at column {buffer.offset}")
         elif plan.shared:
             parts.append(f"at {plan.shared.offsets[buffer]}")
+            parts += ["with a mailbox"] * (buffer in plan.shared.mailboxes)
         return f"buffer {self.show(buffer)}: {', '.join(parts)}"
 
 

@@ -21,8 +21,8 @@ from tilec.backends.cutedsl.tuning.model import Footprint, cycles, footprint, sp
 from tilec.backends.cutedsl.tuning.model_sm100 import timed_options
 from tilec.backends.cutedsl.tuning.spread import over_a_cluster
 from tilec.backends.cutedsl.tuning.workload import DotWorkload, filled, workloads
-from tilec.backends.plain import LIVE_TILES, VARIATIONS, plain_schedule
-from tilec.backends.spills import Alternative, spill_slowdown
+from tilec.backends.plain import LIVE_TILES, VARIATIONS, lighter, plain_schedule
+from tilec.backends.spills import Alternative, spill_slowdown, with_lean
 from tilec.errors import ScheduleError
 from tilec.ir import Grid, Program
 from tilec.passes import lower, options_of, tilings
@@ -46,6 +46,7 @@ SMALL_SIZE = 512  # sizes below this are rounded up, so that a changing batch ha
 SMALL_STEP = 64  # to a power of two as far as this, and then to its multiples
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
 PAIRED_WAVES, PAIRED_ITERATIONS = 6, 24
+LEAN = (1.1, 16)  # what the option `lean` is taken to cost, and the registers that it frees
 ONE_STAGE_SLOWDOWN = 1.5  # a guess, as the model prices only pipelines of two or more
 TRIES = 6
 WARPGROUP_ROWS = 64
@@ -82,7 +83,7 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
 
 def alternatives(
     variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule, position: int
-) -> Iterator[Alternative]:
+) -> list[Alternative]:
     """Other choices for one grid of a complete schedule, fastest first. Tiles that other dots use stay as they are."""
     works = workloads(variant, sizes)
     work, options = works[position], pinned.grid(position)
@@ -93,12 +94,21 @@ def alternatives(
         choices = _ranked(work, tiles, options, max(GRID_TILES), small=True)
         time = grid_cycles(work, schedule.tiles, present.options)
         present = replace(present, cycles=choices[0].cycles if time == inf and choices else time)
+        choices = [each for each in choices if present.options.lookahead or not each.options.lookahead]
+        if present.options.stages == 1:  # as two did not fit
+            choices += [_with_one_stage(each) for each in choices]
+        if present.options.persistent and not (options.persistent or present.options.pingpong):
+            once = replace(present.options, persistent=False)  # which needs no registers for the loop over work items
+            choices.append(_Choice(present.tiles, once, present.cycles * LEAN[0]))
+        choices.sort(key=_by_cycles)
     else:
         choices = _lighter(work, tiles, options, max(GRID_TILES))
     spare = _spare_registers(work, schedule.tiles, present)
+    found = [Alternative(schedule, 1, 0)]
     for choice in choices:
         freed = _spare_registers(work, tiles, choice) - spare
-        yield Alternative(_with(schedule, position, choice), choice.cycles / present.cycles, freed)
+        found.append(Alternative(_with(schedule, position, choice), choice.cycles / present.cycles, freed))
+    return with_lean(found, position, *LEAN) if work.dots and options.lean is None else found
 
 
 def least_cycles(work: DotWorkload, pinned: GridSchedule) -> float:
@@ -470,20 +480,14 @@ def _plain(
 
 
 def _lighter(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
-    """The usual tiles of a grid with no dots, then smaller ones for as many threads, then more threads."""
-    first = _plain(work, tiles, pinned, largest)
-    same = replace(pinned, warps=first.options.warps, cluster=first.options.cluster)
-    smaller = [_plain(work, tiles, same, largest, scale) for scale in (0.5, 0.25)]
-    if smaller[-1].tiles == first.tiles:  # as when a loop's tiles have grown to keep the memory busy
-        smaller = [_capped(first, parts) for parts in (2, 4)]
+    """The usual tiles of a grid with no dots, then smaller ones and more threads."""
+    first, smaller = _plain(work, tiles, pinned, largest), []
+    for warps, scale in lighter(first.options.warps or 4):
+        options = _pin(replace(first.options, warps=warps, split=None), pinned)
+        smaller.append(_plain(work, tiles, options, largest, scale))
     ones, shrinking = dict.fromkeys(work.open_tilings(tiles), 1), max(smaller[-1].tiles.values(), default=1)
     widest = _Choice(ones, _pin(GridSchedule(warps=16), pinned), cycles=shrinking)  # it has that many more iterations
     return [first, *smaller, widest]
-
-
-def _capped(choice: _Choice, parts: int) -> _Choice:
-    most = max(max(choice.tiles.values(), default=1) // parts, 1)
-    return replace(choice, tiles={name: min(size, most) for name, size in choice.tiles.items()})
 
 
 def _dot_variations(work: DotWorkload) -> list[_Choice]:

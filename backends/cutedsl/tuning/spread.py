@@ -10,19 +10,22 @@ from tilec.analysis.grid import Workload, size_of
 from tilec.ir import Load, Store
 from tilec.schedule import GridSchedule
 
-CLUSTERS = (8, 4)  # A pair gains no more than its barriers cost.
-LEAST_BYTES = 128 * 1024  # that an iteration moves
+LEAST_BYTES, MANY_BYTES = 128 * 1024, 512 * 1024  # that an iteration moves
+WARPS = 8  # of each block
 
 
 def over_a_cluster(work: Workload, tiles: Mapping[str, int], options: GridSchedule) -> GridSchedule:
-    """A cluster's barrier takes about half a microsecond, which is too long for a loop, or for few bytes."""
+    """A loop would need the cluster's barrier, which takes about half a microsecond.
+
+    It is best to fill half of the GPU, with a multiprocessor for each block. The next launch then starts on the rest.
+    """
     moved = sum(
         prod(size_of(axis, tiles) for axis in step.shape) * step.op.tensor.dtype.itemsize
         for step in work.tile_steps
         if isinstance(step.op, (Load, Store))
     )
-    room, warps = work.variant.target.multiprocessors // work.items(tiles), options.warps or 4
-    blocks = next((size for size in CLUSTERS if size <= room and warps % size == 0), None)
-    if work.loops or moved < LEAST_BYTES or not blocks:
+    room = work.variant.target.multiprocessors // work.items(tiles)
+    if work.loops or moved < LEAST_BYTES or room < 4:
         return options
-    return replace(options, warps=warps // blocks, cluster=blocks)
+    cluster = 8 if room >= (8 if moved >= MANY_BYTES else 16) else 4
+    return replace(options, warps=WARPS, cluster=cluster, blocks=1 if room >= 2 * cluster else None)

@@ -11,10 +11,18 @@ import numpy as np
 from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync
 
-from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.hopper import mma_operand, operand_type
-from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose, itemsize, ptx, reinterpret, to_words
-from tilec.backends.cutedsl.emit.device.shared import Shared, load_shared, shared_pointer
+from tilec.backends.cutedsl.emit.device.roles import WarpGroup
+from tilec.backends.cutedsl.emit.device.scalars import (
+    Scalar,
+    choose,
+    itemsize,
+    ptx,
+    reinterpret,
+    shared_pointer,
+    to_words,
+)
+from tilec.backends.cutedsl.emit.device.shared import Shared, load_shared
 from tilec.backends.cutedsl.emit.device.tiles import (
     Layout,
     Tile,

@@ -3,14 +3,12 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import cutlass.cute as cute
 import numpy as np
 from cutlass import Float32, Int32
-from cutlass._mlir.dialects import cf
 
+from tilec.backends.cutedsl.emit.device.roles import WarpGroup, receive, store_in_each_block, sync
 from tilec.backends.cutedsl.emit.device.scalars import (
     Scalar,
     choose,
@@ -24,69 +22,9 @@ from tilec.backends.cutedsl.emit.device.scalars import (
     to_words,
     typed,
 )
-from tilec.backends.cutedsl.emit.device.tiles import Layout, Tile, digit_of, from_array, when
+from tilec.backends.cutedsl.emit.device.tiles import Layout, Tile, digit_of, from_array
 
 Parts = tuple[Scalar, ...]  # one element of each of the tiles that are folded together
-
-
-@dataclass(frozen=True)
-class WarpGroup:
-    """The threads of one role: the first one's number in the block, how many they are, and their barrier."""
-
-    warp: Scalar  # this one's number among the role's, in a uniform register
-    first: Scalar
-    threads: int
-    barrier: Scalar
-    blocks: int = 1  # of a cluster, that the threads are spread over. Each has its own copy of shared memory.
-
-    @property
-    def thread(self) -> Scalar:
-        """Read afresh for each use, or every address would be hoisted out of every loop, and spilled."""
-        return ptx("mov.u32 $0, %tid.x;", [Int32])[0] - self.first
-
-
-def sync(warp_group: WarpGroup) -> None:
-    if warp_group.blocks > 1:
-        cute.arch.cluster_arrive()
-        cute.arch.cluster_wait()
-    elif warp_group.threads == 32:
-        cute.arch.sync_warp()
-    else:
-        cute.arch.barrier(barrier_id=warp_group.barrier, number_of_threads=warp_group.threads)
-
-
-def store_in_each_block(
-    address: Scalar, dtype: Any, elements: list[Scalar], warp_group: WarpGroup, guard: Scalar = None
-) -> None:
-    """Stores to the shared memory of each of the role's blocks."""
-    if warp_group.blocks == 1:
-        store_vector("shared", address, dtype, elements, guard)
-        return
-    for rank in range(warp_group.blocks):
-        [theirs] = ptx("mapa.shared::cluster.u32 $0, $1, $2;", [Int32], address, rank, pure=True)
-        store_vector("shared::cluster", theirs, dtype, elements, guard)
-
-
-def print_once(warp_group: WarpGroup, text: str, *scalars: Scalar) -> None:
-    with when(warp_group.thread == 0):
-        cute.printf(text, *map(typed, scalars))
-
-
-def assert_once(warp_group: WarpGroup, condition: Scalar, text: str) -> None:
-    with when(warp_group.thread == 0):
-        cf.assert_(typed(condition).ir_value(), text)
-
-
-def order_barrier(step: str, first: int, warp_group: WarpGroup) -> None:
-    """Each warpgroup has a named barrier, from `first` on. It waits there, and the warpgroup before it arrives."""
-    group, last = warp_group.warp >> 2, warp_group.threads // 128 - 1
-    if step == "take":
-        cute.arch.barrier(barrier_id=group + first, number_of_threads=256)
-    elif step == "pass":
-        cute.arch.barrier_arrive(barrier_id=choose(group == last, first, group + (first + 1)), number_of_threads=256)
-    else:
-        with when(group == (last if step == "open" else 0)):
-            (cute.arch.barrier_arrive if step == "open" else cute.arch.barrier)(barrier_id=first, number_of_threads=256)
 
 
 def shuffle(mode: str, x: Scalar, lanes: Scalar) -> Scalar:
@@ -105,16 +43,24 @@ def each(function: Callable[..., Scalar], *arrays: Any) -> Any:
     return Tile(map(function, *(array.flat for array in arrays)), shape).registers
 
 
-def exchange(totals: Any, digit: tuple[int, int], layout: Layout, scratch: Scalar, warp_group: WarpGroup) -> list[Any]:
+def exchange(totals: Any, digit: tuple[int, int], layout: Layout, scratch: Any, warp_group: WarpGroup) -> list[Any]:
     """The `totals` of each warp along `digit`. `layout` has every digit in which threads' totals differ."""
     dtype = type(typed(totals.flat[0]))
-    size, place, step = itemsize(dtype), scratch, 0
-    for other in (each_digit for axis in layout for each_digit in axis if each_digit[1] and each_digit != digit):
+    size, place, step = itemsize(dtype), scratch.address, 0
+    others = [other for axis in layout for other in axis if other[1] and other != digit]
+    for other in others:
         place, size = place + digit_of(warp_group.thread, *other) * size, size * other[0]
     step, mine = size * digit[0], place + digit_of(warp_group.thread, *digit) * size
-    for i, total in enumerate(totals.flat):
-        store_in_each_block(mine + i * step, dtype, [total], warp_group)
-    sync(warp_group)
+    stores = [(mine + i * step, [total]) for i, total in enumerate(totals.flat)]
+    if warp_group.blocks > 1:
+        store_in_each_block(stores, dtype, (tuple(others), (digit,)), warp_group, scratch.mailbox)
+    else:
+        for address, elements in stores:
+            store_vector("shared", address, dtype, elements)
+    if scratch.mailbox is None:
+        sync(warp_group)
+    else:
+        receive(scratch.mailbox)
     numbers = np.arange(totals.size).reshape(totals.shape)
     return [
         each(lambda i, warp=warp: load_vector("shared", place + (int(i) * step + warp * size), dtype, 1)[0], numbers)
@@ -135,7 +81,7 @@ def thread_sum(x: Tile, dim: int) -> Any:
     return from_array(tree(lambda a, b: typed(a) + b, parts))
 
 
-def reduce(kind: str, x: Tile, dim: int, layout: Layout, warp_group: WarpGroup, scratch: Scalar = None) -> Any:
+def reduce(kind: str, x: Tile, dim: int, layout: Layout, warp_group: WarpGroup, scratch: Any = None) -> Any:
     def combine(a: Scalar, b: Scalar) -> Scalar:
         return typed(a) + b if kind == "sum" else extreme(kind, a, b)
 
@@ -190,7 +136,7 @@ def either(condition: Scalar, first: Parts, second: Parts) -> Parts:
     return tuple(choose(condition, a, b) for a, b in zip(first, second, strict=True))
 
 
-def exchange_parts(totals: Any, digit: tuple[int, int], layout: Layout, scratch: Scalar, group: WarpGroup) -> list[Any]:
+def exchange_parts(totals: Any, digit: tuple[int, int], layout: Layout, scratch: Any, group: WarpGroup) -> list[Any]:
     """`exchange` for elements of several parts, which go as words under one barrier."""
     dtypes = [type(part) for part in totals.flat[0]]
     words = [word for total in totals.flat for part in total for word in to_words([part])]
@@ -215,7 +161,7 @@ def fold(
     warp_group: WarpGroup,
     running: bool = False,
     reverse: bool = False,
-    scratch: Scalar = None,
+    scratch: Any = None,
 ) -> tuple[Any, ...]:
     """Combines tiles in order, into their totals or a `running` scan.
 
@@ -258,7 +204,7 @@ def fold(
     return tuple(from_array(each(operator.itemgetter(i), result)) for i in range(len(tiles)))
 
 
-def scan(x: Tile, dim: int, reverse: bool, layout: Layout, warp_group: WarpGroup, scratch: Scalar = None) -> Any:
+def scan(x: Tile, dim: int, reverse: bool, layout: Layout, warp_group: WarpGroup, scratch: Any = None) -> Any:
     """The running sum."""
     zero = type(typed(x.registers.flat[0]))(0)
     return fold(lambda a, b: (b + a,), (x,), (zero,), dim, layout, warp_group, True, reverse, scratch)[0]

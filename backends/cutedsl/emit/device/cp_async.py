@@ -4,8 +4,8 @@ from typing import Any
 
 from cutlass import Boolean
 
-from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.memory import Global, Slice, addresses, byte_offset
+from tilec.backends.cutedsl.emit.device.roles import WarpGroup
 from tilec.backends.cutedsl.emit.device.scalars import Scalar, all_of, choose, extreme, itemsize, ptx, typed
 from tilec.backends.cutedsl.emit.device.shared import Shared, vectors
 from tilec.backends.cutedsl.emit.device.tiles import Layout, arrange, invert, iota, when

@@ -9,7 +9,7 @@ import numpy as np
 from cutlass import Float32, Int8, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
+from tilec.backends.cutedsl.emit.device.roles import WarpGroup
 from tilec.backends.cutedsl.emit.device.scalars import Scalar, itemsize, ptx, to_words, typed
 from tilec.backends.cutedsl.emit.device.shared import Shared
 from tilec.backends.cutedsl.emit.device.source_lines import ptx_block, source_location

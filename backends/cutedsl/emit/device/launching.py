@@ -7,10 +7,11 @@ import cutlass.cute as cute
 from cutlass import Int8, Int32, Int64
 from cutlass._mlir_helpers.op import loc_transform
 
-from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.memory import Global
-from tilec.backends.cutedsl.emit.device.scalars import Scalar
+from tilec.backends.cutedsl.emit.device.roles import WarpGroup
+from tilec.backends.cutedsl.emit.device.scalars import Scalar, shared_pointer
 from tilec.backends.cutedsl.emit.device.source_lines import source_location
+from tilec.backends.cutedsl.emit.device.tiles import when
 
 
 class Launch:
@@ -69,8 +70,13 @@ def join_role(warp: Scalar, first: int, warps: int, copies: int = 1, barrier: Sc
     return WarpGroup(warp - first, first * 32, warps * 32, barrier + copy), copy
 
 
-def join_cluster(warp: Scalar, warps: int, blocks: int) -> tuple[WarpGroup, Scalar]:
+def join_cluster(warp: Scalar, *mailboxes: Scalar, warps: int, blocks: int) -> tuple[WarpGroup, Scalar]:
     """Likewise where the warps of a whole cluster are one role. No block can be written to until it has started."""
+    if mailboxes:
+        with when(cute.arch.thread_idx()[0] == 0):
+            for mailbox in mailboxes:
+                cute.arch.mbarrier_init(shared_pointer(Int64, mailbox, 8), 1)
+            cute.arch.mbarrier_init_fence()
     sync_cluster()
     earlier = cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster()) * warps
     return WarpGroup(warp + earlier, earlier * -32, blocks * warps * 32, 0, blocks), Int32(0)

@@ -1,6 +1,5 @@
 """Loads and stores between registers and global memory."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,7 @@ import cutlass.cute as cute
 import numpy as np
 from cutlass import BFloat16, Float32, Int32, Int64
 
-from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
+from tilec.backends.cutedsl.emit.device.roles import WarpGroup, first_holder
 from tilec.backends.cutedsl.emit.device.scalars import (
     Scalar,
     all_of,
@@ -30,7 +29,6 @@ from tilec.backends.cutedsl.emit.device.tiles import (
     Layout,
     Tile,
     as_array,
-    digit_of,
     fragment_shape,
     from_array,
     invert,
@@ -162,7 +160,9 @@ def load_global(
     vector: int = 1,
     aligned: Scalar = None,
     overlap: tuple[Tile, int, int] | None = None,
+    once: bool = False,
 ) -> Any:
+    valid = all_of(valid, first_holder(layout, warp_group)) if once else valid
     known = overlapping(*overlap, layout) if overlap else np.empty(fragment_shape(layout), object)
     result = known.copy()
 
@@ -205,14 +205,6 @@ def scheduling_barrier() -> None:
 def strict_scheduling_barrier() -> None:
     """Signals none of the profiler's events. Between the loads of a decode step, it loses as often as it gains."""
     ptx("pmevent.mask 0;", [])
-
-
-def first_holder(layout: Layout, warp_group: WarpGroup) -> Scalar:
-    """Whether this is the first of the threads that hold the same elements; None if no two do."""
-    digits = [digit for axis in layout for digit in axis if digit[1]]
-    if math.prod(size for size, _ in digits) == warp_group.threads:
-        return None
-    return warp_group.thread == sum(digit_of(warp_group.thread, size, stride) * stride for size, stride in digits)
 
 
 def prefetch_global(

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from cutlass import BFloat16, Float32
 
-from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
 from tilec.backends.cutedsl.emit.device.hopper import transpose
+from tilec.backends.cutedsl.emit.device.roles import WarpGroup
 from tilec.backends.cutedsl.emit.device.scalars import places, ptx, to_words
 from tilec.backends.cutedsl.emit.device.shared import Shared, load_shared
 from tilec.backends.cutedsl.emit.device.tiles import Layout, Tile, fragment_shape, from_array

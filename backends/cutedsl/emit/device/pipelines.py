@@ -8,9 +8,8 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from tilec.backends.cutedsl.emit.device.blackwell import cluster_layout, in_first_warp
-from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
-from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose
-from tilec.backends.cutedsl.emit.device.shared import shared_pointer
+from tilec.backends.cutedsl.emit.device.roles import WarpGroup
+from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose, shared_pointer
 from tilec.backends.cutedsl.emit.device.source_lines import ptx_block
 from tilec.backends.cutedsl.emit.device.tiles import Variable, assign, loop, value, when
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
+import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Float8E5M2, Float8E8M0FNU, Float16, Float32, Int8, Int32, Int64, Uint8
 from cutlass._mlir.dialects import arith, llvm
 
@@ -258,6 +260,10 @@ def places(first: int, count: int) -> str:
 
 def access_type(size: int) -> str:
     return {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[size]
+
+
+def shared_pointer(dtype: Any, address: Scalar, alignment: int) -> Any:
+    return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=alignment)
 
 
 def load_vector(space: str, address: Scalar, dtype: Any, count: int, guard: Scalar = None) -> list[Scalar]:

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 import numpy as np
 from cutlass import Float16, Float32, Int32, Int64
 
-from tilec.backends.cutedsl.emit.device.collectives import WarpGroup, store_in_each_block
-from tilec.backends.cutedsl.emit.device.memory import Global, Slice, byte_offset, first_holder, inside
+from tilec.backends.cutedsl.emit.device.memory import Global, Slice, byte_offset, inside
+from tilec.backends.cutedsl.emit.device.roles import WarpGroup, first_holder, store_in_each_block
 from tilec.backends.cutedsl.emit.device.scalars import (
     BYTES,
     Scalar,
@@ -24,6 +23,7 @@ from tilec.backends.cutedsl.emit.device.scalars import (
     instruction,
     itemsize,
     load_vector,
+    shared_pointer,
     store_vector,
     to_words,
 )
@@ -60,16 +60,13 @@ class Shared:
     panel: int | None = None
     stage_bytes: int = 0
     dims: tuple[int, ...] = ()
+    mailbox: Scalar = None  # the address of an mbarrier that counts the bytes which a cluster's blocks store
 
 
 def view(buffer: Shared, dims: tuple[int, ...] = (), stage: Scalar = 0) -> Shared:
     """One stage of a buffer, by default with its axes as they are stored."""
     address = anchored(buffer.address) + stage * buffer.stage_bytes
     return replace(buffer, address=address, dims=dims or tuple(range(len(buffer.extents))))
-
-
-def shared_pointer(dtype: Any, address: Scalar, alignment: int) -> Any:
-    return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=alignment)
 
 
 def swizzle_bits(buffer: Shared) -> int:
@@ -241,13 +238,18 @@ def store_shared(
 ) -> None:
     source, shift = as_array(x), [-s for s in shift or [0] * len(layout)]
     guard = first_holder(layout, warp_group)
-    if stmatrix and warp_group.blocks == 1:
+    if warp_group.blocks > 1:
+        found = vectors(buffer, layout, warp_group, shift, vector, clip=True)
+        stores = [(address, list(source[registers].flat)) for registers, address in found]
+        store_in_each_block(stores, buffer.dtype, layout, warp_group, buffer.mailbox)
+        return
+    if stmatrix:
         with when(True if guard is None else guard):  # whole warpgroups hold the copies
             for positions, address, transposed in matrices(buffer, layout, warp_group, shift, stmatrix):
                 store_matrices(address, transposed, to_words([source[position] for position in positions]))
         return
     for registers, address in vectors(buffer, layout, warp_group, shift, vector, clip=True):
-        store_in_each_block(address, buffer.dtype, list(source[registers].flat), warp_group, guard)
+        store_vector("shared", address, buffer.dtype, list(source[registers].flat), guard)
 
 
 def element_of(buffer: Shared, number: Scalar) -> list[Scalar]:

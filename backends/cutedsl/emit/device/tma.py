@@ -8,9 +8,9 @@ import cutlass.cute as cute
 from cutlass import Int16, Int32, Int64
 from cutlass.cute.nvgpu import cpasync
 
-from tilec.backends.cutedsl.emit.device.collectives import WarpGroup
-from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose, extreme, itemsize, ptx
-from tilec.backends.cutedsl.emit.device.shared import Shared, shared_pointer, swizzle_bits
+from tilec.backends.cutedsl.emit.device.roles import WarpGroup
+from tilec.backends.cutedsl.emit.device.scalars import Scalar, choose, extreme, itemsize, ptx, shared_pointer
+from tilec.backends.cutedsl.emit.device.shared import Shared, swizzle_bits
 from tilec.backends.cutedsl.emit.device.tiles import loop, when
 
 

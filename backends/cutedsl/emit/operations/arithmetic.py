@@ -145,7 +145,7 @@ def reshape(op: Reshape, printer: Printer) -> str:
 
 
 def _scratch(op: Reduce | Scan | Fold, printer: Printer) -> str | None:
-    return next((f"{printer.buffer(buffer)}.address" for buffer in p.buffers_of(op)), None)
+    return next(map(printer.buffer, p.buffers_of(op)), None)
 
 
 @spell.register

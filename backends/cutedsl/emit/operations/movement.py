@@ -24,6 +24,7 @@ def load_global(op: p.LoadGlobal, printer: Printer) -> str:
         vector=unless_one(op.vector),
         aligned=printer.optional(op.aligned),
         overlap=op.overlap and f"({printer.text(op.overlap.tile)}, {op.overlap.dim}, {op.overlap.shift})",
+        once=op.once,
     )
 
 

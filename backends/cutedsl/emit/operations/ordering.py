@@ -34,6 +34,11 @@ def materialise(op: p.Materialise, printer: Printer) -> str:
 
 
 @spell.register
+def receive(op: p.Receive, printer: Printer) -> str:
+    return f"receive({printer.buffer(op.buffer)}.mailbox)"
+
+
+@spell.register
 def turn(op: p.Turn, printer: Printer) -> str:
     return f"order_barrier({op.step!r}, {op.barrier}, warp_group)"
 
