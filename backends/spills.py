@@ -16,6 +16,8 @@ _CHANCES = 4  # such shapes that are tried at most
 _LEAST_FREED, _MOST_FREED = 8, 48  # registers that an alternative must free beyond those, by how much was spilled
 _LEAST_SLOWDOWN, _DOUBLING_BYTES = 1.15, 256
 _SERIALISED_SLOWDOWN = 1.2
+_LEAN_SLOWDOWN, _LEAN_FREED = 1.1, 32  # what the option `lean` is taken to cost, and the registers that it frees
+_BESIDE_REGISTERS = dict.fromkeys(("persistent", "group", "cluster", "split"))  # options that hardly change them
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Alternative:
     @property
     def shape(self) -> Schedule:
         """What decides a thread's registers."""
-        grids = tuple(replace(each, group=None, cluster=None, split=None) for each in self.schedule.grids)
+        grids = tuple(replace(each, **_BESIDE_REGISTERS) for each in self.schedule.grids)
         return replace(self.schedule, grids=grids)
 
 
@@ -44,13 +46,14 @@ class _Trial(NamedTuple):
         return self.found.spilled > 0, self.alternative.slowdown * slowdown
 
 
-def with_lean(alternatives: list[Alternative], position: int, slowdown: float, freed: float) -> list[Alternative]:
+def with_lean(alternatives: list[Alternative], position: int) -> list[Alternative]:
     """Each also with the option `lean` for the grid at `position`, fastest first."""
 
     def lean(each: Alternative) -> Alternative:
         grids = list(each.schedule.grids)
         grids[position] = replace(grids[position], lean=True)
-        return Alternative(replace(each.schedule, grids=tuple(grids)), each.slowdown * slowdown, each.freed + freed)
+        schedule = replace(each.schedule, grids=tuple(grids))
+        return Alternative(schedule, each.slowdown * _LEAN_SLOWDOWN, each.freed + _LEAN_FREED)
 
     return sorted([*alternatives, *map(lean, alternatives)], key=lambda each: each.slowdown)
 

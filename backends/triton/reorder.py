@@ -1,11 +1,11 @@
 """For a `lean` grid, computes each value just before its first use.
 
-In a loop only the matrices move, and only if fewer are then live across a dot.
+    %p = dot %q, %k                    %o = dot %q, %state
+    %o = dot %q, %state                %p = dot %q, %k
+    %state = dot %k, %v       ->       store y[%t:+t], (dot %p, %v, accumulator=%o)
+    store y[%t:+t], ...                %state = dot %k, %v
 
-%p = dot %q, %k                    %o = dot %q, %state
-%o = dot %q, %state                %p = dot %q, %k
-%state = dot %k, %v       ->       store y[%t:+t], (dot %p, %v, accumulator=%o)
-store y[%t:+t], ...                %state = dot %k, %v
+In a loop only the matrices move, and only if fewer are then live across a dot.
 """
 
 from __future__ import annotations

@@ -44,7 +44,6 @@ _MOST_STREAMING_STAGES = 32
 _GROUP = 8
 _CANDIDATES = 24
 _ROOMS = (1, 0.75, 0.5, 0.25, 0.1)  # the shares of shared memory that a choice is given, until one fits
-_LEAN = (1.02, 32)  # what the option `lean` is taken to cost, and the registers that it frees
 _IDLE_HANDICAP = 1.1  # for a chain of dots on half the GPU, as the model overrates what narrower tiles cost it
 _SURE_SHARE = 0.5  # Triton has been seen to take 1.6 times the estimate
 
@@ -103,7 +102,7 @@ def alternatives(
         changed = (*schedule.grids[:position], choice.options, *schedule.grids[position + 1 :])
         freed = grid.registers(present) - grid.registers(choice)
         found.append(Alternative(Schedule({**schedule.tiles, **choice.tiles}, changed), slowdown, freed))
-    return with_lean(found, position, *_LEAN) if grid.survey.dots and options.lean is None else found
+    return with_lean(found, position) if grid.survey.dots and options.lean is None else found
 
 
 def predictions(variant: Variant, sizes: Mapping[str, int], schedule: Schedule) -> list[Prediction | None]:

@@ -124,7 +124,7 @@ def test_cases_can_go_to_a_child_process(workload):
     assert names and len(set(names)) == len(names)
 
 
-@pytest.mark.parametrize("batch", [1, 16])
-def test_a_small_mamba2_step_finds_its_stored_schedule(batch):
+@pytest.mark.parametrize(("batch", "stored"), [(1, None), (16, "0.warps=8")])
+def test_a_mamba2_step_finds_its_stored_schedule_unless_clusters_are_to_run_it(batch, stored):
     (case,) = benchmarks.select("mamba2_mixer", f"decode b={batch} ")
-    assert [job.stored for job in case_jobs(case, "cutedsl", torch.device("meta"))] == ["0.warps=8"]
+    assert [job.stored for job in case_jobs(case, "cutedsl", torch.device("meta"))] == [stored]

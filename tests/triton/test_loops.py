@@ -67,8 +67,7 @@ def test_only_a_short_last_tile_is_masked():
     body = PRODUCT.replace("a[m, k] @", "tc.exp2(a[m, k]) @")
     shapes = {"a": (20, 150), "b": (16, 150), "out": (20, 16)}
     variant, schedule = planned(body, MATRICES, "m=16 n=16 k=16", **shapes)
-    _, loop = triton.emit(variant, schedule).partition("def launch")[0].split("    for ")
-    full, last = loop.split("    if ")
+    _, full, last = triton.emit(variant, schedule).partition("def launch")[0].split("    for ")
     assert "tl.where" not in full and "tl.where" in last
     agrees(variant, schedule, *(torch.randint(0, 4, shape).float() for shape in shapes.values()))
 
@@ -80,7 +79,9 @@ def test_a_lean_loop_has_a_last_tile_of_its_own_only_for_a_loads_sake(over, lean
     body = skipping("acc += tc.exp2(a[m, k]) @ b[n, k].T", over)
     shapes = {"a": (20, length), "b": (16, length), "out": (20, 16)}
     variant, schedule = planned(body, MATRICES, f"m=16 n=16 k=16 lean={lean}", **shapes)
-    assert triton.emit(variant, schedule).count("tl.dot(") == (1 if (lean, over) == ("true", "tc.tiles(K)") else 2)
+    source = triton.emit(variant, schedule).partition("def launch")[0]
+    assert source.count("tl.dot(") == (1 if (lean, over) == ("true", "tc.tiles(K)") else 2)
+    assert source.count("    for ") == (1 if lean == "true" else 2)
     agrees(variant, schedule, *(torch.randint(0, 4, shape).float() for shape in shapes.values()))
 
 

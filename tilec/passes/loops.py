@@ -76,14 +76,21 @@ def split_masked_loops(program: Program, wide: bool) -> Program:
 def peel_short_tiles(program: Program, wide: bool, lean: Collection[Grid]) -> Program:
     """After `mask`, gives a short last tile a loop of its own, if its padding would need a mask on a matrix.
 
-    What that loop needs takes registers during the first. So in the `lean` grids it is made only for a load's sake.
+    That loop takes registers. So in the `lean` grids it is made only for a load's sake, and marked as `single`.
     """
     sparing = {loop.range.index for grid in lean for loop in _loops(grid.body)}
 
     def peeled(cutter: _Cutter, loop: For) -> Block | None:
-        return None if loop.range.index in sparing and cutter.pads_outside(loop) else cutter.peeled(loop)
+        if loop.range.index not in sparing:
+            return cutter.peeled(loop)
+        parts = None if cutter.pads_outside(loop) else cutter.peeled(loop)
+        return parts and tuple(map(_marked_single, parts))
 
     return _rewritten(program, wide, peeled)
+
+
+def _marked_single(op: Op) -> Op:
+    return replace(op, range=replace(op.range, single=True)) if isinstance(op, For) and not op.range.full else op
 
 
 def _with_branches(program: Program) -> Program:
@@ -232,11 +239,7 @@ class _Cutter:
         follows_cut = any(other.range.full and loop.initial == other.results for other in _loops(self.program.body))
         if follows_cut or self.bounds.is_full(each) or self.is_short(each) or not (regions := self.regions(loop)):
             return None
-        parts = self.cut(loop, regions, Region(high=each.stop), {}, {})
-        return tuple(
-            replace(op, range=replace(op.range, single=True)) if isinstance(op, For) and not op.range.full else op
-            for op in parts
-        )
+        return self.cut(loop, regions, Region(high=each.stop), {}, {})
 
     def pads_outside(self, loop: For) -> bool:
         """Whether a short tile's padding lies beyond every tensor that the loop loads a matrix of along its axis."""

@@ -19,13 +19,14 @@ from tilec.ir import Block, Const, For, If, Map, Op, Value
 from tilec.ir.builder import Builder
 from tilec.ir.walk import definitions, expand, walk
 
+LEAN_MASKS = 5  # that a copy must save in a `lean` grid, as what it needs takes registers during the first loop
+
 
 def peel(plan: Plan) -> Plan:
-    if plan.options.lean:  # What the second loop needs would take registers during the first.
-        return plan
+    least_masks = LEAN_MASKS if plan.options.lean else 1
 
     def rewrite(op: Op) -> Block:
-        return (peeled(op, branches=bool(plan.ahead)) if isinstance(op, For) else ()) or (op,)
+        return (peeled(op, bool(plan.ahead), least_masks) if isinstance(op, For) else ()) or (op,)
 
     return plan.map_computing(lambda role: expand(role.body, rewrite))
 
@@ -47,8 +48,8 @@ def _counts(loop: For) -> set[Value]:
     return found
 
 
-def peeled(loop: For, branches: bool = False) -> Block:
-    """Some scalars, the loop over the full tiles and the one over the last. Nothing, if there is no mask to save."""
+def peeled(loop: For, branches: bool = False, least_masks: int = 1) -> Block:
+    """Some scalars, the loop over the full tiles and the one over the last. Nothing, if that saves too few masks."""
     each, inner, counts = loop.range, list(walk(loop.body)), _counts(loop)
     has_dots = any(isinstance(op, (Mma, WarpMma)) for op in loop.body)
     if not each.axis or (any(isinstance(op, For) for op in inner) and not has_dots):
@@ -56,7 +57,7 @@ def peeled(loop: For, branches: bool = False) -> Block:
     size = each.axis.capacity
     masks = [op for op in inner if isinstance(op, MaskTail) and op.count in counts]
     needless = {op for op in masks if layout_of(op.result).extents[op.dim] == size}
-    if not any(len(op.result.shape) > 1 for op in needless):
+    if sum(len(op.result.shape) > 1 for op in needless) < least_masks:
         return ()
 
     def unmasked(op: Op) -> Block:

@@ -46,7 +46,6 @@ SMALL_SIZE = 512  # sizes below this are rounded up, so that a changing batch ha
 SMALL_STEP = 64  # to a power of two as far as this, and then to its multiples
 BAND_ELEMENTS = 2048  # the height of a band of tiles that share their other operand in the L2
 PAIRED_WAVES, PAIRED_ITERATIONS = 6, 24
-LEAN = (1.1, 16)  # what the option `lean` is taken to cost, and the registers that it frees
 ONE_STAGE_SLOWDOWN = 1.5  # a guess, as the model prices only pipelines of two or more
 TRIES = 6
 WARPGROUP_ROWS = 64
@@ -96,11 +95,7 @@ def alternatives(
         present = replace(present, cycles=choices[0].cycles if time == inf and choices else time)
         choices = [each for each in choices if present.options.lookahead or not each.options.lookahead]
         if present.options.stages == 1:  # as two did not fit
-            choices += [_with_one_stage(each) for each in choices]
-        if present.options.persistent and not (options.persistent or present.options.pingpong):
-            once = replace(present.options, persistent=False)  # which needs no registers for the loop over work items
-            choices.append(_Choice(present.tiles, once, present.cycles * LEAN[0]))
-        choices.sort(key=_by_cycles)
+            choices = sorted([*choices, *map(_with_one_stage, choices)], key=_by_cycles)
     else:
         choices = _lighter(work, tiles, options, max(GRID_TILES))
     spare = _spare_registers(work, schedule.tiles, present)
@@ -108,7 +103,7 @@ def alternatives(
     for choice in choices:
         freed = _spare_registers(work, tiles, choice) - spare
         found.append(Alternative(_with(schedule, position, choice), choice.cycles / present.cycles, freed))
-    return with_lean(found, position, *LEAN) if work.dots and options.lean is None else found
+    return with_lean(found, position) if work.dots and options.lean is None else found
 
 
 def least_cycles(work: DotWorkload, pinned: GridSchedule) -> float:
@@ -480,7 +475,7 @@ def _plain(
 
 
 def _lighter(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
-    """The usual tiles of a grid with no dots, then smaller ones and more threads."""
+    """The usual tiles of a grid with no dots, then smaller ones and other numbers of warps."""
     first, smaller = _plain(work, tiles, pinned, largest), []
     for warps, scale in lighter(first.options.warps or 4):
         options = _pin(replace(first.options, warps=warps, split=None), pinned)
