@@ -27,6 +27,7 @@ class Alternative:
     schedule: Schedule
     slowdown: float  # its time over the present one's
     freed: float  # how many more registers a thread has to spare
+    is_lean: bool = False
 
     @property
     def shape(self) -> Schedule:
@@ -53,7 +54,7 @@ def with_lean(alternatives: list[Alternative], position: int) -> list[Alternativ
         grids = list(each.schedule.grids)
         grids[position] = replace(grids[position], lean=True)
         schedule = replace(each.schedule, grids=tuple(grids))
-        return Alternative(schedule, each.slowdown * _LEAN_SLOWDOWN, each.freed + _LEAN_FREED)
+        return Alternative(schedule, each.slowdown * _LEAN_SLOWDOWN, each.freed + _LEAN_FREED, is_lean=True)
 
     return sorted([*alternatives, *map(lean, alternatives)], key=lambda each: each.slowdown)
 
@@ -93,10 +94,11 @@ def _is_hopeless(each: Alternative, tried: list[_Trial], most: float) -> bool:
     """Whether those that were tried with about as many registers to spare have spilled too much, or too often.
 
     No more is asked of it than the `most` that any alternative frees.
+    The option `lean` may do harm, so a trial with it says nothing of one without.
     """
     against = 0.0
     for trial, found in tried:
         needed = max(min((found.spilled - _CHANCE_BYTES) / 4, _MOST_FREED, most - trial.freed), _LEAST_FREED)
-        if each.freed < trial.freed + needed:
+        if each.freed < trial.freed + needed and (each.is_lean or not trial.is_lean):
             against += max(found.spilled / _CHANCE_BYTES, 1 / _CHANCES)
     return against >= 1 or any(each.shape == trial.shape for trial, _ in tried)

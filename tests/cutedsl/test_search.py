@@ -100,6 +100,7 @@ SERIALISED = -1
         ({0: 80, 1: None, 2: 0}, [(1.0, 50), (1.1, 50)], [0, 1, 2], 2),  # the first cannot be planned
         ({0: 900, 1: 500, 2: 100}, [(1.0, 50), (4.0, 100)], [0, 1, 2], 1),  # all spill, so it takes the cheapest
         (dict.fromkeys(range(12), 300) | {20: 0}, [(1.0, 50 * n) for n in range(1, 21)], [*range(12), 20], 20),
+        ({0: 300, 1: 600, 2: 0}, [(1.1, 32, True), (2.0, 35)], [0, 1, 2], 2),  # `lean` made it worse
         ({0: SERIALISED, 1: 8, 2: 0}, [(1.0, 8), (1.1, 8)], [0, 1, 2], 2),
         ({0: SERIALISED}, [(2.0, 100)], [0], 0),  # that is no spill, and costs less than half the speed
     ],
