@@ -13,7 +13,7 @@ from tilec.kernels.delta_rule import gdn_on_chip, gdn_prefill, kda_on_chip, kda_
 from tilec.kernels.mixer_gradients import causal_conv, gated_norm
 from tilec.kernels.scan import fits_on_chip, halves
 from tilec.kernels.scan_gradients import packed_scan
-from tilec.kernels.segments import delta_span, scan_span, solves_on_chip, suits_one_launch
+from tilec.kernels.segments import delta_span, multiprocessors, scan_span, solves_on_chip, suits_one_launch
 
 _steps = tc.load(Path(__file__).with_name("mixer_decode.tile"))
 _real_tokens = tc.load(Path(__file__).with_name("segments.tile")).real_tokens
@@ -23,8 +23,7 @@ _WIDEST_CHANNEL_TILE = 1024
 _PIECE = 8192  # elements of state in a tile of a decode step
 _LONGEST_BLOCK = 32768  # elements of state that one block takes, which fill half of a multiprocessor's registers
 _MANY_BLOCKS = 48  # that draw much of the memory's bandwidth
-_MOST_CLUSTERS = 32
-_LARGEST_CLUSTER, _SMALL_STEP = 2**16, 2**20  # elements of state, in one cluster and in all
+_LARGEST_CLUSTER = 65536  # elements of state
 _LARGE_STEP = 2**25  # elements of state, whose traffic dwarfs a second launch. Smaller steps gain from smaller tiles.
 
 
@@ -219,14 +218,15 @@ def _decode_form(blocks: int, elements: int, device: torch.device, can_fuse: boo
 
 
 def _spreads(blocks: int, elements: int, device: torch.device) -> bool:
-    is_small = blocks <= _MOST_CLUSTERS and elements <= _LARGEST_CLUSTER and blocks * elements <= _SMALL_STEP
-    return bool(is_small) and suits_one_launch(device)
+    """Whether the GPU has room for a cluster of four to each block, or of eight if one block could not hold it."""
+    needed = blocks * (4 if elements <= _LONGEST_BLOCK else 8)
+    return elements <= _LARGEST_CLUSTER and bool(needed <= multiprocessors(device)) and suits_one_launch(device)
 
 
 def _rows_at_once(most: int, rows: int, heads: int = 1) -> int:
     """At most so many, which divide a head's `rows`, or are those of some of these `heads`."""
-    parts = (part for part in range(1, max(most, 1) + 1) if rows % part == 0 or part % rows == heads * rows % part == 0)
-    return max(parts)
+    parts = range(max(min(most, heads * rows), 1), 0, -1)
+    return next(part for part in parts if rows % part == 0 or part % rows == heads * rows % part == 0)
 
 
 def _share(total: int, whole: str, parts: int, among: str) -> int:

@@ -66,6 +66,22 @@ def test_a_decode_step(device, kind, fuses, piece, monkeypatch):
     assert not check(arguments)[1].any()
 
 
+@pytest.mark.parametrize(
+    ("multiprocessors", "blocks", "elements", "spreads"),
+    [
+        (132, 16, 65536, True),
+        (132, 24, 65536, False),
+        (132, 32, 32768, True),
+        (26, 8, 65536, False),
+        (132, 1, 2**17, False),
+    ],
+)
+def test_clusters_decode_only_where_they_fit(multiprocessors, blocks, elements, spreads, monkeypatch):
+    monkeypatch.setattr(mixers, "multiprocessors", lambda _: multiprocessors)
+    monkeypatch.setattr(mixers, "suits_one_launch", lambda _: True)
+    assert mixers._decode_form(blocks, elements, torch.device("cpu"))[0] == spreads
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "tokens", "heads", "width"),
