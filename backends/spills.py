@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from tilec.backends.resources import Resources
@@ -29,7 +30,7 @@ class Alternative:
     freed: float  # how many more registers a thread has to spare
     is_lean: bool = False
 
-    @property
+    @cached_property
     def shape(self) -> Schedule:
         """What decides a thread's registers."""
         grids = tuple(replace(each, **_BESIDE_REGISTERS) for each in self.schedule.grids)

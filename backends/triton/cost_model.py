@@ -38,6 +38,7 @@ _LAUNCH_LATENCY = 6000
 
 # Factors on the whole time.
 _CROWDED = 1.15  # an overlapped launch fills whatever room it finds, so with room to spare it lands unevenly
+_IDLE_HANDICAP = 1.1  # for a chain of dots on half the GPU, as the model overrates what narrower tiles cost it
 _UNHIDDEN = 0.8  # the share of a block's waits that other resident blocks do not fill
 _CHAIN_EXPOSED = 0.55  # the share of memory's latency that a chain of dots waits for, with two stages
 _SHALLOW = {1: 1.4, 2: 1.15}  # by stages; with so few, resident blocks seldom keep memory busy between them
@@ -214,6 +215,8 @@ class Tiled:
         if parts > 1:
             partial_bytes = parts * self.blocks * sum(byte_size(value, self.size) for value in accumulators)
             total += _LAUNCH_LATENCY + 2 * partial_bytes / memory_rate  # they are written and then read
+        if self.survey.chained and 2 * self.blocks * parts <= self.target.multiprocessors:
+            total *= _IDLE_HANDICAP
         return total
 
     def busy(self, warps: int) -> dict[str, float]:

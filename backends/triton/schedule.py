@@ -44,7 +44,6 @@ _MOST_STREAMING_STAGES = 32
 _GROUP = 8
 _CANDIDATES = 24
 _ROOMS = (1, 0.75, 0.5, 0.25, 0.1)  # the shares of shared memory that a choice is given, until one fits
-_IDLE_HANDICAP = 1.1  # for a chain of dots on half the GPU, as the model overrates what narrower tiles cost it
 _SURE_SHARE = 0.5  # Triton has been seen to take 1.6 times the estimate
 
 
@@ -241,8 +240,6 @@ class _GridChooser:
             overrun = max(shared.most * (pinned.blocks or 1) - int(room * self.target.shared_bytes), 0)
             for warps, parts in itertools.product(warp_counts, splits):
                 cycles = tiled.cycles(warps, max(stages, 1), shared.likely, parts, accumulators)
-                if self.survey.chained and 2 * tiled.blocks * parts <= self.target.multiprocessors:
-                    cycles *= _IDLE_HANDICAP
                 yield _Choice(tiled.tiles, replace(pinned, warps=warps, stages=stages, split=parts), (overrun, cycles))
 
     def depths(self, tiled: Tiled) -> list[int]:

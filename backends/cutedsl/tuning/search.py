@@ -97,7 +97,7 @@ def alternatives(
         if present.options.stages == 1:  # as two did not fit
             choices = sorted([*choices, *map(_with_one_stage, choices)], key=_by_cycles)
     else:
-        choices = _lighter(work, tiles, options, max(GRID_TILES))
+        choices = list(_lighter(work, tiles, options, max(GRID_TILES)))
     spare = _spare_registers(work, schedule.tiles, present)
     found = [Alternative(schedule, 1, 0)]
     for choice in choices:
@@ -474,15 +474,16 @@ def _plain(
     return _Choice(sizes, _pin(options, pinned))
 
 
-def _lighter(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> list[_Choice]:
+def _lighter(work: DotWorkload, tiles: Mapping[str, int], pinned: GridSchedule, largest: int) -> Iterator[_Choice]:
     """The usual tiles of a grid with no dots, then smaller ones and other numbers of warps."""
-    first, smaller = _plain(work, tiles, pinned, largest), []
+    first = last = _plain(work, tiles, pinned, largest)
+    yield first
     for warps, scale in lighter(first.options.warps or 4):
         options = _pin(replace(first.options, warps=warps, split=None), pinned)
-        smaller.append(_plain(work, tiles, options, largest, scale))
-    ones, shrinking = dict.fromkeys(work.open_tilings(tiles), 1), max(smaller[-1].tiles.values(), default=1)
-    widest = _Choice(ones, _pin(GridSchedule(warps=16), pinned), cycles=shrinking)  # it has that many more iterations
-    return [first, *smaller, widest]
+        last = _plain(work, tiles, options, largest, scale)
+        yield last
+    ones, shrinking = dict.fromkeys(work.open_tilings(tiles), 1), max(last.tiles.values(), default=1)
+    yield _Choice(ones, _pin(GridSchedule(warps=16), pinned), cycles=shrinking)  # it has that many more iterations
 
 
 def _dot_variations(work: DotWorkload) -> list[_Choice]:

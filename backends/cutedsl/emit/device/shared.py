@@ -237,12 +237,12 @@ def store_shared(
     stmatrix: int = 0,
 ) -> None:
     source, shift = as_array(x), [-s for s in shift or [0] * len(layout)]
-    guard = first_holder(layout, warp_group)
     if warp_group.blocks > 1:
         found = vectors(buffer, layout, warp_group, shift, vector, clip=True)
         stores = [(address, list(source[registers].flat)) for registers, address in found]
         store_in_each_block(stores, buffer.dtype, layout, warp_group, buffer.mailbox)
         return
+    guard = first_holder(layout, warp_group)
     if stmatrix:
         with when(True if guard is None else guard):  # whole warpgroups hold the copies
             for positions, address, transposed in matrices(buffer, layout, warp_group, shift, stmatrix):
