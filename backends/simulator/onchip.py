@@ -126,4 +126,5 @@ class SharedMemory:
         return start + packed * self.packing.shared_bytes
 
     def tile(self, buffer: p.Buffer, address: int) -> torch.Tensor:
-        return self.bytes[address : address + buffer.bytes].view(torch_dtype(buffer.dtype)).view(buffer.extents)
+        elements = self.bytes[address : address + buffer.bytes].view(torch_dtype(buffer.dtype))
+        return elements[:: buffer.element_bytes // buffer.dtype.itemsize].view(buffer.extents)

@@ -60,9 +60,14 @@ def exchange(x: tc.Tensor[M, N]):
     out = tc.empty([M, N], x.dtype)
     for i in tc.grid(M):
         xs = x[i, :]
-        out[i, :] = VALUE
+        BODY
     return out
 """
+
+
+def exchange(folder, lines, dtype="f32", **sizes):
+    (folder / "exchange.tile").write_text(EXCHANGES.replace("DTYPE", dtype).replace("BODY", "\n        ".join(lines)))
+    return planned("exchange", "warps=2 cluster=4", file=folder / "exchange.tile", **sizes)
 
 
 @ON_BOTH
@@ -78,7 +83,39 @@ def exchange(x: tc.Tensor[M, N]):
     ],
 )
 def test_any_exchange_spans_the_blocks(dtype, value, on_gpu, tmp_path):
-    (tmp_path / "exchange.tile").write_text(EXCHANGES.replace("DTYPE", dtype).replace("VALUE", value))
-    plan = planned("exchange", "warps=2 cluster=4", file=tmp_path / "exchange.tile")
+    plan = exchange(tmp_path, [f"out[i, :] = {value}"], dtype)
     assert plan.plans[0].memory.mailboxes
+    plan.check(on_gpu=on_gpu)
+
+
+ROTATION = "tc.cat([ys[3:], ys[:3]])"
+
+
+@ON_BOTH
+@pytest.mark.parametrize(
+    "narrow", ["xs.to(tc.bf16)", "xs.to(tc.f16)", "xs.to(tc.e4m3)", "(xs * 9).to(tc.i8)", "xs > 0"]
+)
+def test_elements_narrower_than_a_word_need_no_barrier(narrow, on_gpu, tmp_path):
+    plan = exchange(tmp_path, [f"ys = {narrow}", f"out[i, :] = {ROTATION}.to(tc.f32)"], N=256)
+    (launch,) = plan.plans
+    assert any(buffer.widened for buffer in launch.memory.mailboxes)
+    assert not plan.ops(p.Sync) and not launch.losses
+    plan.check(on_gpu=on_gpu)
+
+
+@ON_BOTH
+@pytest.mark.parametrize(
+    ("length", "lines", "at", "reason"),
+    [
+        (1024, ["if i > 0:", "    xs -= tc.max(xs, axis=0)", "out[i, :] = xs"], 1, "a tile in a branch"),
+        (1024, ["for j in range(i):", "    xs -= tc.max(xs, axis=0)", "out[i, :] = xs"], 1, "a tile in a loop"),
+        (1024, ["out[i, :] = xs", "out[i, 0] = out[i, 700]"], 1, "may have stored these elements of `out`"),
+        (8192, ["ys = xs > 0", f"out[i, :] = {ROTATION}.to(tc.f32)"], 0, "a large tile of bool"),
+        (32768, ["ys = xs", f"ys = {ROTATION}", f"out[i, :] = {ROTATION}"], 1, "shared memory cannot hold"),
+    ],
+)
+def test_a_wait_at_the_clusters_barrier_is_a_loss(length, lines, at, reason, on_gpu, tmp_path):
+    plan, line = exchange(tmp_path, lines, N=length), EXCHANGES.splitlines().index("        BODY") + 1 + at
+    (text,) = {loss.text for loss in plan.plans[0].losses if loss.line == line}
+    assert "the cluster's barrier" in text and reason in text
     plan.check(on_gpu=on_gpu)

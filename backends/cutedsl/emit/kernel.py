@@ -73,9 +73,8 @@ def _write_buffers(printer: Printer, base: str, buffers: Iterable[p.Buffer]) -> 
         stage_bytes = memory.strides[buffer] if buffer.pipeline else None
         dtype = TYPES[buffer.dtype.name]
         mailbox = f"{base} + {memory.mailboxes[buffer]}" if buffer in memory.mailboxes else None
-        made = call(
-            "Shared", dtype, address, buffer.extents, panel=buffer.panel, stage_bytes=stage_bytes, mailbox=mailbox
-        )
+        storage = {"panel": buffer.panel, "stage_bytes": stage_bytes, "widened": buffer.widened or None}
+        made = call("Shared", dtype, address, buffer.extents, **storage, mailbox=mailbox)
         printer.out.line(f"{printer.buffer(buffer)} = {made}")
 
 

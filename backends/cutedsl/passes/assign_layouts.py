@@ -41,12 +41,14 @@ from tilec.backends.cutedsl.plan.registers import registers_of
 from tilec.errors import Location, ScheduleError
 from tilec.ir import I32, Arrange, Block, Dot, Fold, For, If, Op, Reduce, Reshape, Scan, Value, Window
 from tilec.ir.walk import results, substitute, uses, walk
+from tilec.variant import WORD
 
 LARGEST_FRAGMENT = 1024  # registers; beyond 255 they spill, and ptxas takes ever longer
+LARGEST_WIDENED = 4096  # elements
 
 
 def assign_layouts(plan: Plan) -> Plan:
-    plan = plan.map_roles(lambda role: _Rewriter(LayoutInference(role, plan)).block(role.body))
+    plan = plan.map_roles(lambda role: _Rewriter(LayoutInference(role, plan), plan.spread > 1).block(role.body))
     for op in walk(plan.compute.body):
         for value in results(op):
             if registers_of(value) > LARGEST_FRAGMENT:
@@ -57,8 +59,8 @@ def assign_layouts(plan: Plan) -> Plan:
 
 
 class _Rewriter:
-    def __init__(self, inferred: LayoutInference) -> None:
-        self.inferred, self.geometry = inferred, inferred.geometry
+    def __init__(self, inferred: LayoutInference, is_spread: bool) -> None:
+        self.inferred, self.geometry, self.is_spread = inferred, inferred.geometry, is_spread
         self.fragments: dict[tuple[Value, Layout], Value] = {}
         self.views: dict[Value, View] = {}
         self.ops: list[Op] = []
@@ -102,7 +104,11 @@ class _Rewriter:
         buffer = Buffer(
             value.name, value.dtype, self.geometry.extents(stored), self.geometry.panel(value.dtype, stored)
         )
-        return View(buffer, tuple(order.index(dim) for dim in range(len(order))))
+        view = View(buffer, tuple(order.index(dim) for dim in range(len(order))))
+        is_narrow = transfer(view, layout).vector * value.dtype.itemsize < WORD
+        if self.is_spread and is_narrow and prod(buffer.extents) <= LARGEST_WIDENED:  # `st.async` moves whole words
+            return replace(view, buffer=replace(buffer, panel=None, widened=True))
+        return view
 
     def rewrite(self, op: Op) -> None:
         match op:

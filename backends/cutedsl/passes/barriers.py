@@ -14,11 +14,13 @@ cluster's, but not for a buffer that has a mailbox.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from tilec.analysis.aliasing import Run, lie_apart
 from tilec.analysis.sums import as_sum
+from tilec.backends.cutedsl.passes.mailboxes import CLUSTER_BARRIER
 from tilec.backends.cutedsl.passes.schedule import SINKING
 from tilec.backends.cutedsl.plan import (
     AcrossWarps,
@@ -46,6 +48,7 @@ from tilec.backends.cutedsl.plan import (
     shared_buffers_of,
 )
 from tilec.backends.cutedsl.plan.layout import WARP
+from tilec.backends.summary import Loss
 from tilec.ir import Block, For, If, Op, Tensor, Value
 from tilec.ir.walk import definitions, walk
 
@@ -71,13 +74,21 @@ class _Since:
 
 def barriers(plan: Plan) -> Plan:
     plan = plan.map_computing(lambda role: _Synchroniser(plan, role).block(role.body, _Since())[0])
-    if plan.spread > 1 and _ends_unordered(plan):
-        plan = plan.with_compute((*plan.compute.body, Sync()))
+    if plan.spread > 1:
+        plan = plan.with_losses(*_tensor_waits(plan))
+        plan = plan.with_compute((*plan.compute.body, Sync())) if _ends_unordered(plan) else plan
     roles, unused = [], 1  # barrier 0 is the whole block's
     for role in plan.roles:
         roles.append(replace(role, barrier=unused) if role.warps > 1 else role)
         unused += role.copies if role.warps > 1 else 0
     return replace(plan, roles=tuple(roles))
+
+
+def _tensor_waits(plan: Plan) -> Iterator[Loss]:
+    for before, op in pairwise(walk(plan.compute.body)):
+        if isinstance(before, Sync) and isinstance(op, (LoadGlobal, StoreGlobal)):
+            verb, name = "used" if op.writes else "stored", op.access.tensor.name
+            yield Loss(op.location.line, f"{CLUSTER_BARRIER}: other threads may have {verb} these elements of `{name}`")
 
 
 def _ends_unordered(plan: Plan) -> bool:

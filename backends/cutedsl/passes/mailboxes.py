@@ -4,7 +4,7 @@
 
 The cluster's barrier has a fence, which waits for every earlier store to global memory. So such a buffer gets an
 mbarrier of its own in each block, its mailbox, which counts the bytes that `st.async` brings. That moves whole words.
-Whatever does not need the buffer goes before the wait.
+Whatever does not need the buffer goes before the wait. Any other buffer is a loss, with its reason.
 """
 
 from __future__ import annotations
@@ -12,21 +12,28 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilec.backends.cutedsl.passes.allocate_shared import MBARRIER_BYTES, round_up
-from tilec.backends.cutedsl.plan import AcrossWarps, Buffer, Plan, Receive, SharedLayout, StoreGlobal, StoreShared
-from tilec.ir import Arrange, Const, Map, Op
+from tilec.backends.cutedsl.plan import AcrossWarps, Buffer, Plan, Receive, StoreGlobal, StoreShared
+from tilec.backends.summary import Loss
+from tilec.ir import Arrange, Const, For, Map, Op
 from tilec.ir.walk import results, uses, walk
 from tilec.variant import WORD
+
+CLUSTER_BARRIER = "the blocks that share an iteration wait at the cluster's barrier"
 
 
 def mailboxes(plan: Plan) -> Plan:
     if plan.spread == 1:
         return plan
     body, memory = plan.compute.body, plan.memory
-    sent = [buffer for op in body if (buffer := _written_in_words(op)) and _lies_alone(buffer, memory)]
-    start = round_up(memory.bytes, MBARRIER_BYTES)
-    end = start + MBARRIER_BYTES * len(sent)
-    if not sent or end > plan.shared_budget:
-        return plan
+    sent: dict[Buffer, int] = {}  # where each one's mailbox lies
+    end = memory.bytes
+    for op in walk(body):
+        if isinstance(op, (StoreShared, AcrossWarps)):
+            (buffer,), place = op.writes, round_up(end, MBARRIER_BYTES)
+            if obstacle := _obstacle(op, plan, place):
+                plan = plan.with_losses(Loss(op.location.line, f"{CLUSTER_BARRIER}: {obstacle}"))
+            else:
+                sent[buffer], end = place, place + MBARRIER_BYTES
 
     ops: list[Op] = []
     coming: list[Buffer] = []
@@ -41,8 +48,7 @@ def mailboxes(plan: Plan) -> Plan:
         if isinstance(op, StoreShared) and op.view.buffer in sent:
             coming.append(op.view.buffer)
     ops += map(Receive, coming)  # A block may not exit while anything is on its way to it.
-    places = dict(zip(sent, range(start, end, MBARRIER_BYTES), strict=True))
-    return replace(plan.with_compute(tuple(ops)), shared=replace(memory, mailboxes=places, bytes=end))
+    return replace(plan.with_compute(tuple(ops)), shared=replace(memory, mailboxes=sent, bytes=end))
 
 
 def _ready(ops: list[Op]) -> list[Op]:
@@ -50,7 +56,7 @@ def _ready(ops: list[Op]) -> list[Op]:
     ready: list[Op] = []
     late: set[object] = set()  # the others' results, and the memory that they touch
     for op in ops:
-        if isinstance(op, (StoreGlobal, Const, Map, Arrange)) and late.isdisjoint((*uses(op), *op.writes)):
+        if isinstance(op, (StoreGlobal, Const, For, Map, Arrange)) and late.isdisjoint((*uses(op), *op.writes)):
             ready.append(op)
         elif any(each.ordered for each in walk([op])):
             break
@@ -59,11 +65,15 @@ def _ready(ops: list[Op]) -> list[Op]:
     return ready
 
 
-def _written_in_words(op: Op) -> Buffer | None:
-    if isinstance(op, StoreShared) and op.transfer.vector * op.value.dtype.itemsize >= WORD:
-        return op.view.buffer
-    return op.scratch if isinstance(op, AcrossWarps) and op.scratch.dtype.itemsize >= WORD else None
-
-
-def _lies_alone(buffer: Buffer, memory: SharedLayout) -> bool:
-    return not any(memory.overlap(buffer, other) for other in memory.offsets if other is not buffer)
+def _obstacle(op: StoreShared | AcrossWarps, plan: Plan, place: int) -> str | None:
+    """Why what `op` stores can have no mailbox at `place`."""
+    (buffer,), memory = op.writes, plan.memory
+    if op not in plan.compute.body:
+        repeats = any(isinstance(outer, For) and op in walk(outer.body) for outer in plan.ops)
+        return f"they exchange a tile in a {'loop' if repeats else 'branch'}"
+    if isinstance(op, StoreShared) and op.transfer.vector * buffer.element_bytes < WORD:
+        return f"they exchange a large tile of {buffer.dtype}, in pieces of under {WORD} bytes"
+    is_reused = any(memory.overlap(buffer, other) for other in memory.offsets if other is not buffer)
+    if is_reused or place + MBARRIER_BYTES > plan.shared_budget:
+        return "shared memory cannot hold all the tiles that they exchange"
+    return None

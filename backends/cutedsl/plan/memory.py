@@ -10,7 +10,7 @@ from tilec.backends.cutedsl.plan.layout import Digit, Layout
 from tilec.backends.cutedsl.plan.pipelines import Pipeline
 from tilec.ir import Axis, DType, Index, Op, Shape, Span, Tensor, Value
 from tilec.ir.walk import Operand, indexed_shape, tile_dims
-from tilec.variant import ALIGNMENT
+from tilec.variant import ALIGNMENT, WORD
 
 TMEM_LANES = 128  # the rows of a multiprocessor's TMEM; a warp reaches only its own quarter of them
 LEAST_TMEM_COLUMNS = 32  # an allocation is a power of two, and at least this
@@ -119,10 +119,15 @@ class Buffer:
     panel: int | None = None
     pipeline: Pipeline | None = None
     start: int = 0  # in bytes, within a stage that several staged stores share
+    widened: bool = False  # each narrow element has a word to itself
+
+    @property
+    def element_bytes(self) -> int:
+        return WORD if self.widened else self.dtype.itemsize
 
     @property
     def bytes(self) -> int:
-        return prod(self.extents) * self.dtype.itemsize
+        return prod(self.extents) * self.element_bytes
 
     @property
     def alignment(self) -> int:
@@ -196,7 +201,7 @@ def transfer(view: View, layout: Layout) -> Transfer:
             has_mma_rows = rows[:1] == (Digit(8, 4),) and _starts_with_pairs(rows[1:])
             if has_mma_rows and columns[:2] == (Digit(2), Digit(4, 1)):
                 return Transfer(matrices=4 if _starts_with_pairs(columns[2:]) else 2)
-    if not view.dims or buffer.dtype.kind == "bool":
+    if not view.dims or buffer.dtype.kind == "bool" or buffer.widened:
         return Transfer()
     contiguous = view.dims.index(len(view.dims) - 1)
     return Transfer(gcd(layout.run(contiguous), ALIGNMENT // buffer.dtype.itemsize))

@@ -133,6 +133,8 @@ class _PlanPrinter(Printer):
         parts = [f"{buffer.dtype}{list(buffer.extents)}"]
         if buffer.panel:
             parts.append(f"panels of {buffer.panel}")
+        if buffer.widened:
+            parts.append("a word for each element")
         if buffer.pipeline:
             parts.append(f"pipeline {self.label(buffer.pipeline)}")
         if isinstance(buffer, p.TmemBuffer):

@@ -67,7 +67,8 @@ def store_in_each_block(
     sharers = tuple((2, bit) for bit in free[: warp_group.blocks.bit_length() - 1])
     guard, first = first_holder((*layout, sharers), warp_group), thread_index(sharers, warp_group.thread)
     if mailbox is not None:
-        count = math.prod(size for size, _ in digits) * sum(len(elements) for _, elements in stores) * itemsize(dtype)
+        sent = sum(max(len(elements) * itemsize(dtype), 4) for _, elements in stores)  # by a thread, in whole words
+        count = math.prod(size for size, _ in digits) * sent
         with when(cute.arch.thread_idx()[0] == 0):
             cute.arch.mbarrier_arrive_and_expect_tx(shared_pointer(Int64, mailbox, 8), count)
 

@@ -61,6 +61,7 @@ class Shared:
     stage_bytes: int = 0
     dims: tuple[int, ...] = ()
     mailbox: Scalar = None  # the address of an mbarrier that counts the bytes which a cluster's blocks store
+    widened: bool = False  # each narrow element is in the low bits of a word of its own
 
 
 def view(buffer: Shared, dims: tuple[int, ...] = (), stage: Scalar = 0) -> Shared:
@@ -77,7 +78,8 @@ def offset_in(buffer: Shared, index: Sequence[Any]) -> Any:
     """The byte offset of the tile's element at `index`."""
     stored = [index[buffer.dims.index(dim)] for dim in range(len(index))]
     if not buffer.panel:
-        return sum(i * math.prod(buffer.extents[d + 1 :]) for d, i in enumerate(stored)) * itemsize(buffer.dtype)
+        number = sum(i * math.prod(buffer.extents[d + 1 :]) for d, i in enumerate(stored))
+        return number * (4 if buffer.widened else itemsize(buffer.dtype))
     row, column = stored
     panel = column >> buffer.panel.bit_length() - 1
     offset = ((panel * buffer.extents[0] + row) * buffer.panel + (column & buffer.panel - 1)) * itemsize(buffer.dtype)
