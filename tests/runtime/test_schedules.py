@@ -1,12 +1,15 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import tilec
 from tilec.harness.problems import example_call
 from tilec.runtime import stored
+from tilec.runtime.arguments import bind
 from tilec.runtime.launchers import plan
 from tilec.schedule import GridSchedule, Schedule, format_schedule, parse_schedule
 from tilec.variant import Target
@@ -50,6 +53,49 @@ def test_a_stored_schedule_serves_its_shape_class_and_slightly_smaller_ones(plan
     assert TUNED.tiles not in (planned(M=3400), planned(M=4100), planned(M=3700, N=3704), planned(K=4095))
     assert planned(target=Target("sm_80")) != TUNED.tiles
     assert planned("m=64")["m"] == 64
+
+
+SCALED = """\
+import tilec as tc
+
+M = tc.dims("M")
+
+
+@tc.kernel
+def scaled(x: tc.Tensor[M], how: tc.Const):
+    for m in tc.grid(tc.tiles(M)):
+        x[m] = x[m] * 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "same", "second"),
+    [
+        (64, 64, 128),
+        ((1, tilec.silu), (1, tilec.silu), (1, tilec.gelu)),
+        (tilec.bf16, torch.bfloat16, tilec.f16),
+        ("M<=64 | x", "M<=64 | x", "M<=65 | x"),
+        (test_text_form, test_text_form, None),
+    ],
+)
+def test_each_constant_keeps_its_own_schedule(first, same, second, tmp_path, monkeypatch):
+    def call(how):
+        return bind(definition, {"x": torch.empty(4096, device="meta"), "how": how})
+
+    def served(how):
+        return stored.lookup(call(how), "triton", variant)
+
+    monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "scaled.tile").write_text(SCALED)
+    definition = tilec.load(tmp_path / "scaled.tile").scaled.definition
+    variant = plan(call(first), "triton", Target())[0]
+    places = [stored.Place.of(call(how), "triton", variant) for how in (first, second)]
+    stored.store(places[0], Schedule({"m": 32}))
+    assert (served(same), served(second)) == ("m=32", None)
+    stored.store(replace(places[0], shape_class="M<=4096 | x:32@0"), Schedule({"m": 16}))
+    assert (served(same), served(second)) == ("m=32", "m=16")
+    stored.store(places[1], Schedule({"m": 64}))
+    assert (served(same), served(second), served("another")) == ("m=32", "m=64", "m=16")
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,15 @@ def constant_key(value: Any) -> object:
     return kind, value, repr(value)  # the `==` of a dataclass, say, takes 1 for 1.0 in a field
 
 
+def constant_name(value: Any) -> str:
+    """The same in every process, and for a constant of an example as for that of a call."""
+    if isinstance(value, tuple):
+        return f"({','.join(map(constant_name, value))})"
+    if type(value).__repr__ is object.__repr__:  # which has an address
+        return type(value).__name__
+    return getattr(value, "__name__", None) or repr(_DTYPES.get(value, value))
+
+
 def refusal(definition: Definition, name: str, message: str, hint: str | None = None) -> ArgumentError:
     location = next(each.location for each in definition.parameters if each.name == name)
     return ArgumentError(f"{definition.name}: `{name}` {message}", location, hint)

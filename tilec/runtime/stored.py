@@ -17,7 +17,7 @@ from filelock import FileLock
 from tilec.cache import cache_root, digest, replacing
 from tilec.ir import Load, Map, Program, Range, Value
 from tilec.ir.walk import definitions, ranges, walk
-from tilec.runtime.arguments import Call
+from tilec.runtime.arguments import Call, constant_name
 from tilec.schedule import Schedule, format_schedule
 from tilec.variant import Variant
 
@@ -30,6 +30,7 @@ _LARGEST_WORK_RATIO = (
 )
 _SIZE_OFFSET = 16  # added to sizes before they are compared, because all sizes below a tile's cost about the same
 _BOUND = re.compile(r"<=(\d+)")
+_SEPARATOR = " | "  # between a class's sizes, its tensors and its constants
 
 
 @dataclass(frozen=True)
@@ -56,21 +57,22 @@ class Place:
 
 
 def lookup(call: Call, backend: str, variant: Variant) -> str | None:
-    """The schedule of the call's shape class, or else of the nearest that is a little larger."""
+    """The schedule of the call's shape class, or else of the nearest that is a little larger.
+
+    An entry that names no constants serves any, unless one that names the call's does.
+    """
     place = Place.of(call, backend, variant)
     table = _table(place)
-    if not table:
-        return None
     ratios = {name: _work_ratio(place.shape_class, name) for name in table}
-    nearest = min(ratios, key=ratios.__getitem__)
-    return table[nearest] if ratios[nearest] <= _LARGEST_WORK_RATIO else None
+    serving = [name for name in table if ratios[name] <= _LARGEST_WORK_RATIO]
+    return table[min(serving, key=lambda name: (not _parts(name)[1], ratios[name]))] if serving else None
 
 
 def neighbours(call: Call, backend: str, variant: Variant) -> dict[str, dict[int, str]]:
     """By dimension and its value, the stored schedules of the calls that differ from this one in that alone."""
     found: dict[str, dict[int, str]] = {}
     for shape_class in _table(Place.of(call, backend, variant)):
-        for name, bound in re.findall(r"(\S+)<=(\d+)", shape_class):
+        for name, bound in re.findall(r"(\S+)<=(\d+)", _parts(shape_class)[0]):
             other = replace(call, sizes={**call.sizes, name: int(bound)})
             if _work_ratio(_shape_class(other, variant), shape_class) <= _LARGEST_WORK_RATIO:
                 found.setdefault(name, {})[int(bound)] = lookup(other, backend, variant) or ""
@@ -153,7 +155,7 @@ def _shape_class(call: Call, variant: Variant) -> str:
     """The calls that share a schedule, such as `K<=4096 M<=16 N<=5632 | a:16@1 b:16@0`.
 
     First come the sizes that bound loops. Then each tensor has the bits of an element and its unit-stride axis,
-    followed by `u` if it is unaligned and `b` if it is broadcast.
+    followed by `u` if it is unaligned and `b` if it is broadcast. Last come the `tc.Const` arguments, if there are any.
     """
     sizes = [f"{name}<={rounded_up(max(call.sizes[name], 0))}" for name in sorted(loop_sizes(call.program))]
     sizes += [f"{name}={size}" for name, size in sorted(call.program.whole)]
@@ -163,13 +165,23 @@ def _shape_class(call: Call, variant: Variant) -> str:
         unaligned = "" if storage.aligned else "u"
         broadcast = "b" if storage.broadcast else ""
         tensors.append(f"{name}:{8 * tensor.element_size()}@{storage.unit_dim}{unaligned}{broadcast}")
-    return f"{' '.join(sizes)} | {' '.join(tensors)}"
+    names = (each.name for each in call.definition.parameters if each.kind == "const")
+    constants = [f"{name}={constant_name(call.named[name])}" for name in names]
+    return _SEPARATOR.join(map(" ".join, (sizes, tensors, constants) if constants else (sizes, tensors)))
+
+
+def _parts(shape_class: str) -> tuple[str, str]:
+    """Its sizes and tensors, and its constants, which may hold any text."""
+    parts = shape_class.split(_SEPARATOR, 2)
+    return _SEPARATOR.join(parts[:2]), "".join(parts[2:])
 
 
 def _work_ratio(wanted: str, stored: str) -> float:
     """How many times more work the stored class has: 1 for the same class, and infinite for one that cannot serve."""
-    ours, theirs = _BOUND.split(wanted), _BOUND.split(stored)
-    if ours[::2] != theirs[::2]:  # the bounds are at the odd positions, and all else must match
+    (our_shape, our_constants), (their_shape, their_constants) = _parts(wanted), _parts(stored)
+    ours, theirs = _BOUND.split(our_shape), _BOUND.split(their_shape)
+    # The bounds are at the odd positions, and all else must match.
+    if ours[::2] != theirs[::2] or their_constants not in ("", our_constants):
         return math.inf
     ratios = [(int(their) + _SIZE_OFFSET) / (int(our) + _SIZE_OFFSET) for our, their in zip(ours[1::2], theirs[1::2])]
     return math.prod(ratios) if min(ratios, default=1) >= 1 else math.inf
