@@ -44,6 +44,7 @@ from tilec.ir import (
     Grid,
     Load,
     Map,
+    Op,
     Program,
     Range,
     Span,
@@ -62,6 +63,7 @@ _MOST_THREADS = 1024  # in a block
 _FEWEST_REGISTERS, _REGISTER_UNIT = 24, 8  # that ptxas gives a thread
 _TMA_RANK, _TMA_BOX = 5, 256
 _SMALLEST_TMA_BYTES = 8192  # below this, a descriptor costs the host more than it saves the device
+_SMALLEST_HELD_TMA_BYTES = 32768  # of a tile that is loaded once, and so has no pipeline to gain
 _UNSUPPORTED = {"cluster": "clusters", "pingpong": "ping-pong", "lookahead": "lookahead"}
 _DEEP_PIPELINE = 16  # stages
 
@@ -105,7 +107,8 @@ class Plan:
 
         self.ranges = {each.axis: each for each in self.survey.ranges if each.axis}
         self.written = set(written(grid.body))
-        candidates = {op: found for op in self._pipelined_loads() if (found := self._descriptor(op))}
+        loads = (*self._held_operands(), *self._pipelined_loads())
+        candidates = {op: found for op in loads if (found := self._descriptor(op))}
         self.withheld_from_tma = set(candidates) if candidates and lacks_tma_workaround(variant.target) else set()
         self.descriptors = {op: found for op, found in candidates.items() if op not in self.withheld_from_tma}
 
@@ -220,6 +223,22 @@ class Plan:
         # There, Triton 3.7 and 3.8 abort on a TMA load in a pipelined loop if it feeds only a dot in an `if`.
         prefetched = {value for loop in self.survey.loops for value in leading_to_dots(loop.body)}
         return [op for op in loads if op.result in prefetched]
+
+    def _held_operands(self) -> list[Load]:
+        """The large tiles that only a later loop's wgmmas read. TMA spares them the way through the registers."""
+
+        def is_held(value: Value) -> bool:
+            return all(map(is_read_in_place, self.survey.users.get(value, ())))
+
+        def is_read_in_place(by: Op) -> bool:
+            if isinstance(by, Arrange):
+                return len(by.dims) == len(by.result.shape) and is_held(by.result)
+            return isinstance(by, Dot) and self.survey.depths[by.result] > 0 and self._is_asynchronous(self.survey, by)
+
+        loads = (op for op in self.grid.body if isinstance(op, Load) and self.uses_wgmma and not self.resident)
+        return [
+            op for op in loads if byte_size(op.result, self.size) >= _SMALLEST_HELD_TMA_BYTES and is_held(op.result)
+        ]
 
     def _sizes_in_masks(self, accesses: list[Load | Store]) -> Iterator[Value]:
         """The sizes of tensors with which an index must be compared, as it is not provably below them."""

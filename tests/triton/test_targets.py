@@ -87,6 +87,29 @@ def test_a_schedule_that_cannot_be_met_is_refused_at_its_line(schedule, arch, me
     assert caught.value.location.line
 
 
+HELD = """
+    for m in tc.grid(tc.tiles(M)):
+        held, total = x[m, :], tc.zeros([m])
+        for n in tc.tiles(K):
+            total += tc.max(held @ w[n, :].T, axis=1)
+        out[m] = total + EXTRA
+"""
+
+
+@pytest.mark.parametrize(
+    ("schedule", "extra", "by_tma"),
+    [("m=64", "0", True), ("m=32", "0", False), ("m=64 persistent=true", "0", False), ("m=64", "held[:, 0]", False)],
+)
+def test_a_large_tile_that_only_a_loops_dots_read_is_loaded_by_tma(schedule, extra, by_tma):
+    signature = "x: tc.Tensor[M, N], w: tc.Tensor[K, N], out: tc.Tensor[M]"
+    shapes = {"x": (512, 256), "w": (512, 256), "out": (512,)}
+    launch = planned(
+        HELD.replace("EXTRA", extra), signature, f"{schedule} n=64 stages=2 split=1", dtype=torch.bfloat16, **shapes
+    )
+    assert ("from x by TMA" in triton.explain(*launch)) == by_tma
+    assert triton.binaries(*launch)
+
+
 def test_eight_bits_are_refused_before_ada():
     with pytest.raises(BackendError, match="e4m3 needs sm_89"):
         triton.emit(*planned(PRODUCT, MATRICES, "", "sm_80", torch.float8_e4m3fn, **SQUARE))
