@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from tilec.backends.resources import Resources
@@ -18,6 +18,7 @@ _LEAST_FREED, _MOST_FREED = 8, 48  # registers that an alternative must free bey
 _LEAST_SLOWDOWN, _DOUBLING_BYTES = 1.15, 256
 _SERIALISED_SLOWDOWN = 1.2
 _LEAN_SLOWDOWN, _LEAN_FREED = 1.1, 32  # what the option `lean` is taken to cost, and the registers that it frees
+_SMALLEST_SHARED_TILE = 16
 _BESIDE_REGISTERS = dict.fromkeys(("persistent", "group", "cluster", "split"))  # options that hardly change them
 
 
@@ -63,6 +64,57 @@ def with_lean(alternatives: list[Alternative], position: int) -> list[Alternativ
 def spill_slowdown(spilled: int) -> float:
     """What spilling so many bytes is taken to cost."""
     return _LEAST_SLOWDOWN + spilled / _DOUBLING_BYTES if spilled > 0 else 1
+
+
+def without_spills(
+    pinned: Schedule,
+    schedule: Schedule,
+    shared: Mapping[int, Set[str]],
+    choose: Callable[[Schedule], Schedule],
+    assembled: Callable[[int, Schedule], Resources],
+    alternatives: Callable[[Schedule, Schedule, int], Iterable[Alternative]],
+) -> Schedule:
+    """Mends each grid alone. If some still spill, it chooses again with a smaller size for a tiling that they share.
+
+    `shared` has the positions of the grids that run, each with the tilings that other grids' dots have too.
+    The sizes shrink until no grid spills. If none can end that, they stay as they were.
+    """
+    assembled = cache(assembled)
+
+    def mended(pinned: Schedule, schedule: Schedule, position: int) -> tuple[Schedule, bool]:
+        others = partial(alternatives, pinned, schedule, position)
+        schedule = least_spilling(schedule, partial(assembled, position), others)
+        return schedule, assembled(position, schedule).spilled > 0
+
+    spilling = []
+    for position in shared:
+        schedule, spills = mended(pinned, schedule, position)
+        spilling += [position] * spills
+
+    smaller, given = schedule, pinned
+    while spilling:
+        shrinkable = [
+            sorted(
+                name for name in shared[position] - pinned.tiles.keys() if smaller.tiles[name] > _SMALLEST_SHARED_TILE
+            )
+            for position in spilling
+        ]
+        if not all(shrinkable):
+            return schedule
+        name = max(shrinkable[0], key=smaller.tiles.__getitem__)
+        given = replace(given, tiles={**given.tiles, name: 1 << (smaller.tiles[name] - 1).bit_length() - 1})
+        try:
+            smaller = choose(given)
+        except ScheduleError:
+            return schedule
+        for position in dict.fromkeys([*spilling, *shared]):  # the likeliest to fail first
+            smaller, spills = mended(given, smaller, position)
+            if spills:
+                spilling = [position]
+                break
+        else:
+            return smaller
+    return schedule
 
 
 def least_spilling(

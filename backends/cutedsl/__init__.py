@@ -13,10 +13,9 @@ from tilec.backends.cutedsl.planner import plan_program
 from tilec.backends.cutedsl.report import explain_plans
 from tilec.backends.cutedsl.summary import summarise
 from tilec.backends.cutedsl.tuning.lengths import serving_sizes
-from tilec.backends.cutedsl.tuning.search import alternatives, candidates, choose_schedule
-from tilec.backends.cutedsl.tuning.workload import workloads
+from tilec.backends.cutedsl.tuning.search import alternatives, candidates, choose_schedule, shared_tilings
 from tilec.backends.resources import Resources, resources_of
-from tilec.backends.spills import least_spilling
+from tilec.backends.spills import without_spills
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
 
@@ -40,11 +39,10 @@ def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, s
         number = [plan.grid.position for plan in plans].index(position)
         return resources_of(launch_binary(emit_module(variant, schedule, program, plans), number))
 
-    for position, work in enumerate(workloads(variant, sizes)):
-        if work.runs and find_spec("cutlass"):
-            others = partial(alternatives, variant, sizes, pinned, schedule, position)
-            schedule = least_spilling(schedule, partial(assembled, position), others)
-    return schedule
+    if not find_spec("cutlass"):
+        return schedule
+    choose, others = partial(choose_schedule, variant, sizes), partial(alternatives, variant, sizes)
+    return without_spills(pinned, schedule, shared_tilings(variant, sizes), choose, assembled, others)
 
 
 def emit(variant: Variant, schedule: Schedule) -> str:

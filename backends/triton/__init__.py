@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from tilec.backends.resources import Resources, resources_of
-from tilec.backends.spills import least_spilling
+from tilec.backends.spills import without_spills
 from tilec.backends.triton.explain import explain
 from tilec.backends.triton.module import write_module
-from tilec.backends.triton.schedule import alternatives, candidates, choose_fitting, running_grids
+from tilec.backends.triton.schedule import alternatives, candidates, choose_fitting, shared_tilings
 from tilec.backends.triton.summary import summarise
 from tilec.backends.triton.targets import can_compile, triton_version
 from tilec.errors import BackendError
@@ -70,10 +70,10 @@ def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, s
         launch = next(each for each in module.launches if each.plan.grid.position == position)
         return resources_of(checked_binary(module, launch, variant.target))
 
-    for position in running_grids(variant, sizes) if can_compile() else ():
-        others = partial(alternatives, variant, sizes, pinned, schedule, position)
-        schedule = least_spilling(schedule, partial(assembled, position), others)
-    return schedule
+    if not can_compile():
+        return schedule
+    choose, others = partial(choose_schedule, variant, sizes), partial(alternatives, variant, sizes)
+    return without_spills(pinned, schedule, shared_tilings(variant, sizes), choose, assembled, others)
 
 
 def emit(variant: Variant, schedule: Schedule) -> str:

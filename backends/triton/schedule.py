@@ -81,8 +81,16 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
     return list(dict.fromkeys(found))[:_CANDIDATES]
 
 
-def running_grids(variant: Variant, sizes: Mapping[str, int]) -> list[int]:
-    return [position for position, grid in enumerate(_Chooser(variant, sizes, Schedule()).grids) if grid.runs]
+def shared_tilings(variant: Variant, sizes: Mapping[str, int]) -> dict[int, set[str]]:
+    """For each grid that runs, its open tilings that other grids' dots have too."""
+    grids = _Chooser(variant, sizes, Schedule()).grids
+    return {grid.position: _shared(grid, grids) for grid in grids if grid.runs}
+
+
+def _shared(grid: _GridChooser, grids: list[_GridChooser]) -> set[str]:
+    return grid.longest.keys() & {
+        name for other in grids if other is not grid and other.survey.dots for name in other.longest
+    }
 
 
 def alternatives(
@@ -91,8 +99,7 @@ def alternatives(
     """Other choices for one grid of a complete schedule, fastest first. Tiles that other dots use stay as they are."""
     grids = _Chooser(variant, sizes, pinned).grids
     grid, options = grids[position], pinned.grid(position)
-    shared = {name for other in grids if other is not grid and other.survey.dots for name in other.longest}
-    free = grid.longest.keys() - shared - pinned.tiles.keys()
+    free = grid.longest.keys() - _shared(grid, grids) - pinned.tiles.keys()
     kept = {name: size for name, size in schedule.tiles.items() if name not in free}
     present = grid.choices(schedule.tiles, schedule.grid(position))[0]
     found = [Alternative(schedule, 1, 0)]

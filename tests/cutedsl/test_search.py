@@ -13,12 +13,12 @@ from tilec.backends import cutedsl, triton
 from tilec.backends.cutedsl.tuning.search import alternatives, predicted_cycles
 from tilec.backends.cutedsl.tuning.workload import workloads
 from tilec.backends.resources import Resources, resources_of
-from tilec.backends.spills import Alternative, least_spilling
+from tilec.backends.spills import Alternative, least_spilling, without_spills
 from tilec.harness.problems import example_call
 from tilec.runtime import compile_cache, stored
 from tilec.runtime.arguments import bind
 from tilec.runtime.launchers import plan, read_schedule
-from tilec.schedule import Schedule, format_schedule
+from tilec.schedule import GridSchedule, Schedule, format_schedule
 from tilec.variant import Target, describe
 
 MATMUL = ("kernels/matmul.tile", "matmul")
@@ -115,6 +115,57 @@ def test_few_alternatives_are_compiled(spills, others, compiled, chosen):
     seen, alternatives = [], [Alternative(Schedule({"m": n}), *each) for n, each in enumerate(others, start=1)]
     assert least_spilling(Schedule({"m": 0}), assembled, lambda: alternatives).tiles["m"] == chosen
     assert seen == compiled
+
+
+@pytest.mark.parametrize(
+    ("pinned", "most", "chosen"),
+    [
+        ({}, {0: 64, 1: 64}, 64),
+        ({}, {0: 64, 1: 32}, 32),
+        ({}, {0: 16, 1: 32}, 16),
+        ({}, {0: 64, 1: 8}, 64),  # No size would end the spill.
+        ({}, {0: 32, 1: 32, 2: 0}, 64),  # Nor here, as the last grid has no share in the tiling.
+        ({"t": 64}, {0: 32, 1: 32}, 64),
+    ],
+)
+def test_a_shared_tiling_shrinks_only_if_that_ends_every_spill(pinned, most, chosen):
+    def choose(given):
+        return Schedule({"t": 64, **given.tiles}, (GridSchedule(),) * len(most))
+
+    def assembled(position, schedule):
+        return Resources(255, 8 * (schedule.tiles["t"] > most[position]))
+
+    pinned, shared = Schedule(pinned), {position: {"t"} if position < 2 else set() for position in most}
+    assert without_spills(pinned, choose(pinned), shared, choose, assembled, lambda *_: []).tiles == {"t": chosen}
+
+
+TWO_PRODUCTS = """\
+import tilec as tc
+
+M, D = tc.dims("M D")
+
+
+@tc.kernel
+@tc.example(M=8192, D=256, dtype=tc.bf16)
+def twice(x: tc.Tensor[M, D], w: tc.Tensor[D, D]):
+    rows, y, z = tc.tiles(M), tc.empty([M, D], x.dtype), tc.empty([M, D], x.dtype)
+    for m in tc.grid(rows):
+        y[m, :] = x[m, :] @ w[:, :]
+    for m in tc.grid(rows):
+        z[m, :] = y[m, :] @ w[:, :]
+    return z
+"""
+
+
+@pytest.mark.parametrize("backend", [cutedsl, triton])
+def test_grids_that_share_a_tiling_are_chosen_again_together(backend, tmp_path):
+    (tmp_path / "twice.tile").write_text(TWO_PRODUCTS)
+    variant, sizes = scheduled(tmp_path / "twice.tile", "twice")[0], {"M": 8192, "D": 256}
+    pinned, first = (read_schedule(variant.program, text) for text in ("warps=4", "warps=4 rows=128"))
+    first = backend.choose_schedule(variant, sizes, first)
+    second = backend.avoid_spills(variant, sizes, pinned, first)
+    before, after = ([resources_of(each).spilled for each in backend.binaries(variant, s)] for s in (first, second))
+    assert all(before) and after == [0, 0] and second.tiles["rows"] == 64
 
 
 @pytest.mark.parametrize(

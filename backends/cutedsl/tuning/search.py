@@ -80,14 +80,25 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
     return list(dict.fromkeys([best, *mixed]))
 
 
+def shared_tilings(variant: Variant, sizes: Mapping[str, int]) -> dict[int, set[str]]:
+    """For each grid that runs, its open tilings that other grids' dots have too."""
+    works = workloads(variant, sizes)
+    return {at: _shared(work, works) for at, work in enumerate(works) if work.runs}
+
+
+def _shared(work: DotWorkload, works: list[DotWorkload]) -> set[str]:
+    others = (name for other in works if other is not work and other.dots for name in other.open_tilings({}))
+    return set(work.open_tilings({})).intersection(others)
+
+
 def alternatives(
     variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule, position: int
 ) -> list[Alternative]:
     """Other choices for one grid of a complete schedule, fastest first. Tiles that other dots use stay as they are."""
     works = workloads(variant, sizes)
     work, options = works[position], pinned.grid(position)
-    shared = {name for other in works if other is not work and other.dots for name in other.open_tilings({})}
-    tiles = {name: size for name, size in schedule.tiles.items() if name in shared or name in pinned.tiles}
+    kept = _shared(work, works) | pinned.tiles.keys()
+    tiles = {name: size for name, size in schedule.tiles.items() if name in kept}
     present = _Choice({name: schedule.tiles[name] for name in work.open_tilings(tiles)}, schedule.grid(position))
     if work.dots:
         choices = _ranked(work, tiles, options, max(GRID_TILES), small=True)
