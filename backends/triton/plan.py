@@ -9,6 +9,7 @@ from functools import partial
 from tilec.analysis.bounds import Bounds
 from tilec.backends.host import scalar_inputs
 from tilec.backends.triton.barriers import insert_barriers
+from tilec.backends.triton.late_sums import sum_rows_late
 from tilec.backends.triton.operands import Copy, Pipeliner, leading_to_dots, protect_operands
 from tilec.backends.triton.pins import pin_vectors
 from tilec.backends.triton.prefetch import prefetch_vectors
@@ -162,6 +163,8 @@ class Plan:
         """The grid after this backend's own passes."""
         survey, is_hopper = Survey(grid, program, self.variant), self.capability == HOPPER
         passes: dict[str, Callable[[Block], Block]] = {"pin_vectors": partial(pin_vectors, loaded=self.lean)}
+        if not survey.dots:
+            passes["sum_rows_late"] = sum_rows_late
         if self.lean:
             passes["reorder"] = partial(reorder, size=survey.size)
         if is_hopper:

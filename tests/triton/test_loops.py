@@ -114,3 +114,26 @@ def test_a_recurrence_with_few_blocks_loads_many_steps_ahead():
     signature, shapes = "x: tc.Tensor[M, N], out: tc.Tensor[M, N]", dict.fromkeys(("x", "out"), (4096, 8192))
     code = pipelined_ir(*planned(body, signature, dtype=torch.bfloat16, **shapes))
     assert code.count("async_copy_global_to_local") > 8 and find_hazard(code) is None
+
+
+COLUMN_SUMS = """
+    for n in tc.grid(tc.tiles(N)):
+        first, second = tc.full([n], 5.0), tc.zeros([n])
+        for m in tc.tiles(3, M):
+            first += tc.sum(x[m, n] + 1.0, axis=0)
+            second = tc.sum(x[m, n] * y[m, n], axis=0) + second
+        out[0, n] = first
+        out[1, n] = second
+"""
+
+
+@pytest.mark.parametrize("schedule", [pytest.param(each, marks=ON_GPU) for each in ("m=24 n=32", "m=16 n=8 split=4")])
+@pytest.mark.parametrize("rows", [2, 200])
+def test_rows_are_summed_after_their_loop(schedule, rows):
+    shapes = {"x": (rows, 40), "y": (rows, 40), "out": (2, 40)}
+    signature = "x: tc.Tensor[M, N], y: tc.Tensor[M, N], out: tc.Tensor[2, N]"
+    variant, chosen = planned(COLUMN_SUMS, signature, schedule, **shapes)
+    sums = [line for line in triton.emit(variant, chosen).splitlines() if "tl.sum(" in line]
+    assert len(sums) == 2 and not any(line.startswith(" " * 8) for line in sums)
+    torch.manual_seed(0)
+    agrees(variant, chosen, *(torch.randint(-3, 4, shape).float() for shape in shapes.values()))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import permutations, product
+from typing import NamedTuple
 
 from tilec.analysis.dataflow import Dataflow
 from tilec.analysis.rescaling import RescaledLoop, Rescaling, as_rescaled
-from tilec.ir import Arrange, Dot, For, If, Map, Op, Reduce, Value
-from tilec.ir.walk import definitions, free_values, users, walk
+from tilec.ir import F32, Arrange, Dot, For, If, Map, Op, Reduce, Value
+from tilec.ir.walk import definitions, free_values, results, users, uses, walk
 
 
 @dataclass(frozen=True)
@@ -171,3 +173,30 @@ class _Extremes:
             case _:
                 return None
         return (condition, taken) if kept is carried and self.recurrent.isdisjoint(inputs) else None
+
+
+class RunningSum(NamedTuple):
+    """`total * factor + sum(x)` in a loop, where the factor may be absent."""
+
+    reduction: Reduce
+    scaling: Map | None
+    addition: Map
+
+
+def running_sum(loop: For, position: int) -> RunningSum | None:
+    """The update of a carried f32 total, if nothing else in the loop reads it or the sum that is added to it."""
+    total = loop.carried[position]
+    use_counts = Counter(value for op in walk((loop,)) for value in uses(op))
+    private = {value: op for op in loop.body for value in results(op) if use_counts[value] == 1}
+    addition = private.get(loop.yields[position])
+    if total.dtype != F32 or use_counts[total] != 1 or not isinstance(addition, Map) or addition.function != "add":
+        return None
+    for kept, added in (addition.operands, addition.operands[::-1]):
+        reduction, scaling = private.get(added), private.get(kept)
+        if not isinstance(reduction, Reduce) or reduction.kind != "sum" or added.shape != total.shape:
+            continue
+        if kept is total:
+            return RunningSum(reduction, None, addition)
+        if isinstance(scaling, Map) and scaling.function == "mul" and total in scaling.operands:
+            return RunningSum(reduction, scaling, addition)
+    return None

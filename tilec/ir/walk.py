@@ -85,6 +85,14 @@ def walk(block: Iterable[Op]) -> Iterator[Op]:
             yield from walk(inner)
 
 
+def with_carried(loop: For, position: int, initial: Value, carried: Value, yielded: Value, result: Value) -> For:
+    """The loop with another value carried in place of the one at `position`."""
+    fields = {"initial": initial, "carried": carried, "yields": yielded, "results": result}
+    old = {name: getattr(loop, name) for name in fields}
+    new: dict[str, Any] = {name: (*old[name][:position], fields[name], *old[name][position + 1 :]) for name in fields}
+    return replace(loop, **new)
+
+
 def substitute(op: AnyOp, mapping: Mapping[Value, Value]) -> AnyOp:
     """`op` with its own uses replaced. Its blocks are left alone."""
     return _substituted(op, mapping)  # type: ignore[no-any-return]

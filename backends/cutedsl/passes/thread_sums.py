@@ -9,21 +9,14 @@ The factor may be absent. Nothing else in the loop may read the total, or the su
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
 
+from tilec.analysis.reductions import RunningSum, running_sum
 from tilec.backends.cutedsl.plan import Fragment, Plan, ThreadSum, layout_of
 from tilec.backends.cutedsl.plan.layout import Layout
 from tilec.ir import BOOL, F32, I32, Arrange, Axis, Block, DType, For, Iota, Map, Reduce, Value
 from tilec.ir.builder import Builder
-from tilec.ir.walk import expand, results, uses, walk
-
-
-class _Update(NamedTuple):
-    reduction: Reduce
-    scaling: Map | None
-    addition: Map
+from tilec.ir.walk import expand, with_carried
 
 
 def thread_sums(plan: Plan) -> Plan:
@@ -33,35 +26,19 @@ def thread_sums(plan: Plan) -> Plan:
 def _in_parts(loop: For) -> Block:
     before, after = Builder(loop.location), Builder(loop.location)
     for position in range(len(loop.carried)):
-        if update := _update_of(loop, position):
+        if (update := running_sum(loop, position)) and _spans_threads(update.reduction):
             loop = _Parts(update).carried_by(loop, position, before, after)
     return (*before.finish(), loop, *after.finish())
 
 
-def _update_of(loop: For, position: int) -> _Update | None:
-    total = loop.carried[position]
-    use_counts = Counter(value for op in walk((loop,)) for value in uses(op))
-    private = {value: op for op in loop.body for value in results(op) if use_counts[value] == 1}
-    addition = private.get(loop.yields[position])
-    if total.dtype != F32 or use_counts[total] != 1 or not isinstance(addition, Map) or addition.function != "add":
-        return None
-    for kept, added in (addition.operands, addition.operands[::-1]):
-        reduction, scaling = private.get(added), private.get(kept)
-        if not isinstance(reduction, Reduce) or reduction.kind != "sum" or added.shape != total.shape:
-            continue
-        if not any(digit.stride for digit in layout_of(reduction.operand).axes[reduction.dim]):
-            continue
-        if kept is total:
-            return _Update(reduction, None, addition)
-        if isinstance(scaling, Map) and scaling.function == "mul" and total in scaling.operands:
-            return _Update(reduction, scaling, addition)
-    return None
+def _spans_threads(reduction: Reduce) -> bool:
+    return any(digit.stride for digit in layout_of(reduction.operand).axes[reduction.dim])
 
 
 class _Parts:
     """Makes tiles that have the total's axes, and in the place of the summed one an axis of threads."""
 
-    def __init__(self, update: _Update) -> None:
+    def __init__(self, update: RunningSum) -> None:
         self.update, self.dim = update, update.reduction.dim
         summed = update.reduction.operand
         self.layout = layout_of(summed).by_thread(self.dim)
@@ -93,9 +70,6 @@ class _Parts:
         carried, own, final = self.new(name), self.new(), self.new(name)
         yielded = carried
 
-        def with_item(values: tuple[Value, ...], item: Value) -> tuple[Value, ...]:
-            return (*values[:position], item, *values[position + 1 :])
-
         for op in loop.body:
             body.location = op.location
             if op is reduction:
@@ -108,11 +82,5 @@ class _Parts:
             else:
                 body.emit(op)
         after.emit(replace(reduction, result=loop.results[position], operand=final))
-        return replace(
-            loop,
-            results=with_item(loop.results, final),
-            initial=with_item(loop.initial, self.in_first_thread(before, loop.initial[position])),
-            carried=with_item(loop.carried, carried),
-            body=body.finish(),
-            yields=with_item(loop.yields, yielded),
-        )
+        initial = self.in_first_thread(before, loop.initial[position])
+        return with_carried(replace(loop, body=body.finish()), position, initial, carried, yielded, final)
