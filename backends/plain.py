@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from math import prod
 
 from tilec.analysis.grid import Workload, free_tiling, size_of
+from tilec.backends.traffic import BYTES_PER_CYCLE, contentions, memory_bytes
 from tilec.ir import Load, Reduce, Shape, Store
 from tilec.passes.split import MOST_PARTS
 from tilec.schedule import GridSchedule
+from tilec.variant import WORD
 
 BLOCKS_EACH = 16  # that keep a multiprocessor busy
 WARP_BYTES = 4096  # of a tile that one warp loads and sums
@@ -20,6 +23,8 @@ WARP, MOST_WARPS = 32, 32
 LONG_LOOP = 64  # iterations over integers, from which a block's time is that of its loop
 SERIAL_BLOCKS_EACH = 2  # that such a grid keeps for each multiprocessor
 GROWN_TILINGS = 8  # any more take a middling size
+CONTENDED_WARPS = 8  # at most, so that more of a tile is summed within each thread
+CONTENDED_SHARE = 0.5  # of the time that its bytes take, for which a grid's atomics may take turns
 LIVE_TILES = 4  # that a thread is taken to hold at once
 VARIATIONS = [(warps, scale) for warps in (None, 2, 4, 8, 1, 16) for scale in (1, 0.5, 2, 0.25, 4)]  # for tuning
 
@@ -36,6 +41,8 @@ def plain_schedule(
     """Sizes for the tilings that `tiles` leaves open, of at most `largest`. Tiles hold `scale` times the usual."""
     sizer = _Sizer(work, tiles, largest, scale)
     options = sizer.streaming() if sizer.streamed else sizer.at_once()
+    if sizer.has_spared_atomics:
+        options = replace(options, warps=min(options.warps or 4, CONTENDED_WARPS))
     return {name: sizer.sizes[name] for name in sizer.free}, options
 
 
@@ -56,6 +63,7 @@ class _Sizer:
         self.streamed = [name for name in self.grown if name in loops]
         rest = {name: min(32, largest or 32) if name in self.contiguous else 1 for name in self.free[GROWN_TILINGS:]}
         self.sizes = {**tiles, **dict.fromkeys(self.free, 1), **rest}
+        self.has_spared_atomics = False
 
     def elements(self, sizes: Mapping[str, int]) -> int:
         return max((prod(size_of(axis, sizes) for axis in step.shape) for step in self.work.tile_steps), default=1)
@@ -88,6 +96,21 @@ class _Sizer:
     def precedence(self, name: str) -> float:
         return self.sizes[name] / (32 if name in self.contiguous else 1)
 
+    def spare_atomics(self) -> None:
+        """Larger tiles make fewer iterations meet at the same elements."""
+        work, contended, before = self.work, list(contentions(self.work)), self.sizes
+
+        def grows(name: str) -> bool:
+            waits = [each.cycles(work, self.sizes) for each in contended if name in each.tilings]
+            if not waits or max(waits) <= CONTENDED_SHARE * memory_bytes(work, self.sizes) / BYTES_PER_CYCLE:
+                return False
+            doubled = self.doubled(name)
+            fits = self.elements(doubled) <= MOST_ELEMENTS * min(self.scale, 1)
+            return fits and work.items(doubled) >= work.variant.target.multiprocessors
+
+        self.double_while(self.grown, grows)
+        self.has_spared_atomics = self.sizes != before
+
     def streaming(self) -> GridSchedule:
         """A block waits for its loads in each iteration of a loop, so the loop's tiles grow before the grid's."""
         work, usual = self.work, USUAL_ELEMENTS * self.scale
@@ -97,6 +120,7 @@ class _Sizer:
         self.grow(along_memory, usual / 16, self.plenty // 2)
         self.grow(self.streamed, usual)
         self.grow(own, usual, self.plenty)
+        self.spare_atomics()
 
         def shortfall() -> float:
             wanted = BYTES_IN_FLIGHT * work.variant.target.multiprocessors * self.scale
@@ -122,6 +146,8 @@ class _Sizer:
 
         serial = not sums and any(work.lengths[loop.range] >= LONG_LOOP for loop in work.loops if not loop.range.axis)
         multiprocessors = work.variant.target.multiprocessors
+        # To transpose 16-bit vectors, a thread needs 8 x 8 elements, which is twice its usual share.
+        share = 2 if len(self.contiguous - {None}) > 1 and self.itemsize < WORD else 1
 
         def grows(name: str) -> bool:
             doubled = self.doubled(name)
@@ -134,14 +160,15 @@ class _Sizer:
                 short_rows = name in along_rows and self.sizes[name] < 32 and items >= plenty // BLOCKS_EACH
                 return elements <= (USUAL_ELEMENTS if short_rows else one_warp)
             many = items >= min(plenty, work.items(self.sizes))
-            return elements <= (USUAL_ELEMENTS if many else WARP_ELEMENTS)
+            return elements <= (USUAL_ELEMENTS * share if many else WARP_ELEMENTS)
 
         self.double_while(self.grown, grows)
+        self.spare_atomics()
         elements = self.elements(self.sizes)
         parts = self.parts(plenty // work.items(self.sizes), LONG_LOOP // 2)
         split = parts if parts > 1 else None
         if elements > (min(one_warp, 2048) if sums else 128):
-            return GridSchedule(warps=max(4, _warps(elements)), split=split)
+            return GridSchedule(warps=max(4, _warps(elements // share)), split=split)
         small = work.items(self.sizes) < 2 * plenty  # so that its time is one block's
         return GridSchedule(warps=2 if elements > 512 and small else 1, split=split)
 

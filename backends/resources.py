@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from tilec.variant import Binary
 
@@ -23,6 +23,12 @@ class Resources:
     registers: int  # at the launch, before any `setmaxnreg`
     spilled: int  # bytes
     serialised: bool = False  # it waits for each of Hopper's dot instructions by itself, though the PTX does not
+
+
+def resources_together(binaries: Iterable[Binary]) -> Resources:
+    """Of a grid's launch and the one that merges its parts, if it has any."""
+    first, *others = map(resources_of, binaries)
+    return replace(first, spilled=first.spilled + sum(each.spilled for each in others))
 
 
 def resources_of(binary: Binary) -> Resources:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from tilec.backends.resources import Resources
 from tilec.errors import ScheduleError
+from tilec.ir import Grid
 from tilec.schedule import Schedule
 
 _MOST_COMPILED, _MOST_REFUSED = 12, 24  # alternatives for one grid, which bound the time of a first call
@@ -59,6 +60,12 @@ def with_lean(alternatives: list[Alternative], position: int) -> list[Alternativ
         return Alternative(schedule, each.slowdown * _LEAN_SLOWDOWN, each.freed + _LEAN_FREED, is_lean=True)
 
     return sorted([*alternatives, *map(lean, alternatives)], key=lambda each: each.slowdown)
+
+
+def launches_of(position: int, launched: Sequence[Grid]) -> list[int]:
+    """The numbers of a grid's own launch, and of the one that merges its parts."""
+    number = [grid.position for grid in launched].index(position)
+    return [number, *[number + 1] * any(grid.position is None for grid in launched[number + 1 : number + 2])]
 
 
 def spill_slowdown(spilled: int) -> float:

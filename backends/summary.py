@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from math import ceil, inf, prod
 
 from tilec.analysis.dataflow import Dataflow
-from tilec.analysis.grid import Step, Workload, size_of
+from tilec.analysis.grid import Workload, size_of
 from tilec.backends.resources import Resources
-from tilec.ir import Grid, Load, Program, Range, Span, Store, Tensor, Value
+from tilec.backends.traffic import BYTES_PER_CYCLE, accesses, contentions, handled, memory_bytes
+from tilec.ir import Grid, Load, Program, Range, Span, Store
 from tilec.ir.evaluate import evaluate_host, read_sizes
-from tilec.ir.functions import Number
 from tilec.schedule import Schedule, format_schedule
 from tilec.variant import ALIGNMENT, Variant
 
 CYCLES_PER_MICROSECOND = 1500  # that a Hopper GPU holds under load
 TENSOR_CORES, ARITHMETIC, MEMORY = "the tensor cores", "the threads' arithmetic", "memory bandwidth"
+ATOMICS = "atomics on the same elements"
 SLOW_DOT = 'this f32 dot runs without tensor cores; 16-bit operands or `precision="tf32"` would use them'
 SERIALISED = "the assembler waits for each instruction of every dot; it does so when it cannot place their registers"
 
 # Round figures for an H200, in cycles, for grids with no dots.
-_BYTES_PER_CYCLE, _MULTIPROCESSOR_BYTES_PER_CYCLE = 2800, 60
+_MULTIPROCESSOR_BYTES_PER_CYCLE = 60
 _RESULTS_PER_CYCLE, _WARP = 128, 32
 _LOAD_LATENCY, _LAUNCH_LATENCY = 900, 3000
 _BOUNDING_SHARE = 0.6  # of the time, for which a unit must be busy to be called the limit
@@ -87,17 +87,12 @@ def scattered_accesses(
     work: Workload, tiles: Mapping[str, int], by_threads: Callable[[Load | Store], bool]
 ) -> Iterator[Loss]:
     """The accesses that cannot move 16 bytes at a time, but for those that are too small to matter."""
-    moved = {step.op: _handled(step, work, tiles) for step in work.tile_steps if isinstance(step.op, (Load, Store))}
+    moved = {step.op: handled(step, work, tiles) for step in work.tile_steps if isinstance(step.op, (Load, Store))}
     least = _NOTABLE_SHARE * sum(moved.values())
     for op, elements in moved.items():
         if elements >= least and by_threads(op) and (reason := _why_not_in_vectors(op, work.variant)):
             verb = "load" if isinstance(op, Load) else "store"
             yield Loss(op.location.line, f"this {verb} cannot move {ALIGNMENT} bytes at a time: {reason}")
-
-
-def _handled(step: Step, work: Workload, tiles: Mapping[str, int]) -> int:
-    """The elements that an operation works on in one iteration of the grid."""
-    return prod(work.count(each, tiles) for each in step.loops) * prod(size_of(axis, tiles) for axis in step.shape)
 
 
 def _why_not_in_vectors(op: Load | Store, variant: Variant) -> str | None:
@@ -194,7 +189,7 @@ def _losses(summary: Summary) -> Iterator[str]:
     cycles = (summary.prediction or _streaming(summary)).cycles
     if 2 * items < multiprocessors and cycles > 4 * _LAUNCH_LATENCY:
         yield f"line {line}: {multiprocessors - items} multiprocessors are idle; the grid needs more iterations"
-    widest = max((prod(size_of(axis, summary.tiles) for axis in step.shape) for step in _accesses(work)), default=_WARP)
+    widest = max((prod(size_of(axis, summary.tiles) for axis in step.shape) for step in accesses(work)), default=_WARP)
     if widest < _WARP and cycles > 4 * _LAUNCH_LATENCY:
         moves = f"each load and store moves at most {_counted(widest, 'element')}"
         yield f"line {line}: {moves}, so most threads are idle; index with tc.tiles, and leave their size open"
@@ -202,14 +197,12 @@ def _losses(summary: Summary) -> Iterator[str]:
         for loop in work.loops:
             if not summary.loads_ahead and any(isinstance(op, Load) for op in loop.body):
                 yield f"line {loop.location.line}: each iteration waits for its own loads; too few blocks hide that"
+    for each in contentions(work):
+        if each.cycles(work, summary.tiles) >= _BOUNDING_SHARE * cycles > 4 * _LAUNCH_LATENCY:
+            turns = f"{each.visits(work, summary.tiles)} iterations take turns at the same elements"
+            yield f"line {each.step.op.location.line}: {turns}; combine more in each iteration before its atomic"
     for loss in sorted(summary.losses, key=lambda loss: loss.line):
         yield f"line {loss.line}: {loss.text}"
-
-
-def _accesses(work: Workload) -> list[Step]:
-    """The loads and stores that take the time. Those of scalars count only in a grid that moves no tile."""
-    steps = [step for step in work.steps if isinstance(step.op, (Load, Store))]
-    return [step for step in steps if step.shape] or steps
 
 
 def _loaded_ranges(work: Workload) -> list[Range]:
@@ -217,30 +210,15 @@ def _loaded_ranges(work: Workload) -> list[Range]:
     return [each for each in work.ranges if each.start in loaded or each.stop in loaded]
 
 
-def memory_bytes(work: Workload, tiles: Mapping[str, int]) -> float:
-    """What a grid moves to and from memory, if the L2 serves every repeat."""
-    counts = [work.count(each, tiles) for each in work.grid.ranges]
-    moved: dict[tuple[Tensor, bool], float] = {}
-    for step in _accesses(work):
-        if isinstance(op := step.op, (Load, Store)):
-            varies = [isinstance(op, Store) or op.result in values for values in work.varies_with]
-            key = (op.tensor, isinstance(op, Store))
-            moved[key] = moved.get(key, 0) + _handled(step, work, tiles) * prod(compress(counts, varies))
-    return sum(min(count, _elements(tensor, work.host)) * tensor.dtype.itemsize for (tensor, _), count in moved.items())
-
-
-def _elements(tensor: Tensor, host: Mapping[Value, Number]) -> float:
-    return prod(host.get(size, inf) for size in tensor.sizes)
-
-
 def _streaming(summary: Summary) -> Prediction:
     work, tiles = summary.work, summary.tiles
     items = work.items(tiles)
     busy_multiprocessors = min(items, work.variant.target.multiprocessors)
-    results = sum(_handled(step, work, tiles) for step in work.tile_steps)
-    results += _WARP * sum(_handled(step, work, tiles) for step in _accesses(work) if not step.shape)
+    results = sum(handled(step, work, tiles) * step.instructions for step in work.tile_steps)
+    results += _WARP * sum(handled(step, work, tiles) for step in accesses(work) if not step.shape)
     moved = memory_bytes(work, tiles)
-    busy = {MEMORY: moved / _BYTES_PER_CYCLE, ARITHMETIC: items * results / _RESULTS_PER_CYCLE / busy_multiprocessors}
+    busy = {MEMORY: moved / BYTES_PER_CYCLE, ARITHMETIC: items * results / _RESULTS_PER_CYCLE / busy_multiprocessors}
+    busy[ATOMICS] = max((each.cycles(work, tiles) for each in contentions(work)), default=0)
     narrow = moved / (_MULTIPROCESSOR_BYTES_PER_CYCLE * busy_multiprocessors)
     return Prediction(max(*busy.values(), _waiting(summary), narrow) + _LAUNCH_LATENCY, busy)
 
@@ -250,6 +228,6 @@ def _waiting(summary: Summary) -> float:
     work = summary.work
     nests = {step.loops for step in work.tile_steps if isinstance(step.op, Load)}
     if not nests:  # Loads of scalars are unrolled and cached, so only a block's first one is sure to be waited for.
-        return ceil(summary.waves) * _LOAD_LATENCY * any(isinstance(step.op, Load) for step in _accesses(work))
+        return ceil(summary.waves) * _LOAD_LATENCY * any(isinstance(step.op, Load) for step in accesses(work))
     iterations = sum(prod(work.count(each, summary.tiles) for each in loops) for loops in nests)
     return ceil(summary.waves) * (len(nests) if summary.loads_ahead else iterations) * _LOAD_LATENCY

@@ -14,8 +14,8 @@ from tilec.backends.cutedsl.report import explain_plans
 from tilec.backends.cutedsl.summary import summarise
 from tilec.backends.cutedsl.tuning.lengths import serving_sizes
 from tilec.backends.cutedsl.tuning.search import alternatives, candidates, choose_schedule, shared_tilings
-from tilec.backends.resources import Resources, resources_of
-from tilec.backends.spills import without_spills
+from tilec.backends.resources import Resources, resources_together
+from tilec.backends.spills import launches_of, without_spills
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
 
@@ -36,8 +36,9 @@ __all__ = [
 def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule) -> Schedule:
     def assembled(position: int, schedule: Schedule) -> Resources:
         program, plans = plan_program(variant, schedule)
-        number = [plan.grid.position for plan in plans].index(position)
-        return resources_of(launch_binary(emit_module(variant, schedule, program, plans), number))
+        source = emit_module(variant, schedule, program, plans)
+        numbers = launches_of(position, [plan.grid for plan in plans])
+        return resources_together(launch_binary(source, number) for number in numbers)
 
     if not find_spec("cutlass"):
         return schedule

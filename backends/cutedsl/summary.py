@@ -27,9 +27,9 @@ from tilec.backends.summary import (
     Prediction,
     Summary,
     launch_workloads,
-    memory_bytes,
     scattered_accesses,
 )
+from tilec.backends.traffic import memory_bytes
 from tilec.errors import ScheduleError
 from tilec.ir import For
 from tilec.ir.walk import walk

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from tilec.backends.resources import Resources, resources_of
-from tilec.backends.spills import without_spills
+from tilec.backends.resources import Resources, resources_together
+from tilec.backends.spills import launches_of, without_spills
 from tilec.backends.triton.explain import explain
 from tilec.backends.triton.module import write_module
 from tilec.backends.triton.schedule import alternatives, candidates, choose_fitting, shared_tilings
@@ -67,8 +67,8 @@ def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, s
         from tilec.backends.triton.compiler import checked_binary
 
         module = write_module(variant, schedule)
-        launch = next(each for each in module.launches if each.plan.grid.position == position)
-        return resources_of(checked_binary(module, launch, variant.target))
+        numbers = launches_of(position, [launch.plan.grid for launch in module.launches])
+        return resources_together(checked_binary(module, module.launches[at], variant.target) for at in numbers)
 
     if not can_compile():
         return schedule

@@ -101,7 +101,8 @@ class Tiled:
                 self.memory_bytes += self.distinct_bytes(op, step.loops)
             case Map():
                 is_stored = op.result in self.survey.operands and not self.survey.stays_in_registers(op.result)
-                self.elementwise += runs * elements(op.result, self.size) * (_STORED_OPERAND if is_stored else 1)
+                each = max(step.instructions, _STORED_OPERAND * is_stored)
+                self.elementwise += runs * elements(op.result, self.size) * each
             case Reduce(dim=1) if len(op.operand.shape) == 2 and self.size(op.operand.shape[0]) >= WARP_GROUP_ROWS:
                 self.elementwise += runs * elements(op.operand, self.size)  # each row lies within one warp
             case Reduce() | Scan() | Fold() | Pick():

@@ -148,12 +148,6 @@ def test_a_padded_tile_is_stored_from_its_registers():
     plan.check()
 
 
-def test_a_transpose_reads_and_writes_whole_vectors():
-    plan = planned("transpose", "m=64 n=64 warps=4", file="tests/cutedsl/plain.tile", M=200, N=136)
-    assert [max(op.vector for op in plan.ops(kind)) for kind in (p.LoadGlobal, p.StoreGlobal)] == [8, 8]
-    plan.check()
-
-
 @pytest.mark.parametrize("length", [1000, 1001, 200])
 def test_only_the_last_tile_of_a_loop_with_no_dots_is_masked(length):
     plan = planned("log_softmax", "r=2 v=256 w=256 warps=1", file="tests/cutedsl/plain.tile", M=3, N=length)

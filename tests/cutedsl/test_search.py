@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tilec.backends import cutedsl, triton
 from tilec.backends.cutedsl.tuning.search import alternatives, predicted_cycles
 from tilec.backends.cutedsl.tuning.workload import workloads
 from tilec.backends.resources import Resources, resources_of
-from tilec.backends.spills import Alternative, least_spilling, without_spills
+from tilec.backends.spills import Alternative, launches_of, least_spilling, without_spills
 from tilec.harness.problems import example_call
 from tilec.runtime import compile_cache, stored
 from tilec.runtime.arguments import bind
@@ -137,6 +138,11 @@ def test_a_shared_tiling_shrinks_only_if_that_ends_every_spill(pinned, most, cho
 
     pinned, shared = Schedule(pinned), {position: {"t"} if position < 2 else set() for position in most}
     assert without_spills(pinned, choose(pinned), shared, choose, assembled, lambda *_: []).tiles == {"t": chosen}
+
+
+def test_a_grid_answers_for_the_launch_that_merges_its_parts():
+    launched = [SimpleNamespace(position=each) for each in (0, None, 1, 3, None)]
+    assert [launches_of(position, launched) for position in (0, 1, 3)] == [[0, 1], [2], [3, 4]]
 
 
 TWO_PRODUCTS = """\

@@ -59,6 +59,15 @@ def scaled_blocks(a: tc.Tensor[M, K], b: tc.Tensor[N, K], scales: tc.Tensor[M, K
                 partial[k.id, m, n] = acc
         out[m, n] = acc
     return out, partial
+
+
+@tc.kernel
+@tc.example(M=65536, N=1024, dtype=tc.bf16)
+def column_totals(x: tc.Tensor[M, N]):
+    out = tc.zeros([N], tc.f32)
+    for m in tc.grid(tc.tiles(M)):
+        tc.atomic_add(out[:], tc.sum(x[m, :], axis=0))
+    return out
 """
 
 
@@ -121,6 +130,12 @@ def test_registers_and_spills_are_those_of_the_cubin(backend, summary, tmp_path)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump.stdout).groups()
     assert f"{registers} registers a thread" in text and f" {stack} bytes spilled" in text
     assert "do not fit in registers" in text
+
+
+@BACKENDS
+def test_atomics_that_take_turns_are_blamed(backend, summary):
+    text = summary("column_totals", backend, "--schedule", "m=2")
+    assert "bound by atomics on the same elements" in text and "slow: line 57: 32768 iterations take turns" in text
 
 
 def test_a_choice_that_gave_way_is_named(capsys):

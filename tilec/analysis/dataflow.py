@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tilec.ir import Arrange, Block, Dot, For, If, Op, Value
-from tilec.ir.walk import blocks, results, uses, walk, written
+from tilec.ir.walk import blocks, definitions, results, uses, walk, written
 
 Node = TypeVar("Node")
 
@@ -117,3 +117,12 @@ def _kept(block: Block, roots: set[Op], live: set[Value]) -> Block:
 
 def _chosen(values: tuple[Value, ...], wanted: list[bool]) -> tuple[Value, ...]:
     return tuple(value for value, keep in zip(values, wanted, strict=True) if keep)
+
+
+def invariant_operands(body: Block) -> set[tuple[Value, Value]]:
+    """The pairs of the result of a dot in a loop over tiles, and an operand that is made before every such loop."""
+    defined = definitions(body)
+    loops = [op for op in walk(body) if isinstance(op, For) and op.range.axis and not op.range.independent]
+    varying = {value for loop in loops for value in (*loop.carried, *definitions(loop.body))}
+    dots = (op for loop in loops for op in loop.body if isinstance(op, Dot))
+    return {(dot.result, each) for dot in dots for each in (dot.a, dot.b) if untransposed(each, defined) not in varying}

@@ -13,7 +13,24 @@ from math import prod
 
 from tilec.analysis.dataflow import Dataflow, untransposed
 from tilec.analysis.loops import independent_loop, splittable_loop
-from tilec.ir import I64, Axis, Block, Dot, Fold, For, Grid, Load, Map, Op, Range, Reduce, Scan, Shape, Store, Value
+from tilec.ir import (
+    I64,
+    Axis,
+    Block,
+    Dot,
+    Fold,
+    For,
+    Grid,
+    Load,
+    Map,
+    Op,
+    Range,
+    Reduce,
+    Scan,
+    Shape,
+    Store,
+    Value,
+)
 from tilec.ir.functions import FUNCTIONS, Number
 from tilec.ir.walk import blocks, defines, definitions, expand, ranges, sizes_along, users, walk
 from tilec.variant import Variant
@@ -57,6 +74,12 @@ class Step:
             case Dot(result=tile) | Load(result=tile) | Map(result=tile) | Scan(result=tile):
                 return tile.shape
         return ()
+
+    @property
+    def instructions(self) -> int:
+        """For each element."""
+        function = FUNCTIONS.get(self.op.function) if isinstance(self.op, Map) else None
+        return function.instructions if function else 1
 
 
 class GridAnalysis:

@@ -39,6 +39,7 @@ class Function:
     commutes: bool = False
     keeps_zero: bool = False  # zeros in, zero out
     gives: DType | None = None  # if that is neither a bool nor the operands' dtype
+    instructions: int = 1  # for an element, roughly. The cost models' rates cover those that take a few.
 
     @cached_property
     def scalar(self) -> Callable[..., Number]:
@@ -287,6 +288,7 @@ _DEFINITIONS = (
         python="math.log1p({0}) if {0} > -1 else -math.inf if {0} == -1 else math.nan",
         triton="tl.where({0} > 1e30, tl.log({0}), log1p({0}))",
         cutedsl="log1p({0})",
+        instructions=16,
         keeps_zero=True,
     ),
     Function(
@@ -294,6 +296,7 @@ _DEFINITIONS = (
         python="math.inf if {0} > 709 else math.expm1({0})",
         triton="expm1({0})",
         cutedsl="expm1({0})",
+        instructions=11,
         keeps_zero=True,
     ),
     Function(
@@ -301,6 +304,7 @@ _DEFINITIONS = (
         python="math.sin({0}) if math.isfinite({0}) else math.nan",
         triton="tl.sin({0})",
         cutedsl="sin({0})",
+        instructions=20,
         keeps_zero=True,
     ),
     Function(
@@ -308,12 +312,20 @@ _DEFINITIONS = (
         python="math.cos({0}) if math.isfinite({0}) else math.nan",
         triton="tl.cos({0})",
         cutedsl="cos({0})",
+        instructions=20,
     ),
-    Function("erf", 1, FLOAT, torch.erf, "math.erf({0})", triton="tl.erf({0})", cutedsl="erf({0})", keeps_zero=True),
+    Function(
+        "erf", 1, FLOAT, torch.erf,
+        python="math.erf({0})",
+        triton="tl.erf({0})",
+        cutedsl="erf({0})",
+        instructions=20,
+        keeps_zero=True,
+    ),
     _rounding("floor", python="math.floor", triton="tl.floor", cutedsl="round_down"),
     _rounding("ceil", python="math.ceil", triton="tl.ceil", cutedsl="round_up"),
     _rounding("round", python="round", triton="round_to_even", cutedsl="round_to_even"),
-    Function("tanh", 1, FLOAT, torch.tanh, python="math.tanh({0})", triton="tanh({0})", cutedsl="tanh({0})"),
+    Function("tanh", 1, FLOAT, torch.tanh, "math.tanh({0})", triton="tanh({0})", cutedsl="tanh({0})", instructions=13),
     Function(
         "sigmoid", 1, FLOAT, torch.sigmoid,
         python="0.0 if {0} < -709 else 1 / (1 + math.exp(-{0}))",
@@ -332,6 +344,7 @@ _DEFINITIONS = (
         python="0.5 * {0} * (1 + math.erf({0} * 0.7071067811865476))",
         triton="0.5 * {0} * (1.0 + tl.erf({0} * 0.7071067811865476))",
         cutedsl="0.5 * {0} * (1.0 + erf({0} * 0.7071067811865476))",
+        instructions=24,
         keeps_zero=True,
     ),
     Function(
@@ -347,6 +360,7 @@ _DEFINITIONS = (
         python="{0} if {0} > 20 else math.log1p(math.exp({0}))",
         triton="tl.where({0} > 20.0, {0}, log1p(tl.exp2({0} * 1.4426950408889634)))",
         cutedsl="where(greater({0}, 20.0), {0}, log1p(exp2({0} * 1.4426950408889634)))",
+        instructions=17,
     ),
 )  # fmt: skip
 

@@ -66,6 +66,7 @@ from tilec.variant import ALIGNMENT
 MOST_PARTS = 64
 _SUM_TILE, _SUM_ROW = 1024, 128  # elements in a tile of the second launch, and along its last axis
 _LOADED_ELEMENTS = 128 * 128  # in all its loads: 128 registers of each of 128 threads
+_LEAST_SHARED_TILE, _WARPS = 512, 4  # Each warp may hold all of a smaller tile.
 
 
 def split(program: Program, schedule: Schedule) -> Program:
@@ -236,7 +237,10 @@ def _merged_elements(grid: Grid) -> int:
     shapes = [op.result.shape for op in walk(grid.body) if isinstance(op, Load)]
     rank = max(map(len, shapes), default=0)
     widest = [math.prod(axis.capacity for axis in shape if axis not in own) for shape in shapes if len(shape) == rank]
-    most = min(_SUM_TILE // max(widest, default=1), _LOADED_ELEMENTS // max(sum(widest), 1))
+    largest, fitting = max(widest, default=1), _LOADED_ELEMENTS // max(sum(widest), 1)
+    if fitting * largest < _LEAST_SHARED_TILE:
+        fitting //= _WARPS
+    most = min(_SUM_TILE // largest, fitting)
     return 1 << max(most, 1).bit_length() - 1
 
 

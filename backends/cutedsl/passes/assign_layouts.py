@@ -13,6 +13,8 @@ from dataclasses import replace
 from itertools import dropwhile
 from math import prod
 
+from tilec.analysis.dataflow import invariant_operands
+from tilec.backends.cutedsl.passes.allocate_shared import mainloop_depth
 from tilec.backends.cutedsl.passes.infer_layouts import LayoutInference, before_reshape
 from tilec.backends.cutedsl.plan import (
     Access,
@@ -48,7 +50,9 @@ LARGEST_WIDENED = 4096  # elements
 
 
 def assign_layouts(plan: Plan) -> Plan:
-    plan = plan.map_roles(lambda role: _Rewriter(LayoutInference(role, plan), plan.spread > 1).block(role.body))
+    plan, unassigned = _assigned(plan, may_park=True), plan
+    if invariant_operands(unassigned.compute.body) and mainloop_depth(plan) < 0:
+        plan = _assigned(unassigned, may_park=False)
     for op in walk(plan.compute.body):
         for value in results(op):
             if registers_of(value) > LARGEST_FRAGMENT:
@@ -58,9 +62,13 @@ def assign_layouts(plan: Plan) -> Plan:
     return plan
 
 
+def _assigned(plan: Plan, may_park: bool) -> Plan:
+    return plan.map_roles(lambda role: _Rewriter(LayoutInference(role, plan, may_park)).block(role.body))
+
+
 class _Rewriter:
-    def __init__(self, inferred: LayoutInference, is_spread: bool) -> None:
-        self.inferred, self.geometry, self.is_spread = inferred, inferred.geometry, is_spread
+    def __init__(self, inferred: LayoutInference) -> None:
+        self.inferred, self.geometry, self.is_spread = inferred, inferred.geometry, inferred.plan.spread > 1
         self.fragments: dict[tuple[Value, Layout], Value] = {}
         self.views: dict[Value, View] = {}
         self.ops: list[Op] = []

@@ -13,7 +13,7 @@ from __future__ import annotations
 from itertools import pairwise
 from math import gcd, prod
 
-from tilec.analysis.dataflow import untransposed
+from tilec.analysis.dataflow import invariant_operands, untransposed
 from tilec.backends.cutedsl.passes.select_atoms import k_major_dims
 from tilec.backends.cutedsl.plan import (
     Access,
@@ -27,10 +27,11 @@ from tilec.backends.cutedsl.plan import (
     StoreShared,
 )
 from tilec.backends.cutedsl.plan.layout import Layout, digits, spread
+from tilec.backends.cutedsl.plan.registers import parks_operands
 from tilec.backends.cutedsl.plan.shifts import Stencil, stencils
 from tilec.ir import Arrange, Axis, Block, Dot, Fold, For, If, Map, Op, Reduce, Reshape, Scan, Shape, Value, Window
 from tilec.ir.walk import blocks, definitions, walk
-from tilec.variant import ALIGNMENT
+from tilec.variant import ALIGNMENT, WORD
 
 SECTOR_BYTES = 32
 LEAST_GRAIN = 16  # elements; threads that repeated sooner would access memory in parts of sectors
@@ -42,7 +43,7 @@ SMALL_TILE = 512  # elements, below which scattered accesses cost less than a tr
 
 
 class LayoutInference:
-    def __init__(self, role: Role, plan: Plan) -> None:
+    def __init__(self, role: Role, plan: Plan, may_park: bool = True) -> None:
         body = role.body
         self.warps, self.plan, self.geometry = role.warps, plan, plan.geometry
         self.defined, self.k_major = definitions(body), k_major_dims(body, plan.architecture)
@@ -60,6 +61,7 @@ class LayoutInference:
         accesses = [(op.access.shape, op.access) for op in moves]
         accesses.sort(key=lambda pair: plan.contiguous(pair[1]) is None)  # A strided access is slow in any layout.
         accesses.sort(key=lambda pair: (-len(pair[0]), -prod(self.geometry.extents(pair[0]))))
+        self.narrow = [each for _, each in accesses if each.tensor.dtype.itemsize < WORD and not self.has_dots]
         self.references: dict[Shape, Layout] = {}  # the best layout for the first access of each shape, largest first
         for shape, access in accesses:
             if shape and shape not in self.references:
@@ -78,6 +80,7 @@ class LayoutInference:
         self.computed: dict[Value, list[Layout]] = {}  # by the defining operation; the others are converted
         self.shared: set[Value] = set()
         self.operand_layouts: dict[Op, Layout] = {}  # of the operand of a reduction, scan or store
+        self.invariant = invariant_operands(body) if may_park else set()
         self.in_registers: set[Dot] = set()  # the dots whose A operand is
         self.backwards(body)
 
@@ -115,17 +118,32 @@ class LayoutInference:
 
     def coalesced(self, access: Access) -> Layout:
         shape, contiguous = access.shape, self.plan.contiguous(access)
-        aligned = contiguous is not None and self.plan.variant.storage_of(access.tensor).aligned
-        vector = ALIGNMENT // max(access.tensor.dtype.itemsize, 2) if aligned else 1
-        return self.spread(shape, len(shape) - 1 if contiguous is None else contiguous, vector)
+        if contiguous is None:
+            return self.spread(shape, len(shape) - 1, 1)
+        return self.spread(shape, contiguous, self.vector(access), self.crossing(shape, contiguous))
 
-    def spread(self, shape: Shape, contiguous: int, vector: int) -> Layout:
+    def crossing(self, shape: Shape, contiguous: int) -> tuple[int, int] | None:
+        """The axis and the vector of an access to narrow elements that has these axes, and runs along another."""
+        for other in self.narrow:
+            dims, along = _positions(other.shape, shape), self.plan.contiguous(other)
+            if dims and len(dims) == len(shape) and along is not None and dims[along] != contiguous:
+                return dims[along], self.vector(other)
+        return None
+
+    def vector(self, access: Access) -> int:
+        """The elements that a thread should move at once."""
+        aligned = self.plan.variant.storage_of(access.tensor).aligned
+        return ALIGNMENT // max(access.tensor.dtype.itemsize, 2) if aligned else 1
+
+    def spread(self, shape: Shape, contiguous: int, vector: int, crossing: tuple[int, int] | None = None) -> Layout:
         reduced = [axis in self.reduced and not self.has_dots for axis in shape]
         extents = self.geometry.extents(shape)
         if self.folded.intersection(shape):
             return self.spread_for_folds(shape, contiguous, vector)
         grains = [self.grains.get(axis, extent) for axis, extent in zip(shape, extents, strict=True)]
-        plain, repeating = (spread(sizes, contiguous, vector, self.warps, reduced) for sizes in (extents, grains))
+        plain, repeating = (
+            spread(sizes, contiguous, vector, self.warps, reduced, crossing) for sizes in (extents, grains)
+        )
         for dim, extent in enumerate(extents):
             repeating = repeating.resized(dim, extent)
         is_as_good = repeating.holders == plain.holders and repeating.run(contiguous) >= plain.run(contiguous)
@@ -330,7 +348,8 @@ class LayoutInference:
         self.want(dot.accumulator, accumulator)
         a, b = self.geometry.operands(dot)
         loaded = isinstance(self.defined.get(untransposed(a, self.defined)), (LoadGlobal, LoadShared))
-        needs_shared = self.plan.atoms[dot.result].a_spaces == ("shared",)
+        atom, is_invariant = self.plan.atoms[dot.result], (dot.result, a) in self.invariant
+        needs_shared = atom.a_spaces == ("shared",) or (is_invariant and parks_operands(atom, self.warps))
         self.shared.add(b)
         if not needs_shared and not loaded and self.anchors.get(a, operand) == operand:
             self.in_registers.add(dot)

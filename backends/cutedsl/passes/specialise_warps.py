@@ -14,6 +14,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilec.analysis.dataflow import untransposed
 from tilec.backends.cutedsl.passes.allocate_shared import mainloop_depth
@@ -110,6 +111,31 @@ def _late_operands(body: Block) -> set[Value]:
     return {value for value in sources if len(readers[value]) == 1}
 
 
+class _Kind(NamedTuple):
+    """Neighbouring loads of one kind share a pipeline."""
+
+    operand: bool
+    late: bool
+    method: str
+
+
+def _kinds(plan: Plan) -> dict[AsyncLoad, _Kind]:
+    """The copies of a loop that was cut all group their loads as the one with most groups does, to share its stages.
+
+    Blackwell's do not, as there the kind also decides which role releases a stage.
+    """
+    body, late = plan.compute.body, _late_operands(plan.compute.body)
+    kinds = {op: _Kind(op.operand, op.result in late, op.method) for op in walk(body) if isinstance(op, AsyncLoad)}
+    copies: dict[Hashable, list[list[AsyncLoad]]] = {}
+    for loop in (op for op in walk(body) if isinstance(op, For) and not plan.uses_tmem):
+        loads = [op for op in loop.body if isinstance(op, AsyncLoad)]
+        copies.setdefault(tuple((op.access.tensor, op.location, op.method) for op in loads), []).append(loads)
+    for loops in copies.values():
+        finest = [kinds[load] for load in max(loops, key=lambda loads: len({kinds[load] for load in loads}))]
+        kinds |= {load: kind for loads in loops for load, kind in zip(loads, finest, strict=True)}
+    return kinds
+
+
 def _lesser_loads(body: Block) -> frozenset[Op]:
     """Those of the loops with fewer dots than another. They can do with one stage, unless a dot of theirs runs late."""
     dots = {op: sum(isinstance(each, Dot) for each in op.body) for op in walk(body) if isinstance(op, For)}
@@ -122,7 +148,7 @@ class _Loads:
 
     def __init__(self, plan: Plan, lesser: frozenset[Op]) -> None:
         self.plan, self.lesser = plan, lesser
-        self.late = _late_operands(plan.compute.body)
+        self.kinds = _kinds(plan)
         # The compute role never enters a loop that runs ahead, so it could not release stages that the two shared.
         self.ahead = {op for _, ops in work_ahead(plan.compute.body, plan.ahead) for op in walk(ops)}
         self.handovers: dict[Op, Handover] = {}
@@ -141,11 +167,10 @@ class _Loads:
                 for inner in blocks(op):
                     self.find(inner, in_loop or isinstance(op, For), isinstance(op, For))
             loads = [op for op in ops if isinstance(op, AsyncLoad)]
-            has_operands = any(load.operand for load in loads)
+            has_operands = any(self.kinds[load].operand for load in loads)
             groups = []
             for operand, late, method in itertools.product((True, False), (False, True), ("tma", "cp.async")):
-                kind = (operand, late, method)
-                if group := [load for load in loads if (load.operand, load.result in self.late, load.method) == kind]:
+                if group := [load for load in loads if self.kinds[load] == (operand, late, method)]:
                     mainloop = innermost and (operand or not has_operands) and group[0] not in self.lesser
                     reuses = innermost and is_loop_body and group[0] not in self.ahead
                     buffers = self.buffers(group, mainloop, most_stages, reuses)
@@ -183,7 +208,7 @@ class _Loads:
         buffers = [self.buffer(load, pipeline) for load in loads]
         kind = (
             method,
-            loads[0].result in self.late,
+            self.kinds[loads[0]].late,
             mainloop,
             sharers,
             *((buffer.dtype, buffer.extents, buffer.panel) for buffer in buffers),

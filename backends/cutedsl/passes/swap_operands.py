@@ -7,8 +7,8 @@ earlier result:
     y = c @ state;  state += b.T @ x              state would pass through shared memory in every iteration
     y.T = state.T @ c.T;  state.T += x.T @ b      state stays in registers
 
-Dots whose results meet in elementwise arithmetic form a group, and are swapped together. The cost counts padding
-and trips through shared memory. It does not see register pressure.
+Dots whose results meet in elementwise arithmetic form a group, and are swapped together. The cost counts padding,
+trips through shared memory and reductions across warps. It does not see register pressure.
 """
 
 from __future__ import annotations
@@ -20,11 +20,12 @@ from dataclasses import dataclass, replace
 from tilec.backends.cutedsl.plan import Plan
 from tilec.backends.cutedsl.targets import Architecture
 from tilec.backends.cutedsl.targets.sm90 import MMA_SYNC, SM90, WGMMA
-from tilec.ir import Arrange, Axis, Block, Dot, For, If, Load, Map, Mask, Op, Value
+from tilec.ir import Arrange, Axis, Block, Dot, For, If, Load, Map, Mask, Op, Reduce, Value
 from tilec.ir.walk import blocks
 
 LOOP_WEIGHT = 16  # how many iterations a loop is assumed to have
 BARRIER_CYCLES = 40
+EXCHANGE_CYCLES = 4  # for each total of a reduction along the rows, which lie across lanes and warps
 SEARCHED_TOGETHER = 6  # groups, whose every combination is tried
 OVERLAP = 3  # of those, how many are tried again with the next, since a few in a row may gain only if all are swapped
 
@@ -49,7 +50,12 @@ class DotGroups:
     """The groups of a grid's dots, as a union-find over their results. It needs no tile sizes until `choose`."""
 
     def __init__(self, body: Block, architecture: Architecture, ahead: frozenset[Value] = frozenset()) -> None:
-        self.dots, self._architecture, self._ahead = list(_weighted_dots(body, 1)), architecture, ahead
+        self._architecture, self._ahead, weighted = architecture, ahead, list(_weighted(body, 1))
+        self.dots = [(op, weight) for op, weight in weighted if isinstance(op, Dot)]
+        # A sum's threads can put off their exchange until its loop ends, and a whole tile's extreme needs one anyway.
+        extremes = [(op, weight) for op, weight in weighted if isinstance(op, Reduce) and op.kind != "sum"]
+        reduced = {op.operand.shape[op.dim] for op, _ in extremes}
+        self._extremes = [(op, weight) for op, weight in extremes if not reduced.issuperset(op.result.shape)]
         self._parents: dict[Value, Like] = {}
         self._likes: dict[Value, Like] = {}
         self._loaded: set[Value] = set()
@@ -70,7 +76,9 @@ class DotGroups:
             weights = {dot: weight for group in some for dot, weight in affected[group].items()}
             trials = [best | dict(zip(some, bits)) for bits in itertools.product((False, True), repeat=len(some))]
             costs = [
-                sum(n * self._cycles(dot, each, size, warpgroups) for dot, n in weights.items()) for each in trials
+                sum(n * self._cycles(dot, each, size, warpgroups) for dot, n in weights.items())
+                + sum(n * self._exchange_cycles(op, each, size) for op, n in self._extremes)
+                for each in trials
             ]
             best = trials[costs.index(min(costs))]
         return frozenset(dot.result for dot, _ in self.dots if self._is_swapped(Like(dot.result), best))
@@ -102,6 +110,12 @@ class DotGroups:
 
         tie_break = operand_bytes / bandwidth / 16 if swapped and (rows == columns or rows_divide) else 0
         return multiplying + storing + tie_break
+
+    def _exchange_cycles(self, op: Reduce, choice: Mapping[Value, bool], size: Sizes) -> int:
+        """With too few totals to fill an instruction's rows, the other way round was timed to be no faster."""
+        like, totals = self._likes.get(op.operand), size(op.result.shape[0])
+        is_along_rows = like is not None and op.dim == self._is_swapped(like, choice)
+        return EXCHANGE_CYCLES * totals if is_along_rows and totals >= WGMMA.least_rows else 0
 
     def _is_handed(self, operand: Value, dot: Dot) -> bool:
         """Whether it comes from the role `lookahead`, and so through shared memory either way."""
@@ -152,9 +166,8 @@ class DotGroups:
                     self._join(*values)
 
 
-def _weighted_dots(block: Block, weight: int) -> Iterator[tuple[Dot, int]]:
+def _weighted(block: Block, weight: int) -> Iterator[tuple[Op, int]]:
     for op in block:
-        if isinstance(op, Dot):
-            yield op, weight
+        yield op, weight
         for inner in blocks(op):
-            yield from _weighted_dots(inner, weight * (LOOP_WEIGHT if isinstance(op, For) else 1))
+            yield from _weighted(inner, weight * (LOOP_WEIGHT if isinstance(op, For) else 1))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 WARP = 32
 WARPGROUP = 128
 ROW_LANES = 16  # along a row that is summed: fewer lanes each hold more of the row, and more lanes take more shuffles
+CROSSED_LANES = 4  # along each axis at least, of a tile that is loaded along one and stored along the other
 
 
 class Digit(NamedTuple):
@@ -123,18 +124,28 @@ def digits(*parts: tuple[int, int]) -> Digits:
     return tuple(merged)
 
 
-def spread(extents: Sequence[int], contiguous: int, vector: int, warps: int, reduced: Sequence[bool]) -> Layout:
+def spread(
+    extents: Sequence[int],
+    contiguous: int,
+    vector: int,
+    warps: int,
+    reduced: Sequence[bool],
+    crossing: tuple[int, int] | None = None,
+) -> Layout:
     """The layout for memory access: vectors and then lanes along the `contiguous` axis.
 
     The other threads go first to axes that are not `reduced`, because summing across lanes takes
     shuffles and summing across warps takes shared memory.
+
+    `crossing` has the axis and the vector of an access that runs the other way. A thread then holds a block with
+    vectors along both, which it transposes in its own registers.
     """
     left = list(extents)
     taken = {kind: [1] * len(extents) for kind in ("run", "lanes", "warps")}
 
     def take(kind: str, dims: Iterable[int], total: int) -> None:
         for dim in dims:
-            share = gcd(left[dim], total // prod(taken[kind]))
+            share = gcd(left[dim], max(total // prod(taken[kind]), 1))
             taken[kind][dim] *= share
             left[dim] //= share
 
@@ -142,6 +153,11 @@ def spread(extents: Sequence[int], contiguous: int, vector: int, warps: int, red
     kept = [dim for dim in order if not reduced[dim]]
     # Short vectors are better than idle lanes.
     take("run", [contiguous], gcd(vector, max(1, prod(extents) // WARP)))
+    if crossing:
+        across, wanted = crossing
+        take("run", [across], gcd(taken["run"][contiguous] * wanted, max(1, prod(extents) // (warps * WARP))))
+        take("lanes", [contiguous], WARP // CROSSED_LANES if taken["run"][across] == wanted else CROSSED_LANES)
+        take("lanes", [across], WARP)
     take("lanes", [contiguous], ROW_LANES if any(reduced) else WARP)
     take("warps", reversed(kept), warps)
     take("lanes", kept + order, WARP)

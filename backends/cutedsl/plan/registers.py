@@ -8,7 +8,7 @@ from tilec.backends.cutedsl.plan.lookahead import LOOKAHEAD_WARPS
 from tilec.backends.cutedsl.plan.memory import layout_of
 from tilec.backends.cutedsl.plan.operations import MaskTail, Mma, WarpMma
 from tilec.backends.cutedsl.plan.structure import Plan, Role
-from tilec.backends.cutedsl.targets import Architecture
+from tilec.backends.cutedsl.targets import Architecture, MmaAtom
 from tilec.ir import Arrange, Block, For, If, Op, Reshape, Value
 from tilec.ir.walk import blocks, definitions, free_values, results, walk
 from tilec.schedule import GridSchedule
@@ -118,3 +118,11 @@ def widest_instruction(architecture: Architecture, options: GridSchedule) -> int
     warps = computing_warps(options) + 4
     for_accumulator = launch_registers(architecture, warps, options.blocks or 1) - 32
     return max(8, min(max(atom.most_columns for atom in architecture.atoms), 2 * for_accumulator))
+
+
+def parks_operands(atom: MmaAtom, warps: int) -> bool:
+    """Whether a computed A operand that its loop does not change waits in shared memory, as a loaded one does.
+
+    Several warpgroups are shorter of registers than of shared memory. A single one shares that with other blocks.
+    """
+    return atom.asynchronous and atom.accumulator != "tmem" and warps > atom.group_warps

@@ -17,7 +17,7 @@ from tilec.backends.cutedsl.plan.clusters import SWIZZLE_ROWS, usable_multiproce
 from tilec.backends.cutedsl.plan.crowding import CROWDED_ELEMENTS
 from tilec.backends.cutedsl.plan.geometry import SWIZZLE_BYTES, Geometry
 from tilec.backends.cutedsl.plan.lookahead import LOOKAHEAD_WARPS
-from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, most_registers, widest_instruction
+from tilec.backends.cutedsl.plan.registers import ADDRESS_REGISTERS, most_registers, parks_operands, widest_instruction
 from tilec.backends.cutedsl.plan.structure import shared_budget
 from tilec.backends.cutedsl.tuning.rates import RATES, Rates
 from tilec.backends.cutedsl.tuning.workload import DotWorkload
@@ -28,6 +28,7 @@ from tilec.variant import ALIGNMENT, WORD
 
 LANES = 128
 LONG_STREAM = 12 * 2**20  # bytes, over which neighbouring blocks drift so far apart that they miss the L2
+REDUCTION, REDUCTION_ACROSS_WARPS = 3, 12  # instructions for an element
 SPILL_FACTOR = 3
 LIVE_OPERANDS = 4  # a longer chain of computed operands reuses their memory
 STAGING_BYTES = 8192
@@ -81,7 +82,7 @@ def sharing(one: Footprint, cluster: int | tuple[int, int] | None) -> Sharing | 
 
     def along(axis: tuple[int, list[tuple[int, float]]], blocks: int) -> Sharing:
         count, loads = axis
-        shared = sum(size for rows, size in loads if rows % (SWIZZLE_ROWS * blocks) == 0 and count > 1)
+        shared = sum(size for rows, size in loads if rows % (SWIZZLE_ROWS * blocks) == 0)
         return Sharing(1 + -count % blocks / count, shared, shared * (1 - 1 / blocks))
 
     if not cluster or cluster == 1:
@@ -164,10 +165,20 @@ class _Counter:
             # An epilogue that reduces its accumulator keeps it for several passes, and needs room for what it derives.
             self.passing = max(self.passing, self.size(op.operand) // 2)
         elements = times * self.copies * prod(self.geometry.extents(step.shape))
-        cycles = elements / LANES * (1 if isinstance(op, (Map, Dot)) else 3)
+        cycles = elements / LANES * self.instructions(step)
         one.arithmetic += cycles
         one.loop_arithmetic += cycles if step.loops else 0
         return None
+
+    def instructions(self, step: Step) -> int:
+        """For each element. A dot's rows lie across the warps, and an epilogue has nothing to hide their exchange."""
+        if isinstance(op := step.op, (Map, Dot)):
+            return step.instructions if step.loops else 1  # the rate of epilogues allows for an activation
+        if isinstance(op, Reduce) and not step.loops and self.work.sums_products:
+            dots = (dot for dot in self.work.dots if dot.result.shape == op.operand.shape)
+            if any(self.geometry.mmas[dot.result].dims[0] == op.dim for dot in dots):
+                return REDUCTION_ACROSS_WARPS
+        return REDUCTION
 
     def dot(self, dot: Dot, times: float, in_loop: bool) -> None:
         one, shape, depth = self.one, self.geometry.mmas[dot.result], self.geometry.padded[dot.a.shape[1]]
@@ -184,14 +195,17 @@ class _Counter:
         one.waits += 0 if self.one.runs_on else times
         first, second = self.geometry.operands(dot)
         in_registers = self.work.is_computed(first) and "registers" in shape.atom.a_spaces and shape.column_groups == 1
+        if (dot.result, first) in self.work.invariant_operands and parks_operands(shape.atom, self.warps):
+            in_registers = False
         one.shared += macs * itemsize / shape.height
         if not in_registers:
             one.reread.append((shape, macs * itemsize))
         for operand in (second,) if in_registers else (first, second):
             if self.work.is_computed(operand):
-                one.shared += times * self.size(operand)
                 self.scratch.append(self.size(operand))
-                one.barriers += times * in_loop
+                if (dot.result, operand) not in self.work.invariant_operands:
+                    one.shared += times * self.size(operand)
+                    one.barriers += times * in_loop
 
     def is_cut_short(self, step: Step) -> bool:
         """Whether a tile is padded along an axis that has several, so that only threads can store it."""

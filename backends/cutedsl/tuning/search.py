@@ -344,8 +344,9 @@ def _ranked(
     shapes = list(dict.fromkeys(_pin(shape, pinned) for shape in shapes if work.accumulates_only or not shape.pingpong))
     timed = sorted((each for free in menu for each in _timed(work, tiles, free, shapes)), key=_by_cycles)
     # What decides between the best products is how evenly they fill the GPU. Threads copy odd sizes unevenly, and
-    # unpack a tile's padding too.
-    is_plain = work.sums_products and not work.ragged_range and not work.unpacks
+    # compute an operand that they store unevenly too. They also unpack a tile's padding.
+    stores = any(work.is_computed(dot.a) and work.is_computed(dot.b) for dot in work.dots)
+    is_plain = work.sums_products and not work.ragged_range and not work.unpacks and not stores
     if timed and is_plain and not _footprint(work, tiles, timed[0]).copies:
         for seed, name in itertools.product(_varied(timed)[:REFINED], _own_tilings(work, tiles)):
             shape = _pin(replace(seed.options, persistent=None, group=None), pinned)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from math import inf, prod
 
-from tilec.analysis.dataflow import Dataflow, closure
+from tilec.analysis.dataflow import Dataflow, closure, invariant_operands
 from tilec.analysis.grid import Workload, size_of
 from tilec.backends.cutedsl.passes.delay_dots import final_accumulation
 from tilec.backends.cutedsl.passes.pad import padded_geometry
@@ -68,6 +68,10 @@ class DotWorkload(Workload):
     @cached_property
     def _groups(self) -> dict[frozenset[Value], DotGroups]:
         return {ahead: DotGroups(self.grid.body, self.architecture, ahead) for ahead in {frozenset(), self.stateless}}
+
+    @cached_property
+    def invariant_operands(self) -> set[tuple[Value, Value]]:
+        return invariant_operands(self.grid.body)
 
     @cached_property
     def delays_a_dot(self) -> bool:
