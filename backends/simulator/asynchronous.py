@@ -98,7 +98,7 @@ def _tma_load(group: WarpGroup, op: p.TmaLoad) -> None:
     step, moved = height // len(blocks), height
     if (partial := op.partial) and group.get(partial.real) <= partial.most:
         op, step = replace(op, map=partial.map), partial.map.rows
-        moved = -(-group.get(partial.real) // step) * step
+        moved = max(-(-group.get(partial.real) // step), len(blocks) if len(blocks) > 1 else 0) * step
         start_load(group, op, range(moved, height), [targets[rank]], moves=False)
     for first in range(rank * step, moved, len(blocks) * step):
         start_load(group, op, range(first, first + step), targets)

@@ -22,6 +22,14 @@ def test_the_loop_that_masks_an_operand_shares_the_stages_of_the_one_that_does_n
     plan = planned("lower_product", f"{schedule} k=64 blocks=1 split=1", file=FILE)
     loaded = [each for each in plan.plans[0].pipelines if each.producer == "tma"]
     assert len(loaded) == 2 and all(plan.plans[0].memory.stages[each] >= 4 for each in loaded)
+    assert any(wait.pending for wait in plan.ops(p.MmaWait))  # the unmasked loop leaves its dots running
+    plan.check(on_gpu=on_gpu)
+
+
+@ON_BOTH
+def test_each_block_of_a_cluster_moves_some_of_a_tile_of_few_rows(on_gpu):
+    plan = planned("banded", "m=128 n=128 k=64 warps=8 cluster=2 stages=2", file=FILE)
+    assert any(op.partial and op.multicast for op in plan.ops(p.TmaLoad))
     plan.check(on_gpu=on_gpu)
 
 

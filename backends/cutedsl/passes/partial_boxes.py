@@ -21,11 +21,14 @@ from tilec.ir.walk import definitions, expand, walk
 LEAST_SPARED = 16  # rows, which pay for the further instructions
 
 
-def partial_boxes_for(real: Value, whole: TensorMap, height: int) -> PartialBoxes | None:
-    """For a load that moves `height` rows. Each box takes the loader as long as two dozen rows."""
+def partial_boxes_for(real: Value, whole: TensorMap, height: int, blocks: int) -> PartialBoxes | None:
+    """For a load that moves `height` rows. Each box takes the loader as long as two dozen rows.
+
+    Each of the `blocks` that share it moves a box at least. Otherwise one could get a whole lap ahead of another.
+    """
     rows = 32 if height > 64 else 16
     most = (height - LEAST_SPARED) // rows * rows
-    return PartialBoxes(real, most, replace(whole, rows=rows)) if most > 0 else None
+    return PartialBoxes(real, most, replace(whole, rows=rows)) if most >= blocks * rows else None
 
 
 def partial_boxes(plan: Plan) -> Plan:

@@ -120,9 +120,9 @@ class _Kind(NamedTuple):
 
 
 def _kinds(plan: Plan) -> dict[AsyncLoad, _Kind]:
-    """The copies of a loop that was cut all group their loads as the one with most groups does, to share its stages.
+    """A load is of one kind in all the loops that a mask was split into, so that they can share their stages.
 
-    Blackwell's do not, as there the kind also decides which role releases a stage.
+    Not on Blackwell, where the kind also decides which role releases a stage.
     """
     body, late = plan.compute.body, _late_operands(plan.compute.body)
     kinds = {op: _Kind(op.operand, op.result in late, op.method) for op in walk(body) if isinstance(op, AsyncLoad)}
@@ -130,9 +130,9 @@ def _kinds(plan: Plan) -> dict[AsyncLoad, _Kind]:
     for loop in (op for op in walk(body) if isinstance(op, For) and not plan.uses_tmem):
         loads = [op for op in loop.body if isinstance(op, AsyncLoad)]
         copies.setdefault(tuple((op.access.tensor, op.location, op.method) for op in loads), []).append(loads)
-    for loops in copies.values():
-        finest = [kinds[load] for load in max(loops, key=lambda loads: len({kinds[load] for load in loads}))]
-        kinds |= {load: kind for loads in loops for load, kind in zip(loads, finest, strict=True)}
+    for alike in (each for loops in copies.values() for each in zip(*loops, strict=True)):
+        kind = _Kind(any(op.operand for op in alike), any(op.result in late for op in alike), alike[0].method)
+        kinds |= dict.fromkeys(alike, kind)
     return kinds
 
 
@@ -272,7 +272,7 @@ class _Loads:
         origin = origin_of(load.access, described, builder, plan.bounds)
         real, partial = load.real[dim], None
         if real and in_loop and dim not in load.summed and plan.architecture.partial_boxes:
-            partial = partial_boxes_for(real, described, rows)
+            partial = partial_boxes_for(real, described, rows, rows // share)
         assert view.stage
         copy = TmaLoad(view.buffer, view.stage, described, origin, load.multicast, skipped, partial)
         builder.emit(replace(copy, location=load.location))

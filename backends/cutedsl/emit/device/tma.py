@@ -110,6 +110,8 @@ def tma_load(
         copy(tma, rows, rank * share, share)
         return
     moved = (partial.real + (partial.rows - 1)) & -partial.rows
+    if blocks > 1:
+        moved = extreme("max", moved, blocks * partial.rows)
     with when(partial.real > partial.most):
         copy(tma, rows, rank * share, share)
     with when(partial.real <= partial.most):
