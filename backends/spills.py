@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -65,7 +66,8 @@ def with_lean(alternatives: list[Alternative], position: int) -> list[Alternativ
 def launches_of(position: int, launched: Sequence[Grid]) -> list[int]:
     """The numbers of a grid's own launch, and of the one that merges its parts."""
     number = [grid.position for grid in launched].index(position)
-    return [number, *[number + 1] * any(grid.position is None for grid in launched[number + 1 : number + 2])]
+    is_merged = number + 1 < len(launched) and launched[number + 1].position is None
+    return [number, number + 1] if is_merged else [number]
 
 
 def spill_slowdown(spilled: int) -> float:
@@ -96,32 +98,31 @@ def without_spills(
     spilling = []
     for position in shared:
         schedule, spills = mended(pinned, schedule, position)
-        spilling += [position] * spills
+        if spills:
+            spilling.append(position)
 
     smaller, given = schedule, pinned
-    while spilling:
-        shrinkable = [
-            sorted(
-                name for name in shared[position] - pinned.tiles.keys() if smaller.tiles[name] > _SMALLEST_SHARED_TILE
-            )
-            for position in spilling
-        ]
-        if not all(shrinkable):
-            return schedule
-        name = max(shrinkable[0], key=smaller.tiles.__getitem__)
-        given = replace(given, tiles={**given.tiles, name: 1 << (smaller.tiles[name] - 1).bit_length() - 1})
-        try:
+    with suppress(ScheduleError):
+        while halved := _halved([shared[position] - pinned.tiles.keys() for position in spilling], smaller.tiles):
+            given = replace(given, tiles={**given.tiles, **halved})
             smaller = choose(given)
-        except ScheduleError:
-            return schedule
-        for position in dict.fromkeys([*spilling, *shared]):  # the likeliest to fail first
-            smaller, spills = mended(given, smaller, position)
-            if spills:
-                spilling = [position]
-                break
-        else:
-            return smaller
+            for position in dict.fromkeys([*spilling, *shared]):  # the likeliest to fail first
+                smaller, spills = mended(given, smaller, position)
+                if spills:
+                    spilling = [position]
+                    break
+            else:
+                return smaller
     return schedule
+
+
+def _halved(tilings: list[Set[str]], sizes: Mapping[str, int]) -> dict[str, int]:
+    """A smaller size for the largest of the first grid's `tilings`. Nothing, unless each grid has one to shrink."""
+    shrinkable = [sorted(name for name in names if sizes[name] > _SMALLEST_SHARED_TILE) for names in tilings]
+    if not shrinkable or not all(shrinkable):
+        return {}
+    name = max(shrinkable[0], key=sizes.__getitem__)
+    return {name: 1 << (sizes[name] - 1).bit_length() - 1}
 
 
 def least_spilling(
