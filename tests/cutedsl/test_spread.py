@@ -119,3 +119,11 @@ def test_a_wait_at_the_clusters_barrier_is_a_loss(length, lines, at, reason, on_
     (text,) = {loss.text for loss in plan.plans[0].losses if loss.line == line}
     assert "the cluster's barrier" in text and reason in text
     plan.check(on_gpu=on_gpu)
+
+
+@ON_BOTH
+def test_a_loop_stays_after_the_wait_for_what_it_reads(on_gpu, tmp_path):
+    lines = ["ys = xs", f"ys = {ROTATION}", "for j in range(i):", "    xs = xs * 0.5 + ys", "out[i, :] = xs"]
+    plan = exchange(tmp_path, lines)
+    assert plan.ops(p.Receive)
+    plan.check(on_gpu=on_gpu)

@@ -56,7 +56,7 @@ def _ready(ops: list[Op]) -> list[Op]:
     ready: list[Op] = []
     late: set[object] = set()  # the others' results, and the memory that they touch
     for op in ops:
-        if isinstance(op, (StoreGlobal, Const, For, Map, Arrange)) and late.isdisjoint((*uses(op), *op.writes)):
+        if isinstance(op, (StoreGlobal, Const, Map, Arrange)) and late.isdisjoint((*uses(op), *op.writes)):
             ready.append(op)
         elif any(each.ordered for each in walk([op])):
             break
