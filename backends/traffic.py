@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import compress
-from math import inf, prod
+from math import prod
 
-from tilec.analysis.dataflow import Dataflow
 from tilec.analysis.grid import Step, Workload, free_tiling, size_of
-from tilec.ir import If, Load, Range, Span, Store, Tensor, Value
-from tilec.ir.functions import Number
+from tilec.ir import If, Load, Range, Span, Store, Tensor
 from tilec.ir.walk import walk
 
 BYTES_PER_CYCLE = 2800  # of an H200's memory
@@ -44,10 +42,9 @@ def contentions(work: Workload) -> Iterator[Contention]:
     for step in work.steps:
         if isinstance(op := step.op, Store) and op.atomic and op not in conditional:
             place = {index.offset if isinstance(index, Span) else index for index in op.indices}
-            dataflow, around = Dataflow(work.grid.body), (*work.grid.ranges, *step.loops)
-            yield Contention(
-                step, tuple(each for each in around if place.isdisjoint(dataflow.dependents([each.index])))
-            )
+            varying = dict(zip(work.grid.ranges, work.varies_with, strict=True)) | work.varies_in
+            around = (*work.grid.ranges, *step.loops)
+            yield Contention(step, tuple(each for each in around if place.isdisjoint(varying[each])))
 
 
 def handled(step: Step, work: Workload, tiles: Mapping[str, int]) -> int:
@@ -70,8 +67,4 @@ def memory_bytes(work: Workload, tiles: Mapping[str, int]) -> float:
             varies = [isinstance(op, Store) or op.result in values for values in work.varies_with]
             key = (op.tensor, isinstance(op, Store))
             moved[key] = moved.get(key, 0) + handled(step, work, tiles) * prod(compress(counts, varies))
-    return sum(min(count, _elements(tensor, work.host)) * tensor.dtype.itemsize for (tensor, _), count in moved.items())
-
-
-def _elements(tensor: Tensor, host: Mapping[Value, Number]) -> float:
-    return prod(host.get(size, inf) for size in tensor.sizes)
+    return sum(min(count * tensor.dtype.itemsize, work.bytes_of(tensor)) for (tensor, _), count in moved.items())

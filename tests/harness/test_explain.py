@@ -68,6 +68,16 @@ def column_totals(x: tc.Tensor[M, N]):
     for m in tc.grid(tc.tiles(M)):
         tc.atomic_add(out[:], tc.sum(x[m, :], axis=0))
     return out
+
+
+@tc.kernel
+@tc.example(M=4, N=65536, links=tc.draw(tc.i64, low=0, high=N))
+def chased(links: tc.Tensor[N], visits: tc.Tensor[M, N]):
+    for i in tc.grid(M):
+        at = links[i]
+        for _ in range(N):
+            tc.atomic_add(visits[i, at], 1.0)
+            at = links[at]
 """
 
 
@@ -136,6 +146,11 @@ def test_registers_and_spills_are_those_of_the_cubin(backend, summary, tmp_path)
 def test_atomics_that_take_turns_are_blamed(backend, summary):
     text = summary("column_totals", backend, "--schedule", "m=2")
     assert "bound by atomics on the same elements" in text and "slow: line 57: 32768 iterations take turns" in text
+
+
+def test_atomics_whose_address_a_loop_carries_are_not(summary):
+    text = summary("chased", "triton")
+    assert "at least" in text and "the same elements" not in text
 
 
 def test_a_choice_that_gave_way_is_named(capsys):

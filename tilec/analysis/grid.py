@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
+from math import inf, prod
 
 from tilec.analysis.dataflow import Dataflow, untransposed
 from tilec.analysis.loops import independent_loop, splittable_loop
@@ -29,6 +29,7 @@ from tilec.ir import (
     Scan,
     Shape,
     Store,
+    Tensor,
     Value,
 )
 from tilec.ir.functions import FUNCTIONS, Number
@@ -145,6 +146,12 @@ class GridAnalysis:
         dataflow = Dataflow(self.grid.body)
         return [dataflow.dependents([each.index]) for each in self.grid.ranges]
 
+    @cached_property
+    def varies_in(self) -> dict[Range, set[Value]]:
+        """For each loop, the values that depend on its index or on what it carries."""
+        dataflow = Dataflow(self.grid.body)
+        return {loop.range: dataflow.dependents([loop.range.index, *loop.carried]) for loop in self.loops}
+
 
 class Workload(GridAnalysis):
     """A grid in one call. `host` has the values of the host program's scalars."""
@@ -193,6 +200,9 @@ class Workload(GridAnalysis):
         """How much of the tiles of this shape lies inside the grid's ranges."""
         tiled = [(each, each.axis) for each in self.grid.ranges if each.axis and each.axis in shape]
         return prod(self.lengths[each] / (self.count(each, tiles) * size_of(axis, tiles)) for each, axis in tiled)
+
+    def bytes_of(self, tensor: Tensor) -> float:
+        return prod(self.host.get(size, inf) for size in tensor.sizes) * tensor.dtype.itemsize
 
     def contiguous_axis(self, op: Load | Store) -> Axis | None:
         """The axis along which an access has a stride of 1."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from math import prod
 
-from tilec.analysis.grid import Workload, size_of
+from tilec.analysis.grid import Workload
+from tilec.backends.traffic import handled
 from tilec.ir import Load, Store
 from tilec.schedule import GridSchedule
 
@@ -20,7 +20,7 @@ def over_a_cluster(work: Workload, tiles: Mapping[str, int], options: GridSchedu
     It is best to fill half of the GPU, with a multiprocessor for each block. The next launch then starts on the rest.
     """
     moved = sum(
-        prod(size_of(axis, tiles) for axis in step.shape) * step.op.tensor.dtype.itemsize
+        handled(step, work, tiles) * step.op.tensor.dtype.itemsize
         for step in work.tile_steps
         if isinstance(step.op, (Load, Store))
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from math import inf, prod
+from math import prod
 
 from tilec.analysis.dataflow import Dataflow, closure, invariant_operands
 from tilec.analysis.grid import Workload, size_of
@@ -16,7 +16,7 @@ from tilec.backends.cutedsl.passes.swap_operands import DotGroups
 from tilec.backends.cutedsl.plan.geometry import Geometry
 from tilec.backends.cutedsl.plan.lookahead import is_chain, lookahead_obstacle, stateless_dots, work_ahead
 from tilec.backends.cutedsl.targets import SM90, Architecture, architecture_of
-from tilec.ir import Grid, Load, Program, Range, Span, Store, Tensor, Value
+from tilec.ir import Grid, Load, Program, Range, Span, Store, Value
 from tilec.ir.evaluate import evaluate_host, read_sizes
 from tilec.ir.functions import Number
 from tilec.ir.walk import results, walk
@@ -77,19 +77,10 @@ class DotWorkload(Workload):
     def delays_a_dot(self) -> bool:
         return any(map(final_accumulation, self.loops))
 
-    @cached_property
-    def varies_in(self) -> dict[Range, set[Value]]:
-        """For each loop, the values that depend on its index or on what it carries."""
-        dataflow = Dataflow(self.grid.body)
-        return {loop.range: dataflow.dependents([loop.range.index, *loop.carried]) for loop in self.loops}
-
     def useful_splits(self, tiles: Mapping[str, int], offered: Iterable[int]) -> list[int]:
         """The numbers of parts that give each multiprocessor at most two blocks, and leave them something to do."""
         most = min(2 * self.variant.target.multiprocessors // self.items(tiles), self.split_iterations(tiles) - 1)
         return [parts for parts in offered if parts <= max(most, 1)]
-
-    def bytes_of(self, tensor: Tensor) -> float:
-        return prod(self.host.get(size, inf) for size in tensor.sizes) * tensor.dtype.itemsize
 
     def repeats(self, loops: Iterable[Range], tiles: Mapping[str, int]) -> float:
         """How often the body of these nested loops runs. A ragged loop's last tile is half full on average."""
