@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
+from tilec.analysis.grid import Workload
 from tilec.backends.resources import Resources
 from tilec.errors import ScheduleError
 from tilec.ir import Grid
@@ -61,6 +62,16 @@ def with_lean(alternatives: list[Alternative], position: int) -> list[Alternativ
         return Alternative(schedule, each.slowdown * _LEAN_SLOWDOWN, each.freed + _LEAN_FREED, is_lean=True)
 
     return sorted([*alternatives, *map(lean, alternatives)], key=lambda each: each.slowdown)
+
+
+def shared_tilings(works: Sequence[Workload]) -> dict[int, set[str]]:
+    """For each grid that runs, by its position, its open tilings that other grids' dots have too."""
+
+    def shared(work: Workload) -> set[str]:
+        others = (name for other in works if other is not work and other.dots for name in other.open_tilings({}))
+        return set(work.open_tilings({})).intersection(others)
+
+    return {position: shared(work) for position, work in enumerate(works) if work.runs}
 
 
 def launches_of(position: int, launched: Sequence[Grid]) -> list[int]:

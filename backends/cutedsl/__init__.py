@@ -13,9 +13,10 @@ from tilec.backends.cutedsl.planner import plan_program
 from tilec.backends.cutedsl.report import explain_plans
 from tilec.backends.cutedsl.summary import summarise
 from tilec.backends.cutedsl.tuning.lengths import serving_sizes
-from tilec.backends.cutedsl.tuning.search import alternatives, candidates, choose_schedule, shared_tilings
+from tilec.backends.cutedsl.tuning.search import alternatives, candidates, choose_schedule
+from tilec.backends.cutedsl.tuning.workload import workloads
 from tilec.backends.resources import Resources, resources_together
-from tilec.backends.spills import launches_of, without_spills
+from tilec.backends.spills import launches_of, shared_tilings, without_spills
 from tilec.schedule import Schedule
 from tilec.variant import Binary, Variant
 
@@ -43,7 +44,7 @@ def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, s
     if not find_spec("cutlass"):
         return schedule
     choose, others = partial(choose_schedule, variant, sizes), partial(alternatives, variant, sizes)
-    return without_spills(pinned, schedule, shared_tilings(variant, sizes), choose, assembled, others)
+    return without_spills(pinned, schedule, shared_tilings(workloads(variant, sizes)), choose, assembled, others)
 
 
 def emit(variant: Variant, schedule: Schedule) -> str:

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from tilec.backends.resources import Resources, resources_together
-from tilec.backends.spills import launches_of, without_spills
+from tilec.backends.spills import launches_of, shared_tilings, without_spills
 from tilec.backends.triton.explain import explain
 from tilec.backends.triton.module import write_module
-from tilec.backends.triton.schedule import alternatives, candidates, choose_fitting, shared_tilings
+from tilec.backends.triton.schedule import alternatives, candidates, choose_fitting, workloads
 from tilec.backends.triton.summary import summarise
 from tilec.backends.triton.targets import can_compile, triton_version
 from tilec.errors import BackendError
@@ -73,7 +73,7 @@ def avoid_spills(variant: Variant, sizes: Mapping[str, int], pinned: Schedule, s
     if not can_compile():
         return schedule
     choose, others = partial(choose_schedule, variant, sizes), partial(alternatives, variant, sizes)
-    return without_spills(pinned, schedule, shared_tilings(variant, sizes), choose, assembled, others)
+    return without_spills(pinned, schedule, shared_tilings(workloads(variant, sizes)), choose, assembled, others)
 
 
 def emit(variant: Variant, schedule: Schedule) -> str:

@@ -18,7 +18,7 @@ from tilec.backends.plain import (
     lighter,
     plain_schedule,
 )
-from tilec.backends.spills import Alternative, with_lean
+from tilec.backends.spills import Alternative, shared_tilings, with_lean
 from tilec.backends.summary import Prediction
 from tilec.backends.triton.cost_model import Tiled
 from tilec.backends.triton.sparse import without_skipped_branches
@@ -81,16 +81,8 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
     return list(dict.fromkeys(found))[:_CANDIDATES]
 
 
-def shared_tilings(variant: Variant, sizes: Mapping[str, int]) -> dict[int, set[str]]:
-    """For each grid that runs, its open tilings that other grids' dots have too."""
-    grids = _Chooser(variant, sizes, Schedule()).grids
-    return {grid.position: _shared(grid, grids) for grid in grids if grid.runs}
-
-
-def _shared(grid: _GridChooser, grids: list[_GridChooser]) -> set[str]:
-    return grid.longest.keys() & {
-        name for other in grids if other is not grid and other.survey.dots for name in other.longest
-    }
+def workloads(variant: Variant, sizes: Mapping[str, int]) -> list[Workload]:
+    return [grid.workload for grid in _Chooser(variant, sizes, Schedule()).grids]
 
 
 def alternatives(
@@ -99,7 +91,8 @@ def alternatives(
     """Other choices for one grid of a complete schedule, fastest first. Tiles that other dots use stay as they are."""
     grids = _Chooser(variant, sizes, pinned).grids
     grid, options = grids[position], pinned.grid(position)
-    free = grid.longest.keys() - _shared(grid, grids) - pinned.tiles.keys()
+    shared = shared_tilings([each.workload for each in grids])[position]
+    free = grid.longest.keys() - shared - pinned.tiles.keys()
     kept = {name: size for name, size in schedule.tiles.items() if name not in free}
     present = grid.choices(schedule.tiles, schedule.grid(position))[0]
     found = [Alternative(schedule, 1, 0)]

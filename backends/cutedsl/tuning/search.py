@@ -22,7 +22,7 @@ from tilec.backends.cutedsl.tuning.model_sm100 import timed_options
 from tilec.backends.cutedsl.tuning.spread import over_a_cluster
 from tilec.backends.cutedsl.tuning.workload import DotWorkload, filled, workloads
 from tilec.backends.plain import LIVE_TILES, VARIATIONS, lighter, plain_schedule
-from tilec.backends.spills import Alternative, spill_slowdown, with_lean
+from tilec.backends.spills import Alternative, shared_tilings, spill_slowdown, with_lean
 from tilec.errors import ScheduleError
 from tilec.ir import Grid, Program
 from tilec.passes import lower, options_of, tilings
@@ -80,24 +80,13 @@ def candidates(variant: Variant, sizes: Mapping[str, int]) -> list[Schedule]:
     return list(dict.fromkeys([best, *mixed]))
 
 
-def shared_tilings(variant: Variant, sizes: Mapping[str, int]) -> dict[int, set[str]]:
-    """For each grid that runs, its open tilings that other grids' dots have too."""
-    works = workloads(variant, sizes)
-    return {at: _shared(work, works) for at, work in enumerate(works) if work.runs}
-
-
-def _shared(work: DotWorkload, works: list[DotWorkload]) -> set[str]:
-    others = (name for other in works if other is not work and other.dots for name in other.open_tilings({}))
-    return set(work.open_tilings({})).intersection(others)
-
-
 def alternatives(
     variant: Variant, sizes: Mapping[str, int], pinned: Schedule, schedule: Schedule, position: int
 ) -> list[Alternative]:
     """Other choices for one grid of a complete schedule, fastest first. Tiles that other dots use stay as they are."""
     works = workloads(variant, sizes)
     work, options = works[position], pinned.grid(position)
-    kept = _shared(work, works) | pinned.tiles.keys()
+    kept = shared_tilings(works)[position] | pinned.tiles.keys()
     tiles = {name: size for name, size in schedule.tiles.items() if name in kept}
     present = _Choice({name: schedule.tiles[name] for name in work.open_tilings(tiles)}, schedule.grid(position))
     if work.dots:
