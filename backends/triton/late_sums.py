@@ -1,8 +1,10 @@
 """In a grid with no dots, sums a matrix's rows after their loop, as the warps must exchange them.
 
-for %m:                                         for %m:
-  %total = %total + sum(%x, dim=0)      ->        %parts = %parts + %x
-                                                %total = %total + sum(%parts, dim=0)
+    for %m:                                         for %m:
+      %total = %total + sum(%x, dim=0)      ->        %parts = %parts + %x
+                                                    %total = %total + sum(%parts, dim=0)
+
+A total that the loop also scales stays as it is.
 """
 
 from __future__ import annotations

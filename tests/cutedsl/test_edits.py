@@ -93,6 +93,13 @@ def test_threads_transpose_whole_vectors_in_their_own_registers(file, name, exam
     plan.check(on_gpu=on_gpu)
 
 
+def test_a_thread_with_half_as_many_elements_stores_half_vectors():
+    plan = planned("transpose", "m=64 n=64 warps=4", file="tests/cutedsl/plain.tile", M=200, N=136)
+    assert [max(op.vector for op in plan.ops(kind)) for kind in (p.LoadGlobal, p.StoreGlobal)] == [8, 4]
+    assert not plan.ops(p.StoreShared)
+    plan.check()
+
+
 def test_a_transposing_thread_has_eight_vectors_by_default():
     schedule = scheduled("tests/cutedsl/plain.tile", "transpose")[1]
     assert schedule.tiles["m"] * schedule.tiles["n"] == 64 * 32 * schedule.grid(0).warps
